@@ -22,7 +22,8 @@ from newsreel.message import uuids
 from newsreel.message.arrow import from_arrow_schema
 from newsreel.message.blocking import BlockingPublisher, subscribe
 from newsreel.message.json_framing import JsonFraming
-from newsreel.message.tables import Table, ensure_table
+from newsreel.message.table_making import ensure_table
+from newsreel.message.tables import Table
 from newsreel.testing import BrokerProcess
 
 TARGET = 0.5

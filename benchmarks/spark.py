@@ -25,7 +25,7 @@ import newsreel
 import newsreel.spark
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.message.arrow import encode_batch, from_arrow_schema
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.model.fragment import fragment_path
 from newsreel.spark.files import SETTING
 from newsreel.testing import BrokerProcess

@@ -4,7 +4,7 @@ import json
 import signal
 
 from newsreel.message.mapping import partition_of
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.testing import wait_until
 
 SCHEMA = {"id": "bigint", "city": "string"}

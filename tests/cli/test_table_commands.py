@@ -5,7 +5,7 @@ import pytest
 import newsreel
 from newsreel.ingest import ingest
 from newsreel.message.mapping import partition_of
-from newsreel.message.table_remains import erase_rows
+from newsreel.message.table_remains import Erasure
 from newsreel.message.tables import find_table
 
 STATIONS = [f"station {n}" for n in range(12)]
@@ -25,7 +25,10 @@ def test_a_table_that_is_made_takes_records_by_its_key(cli, client, unique):
     make += ("--type", "station=string", "--type", "n=int")
     assert cli(*make) == f"Made {unique}.\n"
     assert cli(*make) == f"{unique} exists already.\n"
-    assert "other settings" in cli.fails("tables", "create", unique)
+    assert cli("tables", "create", unique) == f"{unique} exists already.\n"
+    assert "another key" in cli.fails("tables", "create", unique, "--key", "n")
+    assert "'n' of that type" in cli.fails("tables", "create", unique, "--type", "n=date")
+    assert "SQL could not tell" in cli.fails("tables", "create", unique.upper())
     listed = map(json.loads, cli("tables", "list", "-o", "json").splitlines())
     [made] = [table for table in listed if table["name"] == unique]
     assert (made["key"], made["schema"]) == ("station", {"station": "string", "n": "int"})
@@ -41,14 +44,35 @@ def test_a_table_that_is_made_takes_records_by_its_key(cli, client, unique):
     )
 
 
-def test_a_key_must_be_one_of_the_columns(cli, unique):
-    wrong = ("tables", "create", unique, "--key", "staton", "--type", "station=string")
-    assert "Did you mean 'station'" in cli.fails(*wrong, status=2)
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--key", "staton", "--type", "station=string"], "Did you mean 'station'"),
+        (["--key", ""], "the key is empty"),
+        (["--key", "a", "--framing", "csv"], "needs a --type"),
+        (["--type", "a=int", "--type", "a=string"], "'a'"),
+    ],
+)
+def test_a_table_that_could_not_work_is_not_made(cli, client, unique, flags, expected):
+    assert expected in cli.fails("tables", "create", unique, *flags, status=2)
+    assert not client.journals(f"table={unique}")
+
+
+def test_csv_records_go_by_the_tables_key(cli, client, unique):
+    types = ("--type", "n=int", "--type", "day=date")
+    cli("tables", "create", unique, "--key", "day", "--partitions", 3, "--framing", "csv", *types)
+    lines = "".join(f"{n},2024-02-{n:02}\n" for n in range(1, 13)).encode()
+    cli("journals", "append", "-l", f"table={unique}", "--format", "csv", input=lines)
+    names = find_table(client, unique).journal_names
+    placed = list(client.subscribe(f"table={unique}", follow=False))
+    assert len(placed) == 12
+    assert all(one.journal == names[partition_of(one.value["day"], names)] for one in placed)
 
 
 def test_a_deleted_table_leaves_nothing_to_the_next_of_its_name(cli, client, unique):
     load(cli, unique, "zip\n10001\n10002\n", "--partitions", 2)
     assert "--yes" in cli.fails("tables", "delete", unique, status=2)
+    assert "with 2 journals and" in cli("tables", "delete", unique, "--dry-run")
     assert len(rows(client, unique)) == 2
 
     assert cli("tables", "delete", unique, "--yes") == f"Deleted {unique} and its 2 files.\n"
@@ -56,13 +80,34 @@ def test_a_deleted_table_leaves_nothing_to_the_next_of_its_name(cli, client, uni
     said = load(cli, unique, "zip\n10001\n10002\n", "--type", "zip=string", "--partitions", 2)
     assert "warning" not in said
     assert sorted(row["zip"] for row in rows(client, unique)) == ["10001", "10002"]
+    names = find_table(client, unique).journal_names
+    assert names == [f"{unique}/build=2/part=000", f"{unique}/build=2/part=001"]
     cli("journals", "verify", "-l", f"table={unique}")
 
 
-def test_a_deletion_that_was_cut_short_is_finished(cli, client, unique):
-
+def test_an_export_does_not_add_the_next_tables_rows_to_the_last_ones(cli, unique):
     load(cli, unique, "n\n1\n")
-    erase_rows(client, find_table(client, unique))
+    cli("tables", "export", unique, "out")
+    cli("tables", "delete", unique, "--yes")
+    load(cli, unique, "n\n1\n")
+    assert "--rebuild" in cli.fails("tables", "export", unique, "out")
+
+
+def test_journals_that_were_deleted_earlier_are_erased_too(alone):
+    load(alone, "t", "n\n1\n2\n3\n", "--partitions", 3)
+    load(alone, "t2", "n\n4\n")
+    alone("journals", "delete", "-l", "table=t", "--yes")
+    assert "left rows in 3 partitions" in alone.fails("tables", "create", "t", "--partitions", 2)
+    assert alone("tables", "delete", "t", "--yes") == "Deleted t and its 3 files.\n"
+    [store] = alone.cwd.glob("*/store")
+    assert [path for path in (store / "t").rglob("*") if path.is_file()] == []
+    assert alone("journals", "read", "-l", "table=t2") == '{"n":4}\n'
+    assert "there is no table 't'" in alone.fails("tables", "delete", "t", "--yes")
+
+
+def test_a_deletion_that_was_cut_short_is_finished(cli, client, unique):
+    load(cli, unique, "n\n1\n")
+    Erasure(client, unique).erase()
     with pytest.raises(newsreel.NotAllowedError):
         client.append(f"{unique}/part=000", b'{"n":2}\n')
     cli("tables", "delete", unique, "--yes")

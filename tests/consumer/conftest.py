@@ -6,7 +6,7 @@ import pytest
 import newsreel
 from newsreel.consumer.catalog import apply_shards, list_shards
 from newsreel.consumer.keys import keys_through
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.testing import Runner
 from tests.cli.conftest import alone, cli  # noqa: F401
 

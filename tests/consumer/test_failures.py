@@ -18,6 +18,7 @@ from newsreel.consumer import (
 )
 from newsreel.consumer.failures import BackOff, describe
 from newsreel.consumer.spec import ShardChange
+from newsreel.message.table_remains import Erasure
 from newsreel.testing import ShardFailedError, wait_until
 from tests.consumer.apps import Count, in_order, keys, running_counts
 from tests.consumer.conftest import shards_of
@@ -172,6 +173,19 @@ def test_output_of_a_failed_transaction_is_rolled_back_not_left_open(setup):
         return [one for one in position.producers if one.begin >= 0]
 
     wait_until(lambda: not open_transactions())
+
+
+def test_a_table_that_is_made_again_is_not_counted_into_the_old_state(setup):
+    table = setup.table()
+    app = setup.run(Count)
+    app.publish(setup.source, keys("a"))
+    app.catch_up()
+    Erasure(setup.client, table.name).erase()
+    setup.client.delete(setup.journal)
+    [journal] = setup.table().journal_names
+    setup.client.append(journal, b'{"key":"a"}\n')
+    wait_until(lambda: len(setup.committed()) == 2)
+    assert setup.committed() == running_counts("a") * 2
 
 
 def test_a_missing_source_and_pruned_input_stop_the_shard_with_the_remedy(setup):

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from newsreel.ingest import RefusedFileError, survey
 from newsreel.ingest.csv_reader import CsvReader
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.model.errors import DamagedDataError, NewerFormatError
 from newsreel.testing import wait_until
 
@@ -160,7 +160,8 @@ def test_other_flags_another_file_and_growth_after_an_interruption(table):
     assert "data.csv into" in other.warnings[0]
     report = table.load(numbers(0, 70), key="n", partitions=3)
     assert "finished with that run's types, key and partitions" in report.files[0].warnings[0]
-    assert report.warnings == []
+    [warning] = report.warnings
+    assert "records no key" in warning
     assert sorted(table.column("n")) == [*range(70), *range(100, 110)]
 
 

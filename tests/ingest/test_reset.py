@@ -7,7 +7,7 @@ import pytest
 import newsreel
 from newsreel.ingest import ingest, survey
 from newsreel.ingest.csv_reader import CsvReader
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.model.errors import DamagedDataError
 from newsreel.testing import BrokerProcess, wait_until
 from tests.support.journals import spool_files

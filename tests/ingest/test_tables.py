@@ -9,7 +9,8 @@ import pytest
 
 from newsreel.message.arrow import decode_batch
 from newsreel.message.mapping import partition_of
-from newsreel.message.tables import ensure_table, find_table
+from newsreel.message.table_making import ensure_table
+from newsreel.message.tables import find_table
 from newsreel.model.errors import InvalidInputError
 
 LONG = 2**53 + 1

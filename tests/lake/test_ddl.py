@@ -8,7 +8,7 @@ from newsreel import FragmentSpec, JournalSpec
 from newsreel.ddl.definition import DIALECTS, define
 from newsreel.ddl.layout import RefusedError
 from newsreel.ddl.transactions import sample
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.fragment import Fragment
 

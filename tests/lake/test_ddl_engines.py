@@ -12,7 +12,7 @@ import duckdb
 import pytest
 
 from newsreel import FragmentSpec, JournalSpec
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.programs.tools import java_home
 from newsreel.store.fragments import write_fragment
 

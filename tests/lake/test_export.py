@@ -16,7 +16,7 @@ import newsreel
 from newsreel.export import export
 from newsreel.export import run as export_run
 from newsreel.message.arrow_latest import latest_label
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.model.errors import ConflictError, NewerFormatError
 from newsreel.store.folder import FolderStore
 from newsreel.store.urls import open_store

@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 import newsreel
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,8 @@ from newsreel.message.errors import BadRecordError, RecordError
 from newsreel.message.inference import schema_of
 from newsreel.message.mapping import partition_of
 from newsreel.message.position import Position
-from newsreel.message.tables import ensure_table, find_table
+from newsreel.message.table_making import ensure_table
+from newsreel.message.tables import find_table
 from newsreel.model.errors import (
     ClosedError,
     GapError,

@@ -169,7 +169,7 @@ def consumer_keys(operation):
     return knock
 
 
-NATIVE_LISTINGS = [wire.ListJournals(0, Selector(), "")]
+NATIVE_LISTINGS = [wire.ListJournals(0, Selector(), ""), wire.ListDeleted(0, "", "")]
 NATIVE_OVERVIEWS = [wire.ListBrokers(0), wire.ViewCluster(0), wire.CheckStores(0, Selector())]
 NATIVE_OTHERS = [
     wire.Apply(0, [msgspec.msgpack.encode(Change(JOURNAL, None))], dry_run=True),

@@ -9,6 +9,7 @@ import pytest
 from newsreel import Change, FragmentSpec, JournalSpec
 from newsreel.broker import rights
 from newsreel.model.errors import (
+    ConflictError,
     ForbiddenError,
     InvalidSpecError,
     JournalNotFoundError,
@@ -104,6 +105,27 @@ async def test_listings_hold_only_what_is_in_reach(
         await client_with(secrets.token("all", f"name={theirs}")).apply(JournalSpec(theirs))
     assert "far" not in str(clash.value)
     assert "part=" not in str(clash.value)
+
+
+async def test_a_deleted_journal_is_in_reach_only_by_its_name(
+    by_label, by_name, admin, tables, mine, theirs
+):
+    for name in tables:
+        await admin.flush(name)
+        await admin.delete(name)
+    assert [one.name for one in await by_name._deleted("")] == [tables[0]]
+    assert await by_label._deleted("") == []
+    for client, name in ((by_label, tables[0]), (by_name, tables[1])):
+        with pytest.raises((ForbiddenError, JournalNotFoundError)):
+            await client._prune_deleted(name)
+    assert len(await by_name._prune_deleted(tables[0])) == 1
+    assert [one.has_bytes for one in await admin._deleted(f"{mine}/")] == [False]
+    assert [one.has_bytes for one in await admin._deleted(f"{theirs}/")] == [True]
+
+    await admin.apply(JournalSpec(tables[1]))
+    with pytest.raises(ConflictError, match="made again"):
+        await admin._prune_deleted(tables[1])
+    assert await read_all(admin, tables[1]) == f"of {theirs}".encode()
 
 
 async def test_a_narrow_token_cannot_widen_itself(

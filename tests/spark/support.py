@@ -4,7 +4,7 @@ import json
 import pickle
 
 from newsreel.message import uuids
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.readers import BatchReader, StreamReader, source_schema
 

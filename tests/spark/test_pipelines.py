@@ -9,6 +9,9 @@ import threading
 
 import pytest
 
+from newsreel import Change
+from newsreel.message.pipeline_status import pipeline_statuses
+from newsreel.message.table_remains import Erasure
 from newsreel.message.tables import find_table
 from newsreel.spark import SparkError
 from newsreel.spark.pipeline import streams
@@ -103,6 +106,28 @@ def test_a_later_releases_table_is_neither_continued_nor_rebuilt(run, client, na
     for flags in ([], ["--rebuild", "@out"]):
         assert "Upgrade newsreel" in run('"@out": {sql: SELECT * FROM @}', *flags, fails=True)
     assert client.head(log.journal).offset == end
+
+
+def test_a_table_is_not_continued_over_another_of_its_name(run, client, name):
+    def delete(table):
+        Erasure(client, table).erase()
+        client.apply(*(Change(one, None) for one in find_table(client, table).journal_names))
+
+    tables, out = '"@out": {sql: SELECT * FROM @}', f"{name}out"
+    [journal] = make_table(client, name)
+    client.append(journal, lines([1]))
+    run(tables)
+    delete(name)
+    [journal] = make_table(client, name)
+    client.append(journal, lines([1]))
+    assert "deleted" in run(tables, fails=True)
+
+    delete(out)
+    [journal] = make_table(client, out)
+    client.append(journal, lines([7]))
+    assert out not in [one.table for one in client._thread.run(pipeline_statuses(client._aio))]
+    assert "rows that no pipeline wrote" in run(tables, "--rebuild", "@out", fails=True)
+    assert ids(read_table(client, out)) == [7]
 
 
 @pytest.mark.long

@@ -23,7 +23,7 @@ from newsreel.export import export
 from newsreel.message.arrow import from_arrow_schema
 from newsreel.message.blocking import BlockingPublisher
 from newsreel.message.pipeline_status import pipeline_statuses
-from newsreel.message.tables import ensure_table
+from newsreel.message.table_making import ensure_table
 from newsreel.testing import Cluster, wait_until
 from tests.spark_cluster.servers import SPARK_HOME, Master, Program, Worker
 from tests.support.s3_server import S3Server

@@ -87,7 +87,7 @@ def _wait_for(condition: Callable[[], object], counter: ServerProcess) -> None:
 def on_newsreel(application: str, venue: Venue) -> Samples:
     import newsreel
     from benchmarks.peers.clients.newsreel import remove_journals
-    from newsreel.message.tables import ensure_table
+    from newsreel.message.table_making import ensure_table
     from newsreel.testing.consumer import ConsumerProcess
 
     keyed, name = _keyed_flights(venue.scaled(FLIGHTS)), venue.name

@@ -22,7 +22,7 @@ import newsreel
 from benchmarks import flights
 from benchmarks.peers.clients.newsreel import remove_journals, spec
 from benchmarks.peers.work import OURS, Contender, Goal, Measure, Samples, Venue, Work
-from newsreel.message.tables import journal_name
+from newsreel.message.table_names import journal_name
 
 _PARTITIONS = 4
 _KEY = "tailnum"

@@ -105,7 +105,7 @@ def on_newsreel(venue: Venue) -> Samples:
     import newsreel.spark
     from benchmarks.peers.clients.newsreel import remove_journals
     from newsreel.message.arrow import from_arrow_schema
-    from newsreel.message.tables import ensure_table
+    from newsreel.message.table_making import ensure_table
 
     spark, name = _session(with_kafka=False), venue.name
     newsreel.spark.register(spark, venue.address)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from newsreel.broker import follower
 from newsreel.broker.broker import Broker
-from newsreel.broker.pruning import prune
+from newsreel.broker.pruning import prune, prune_deleted
 from newsreel.broker.restoring import restore
 from newsreel.broker.rights import Rights
 from newsreel.broker.scheduling import in_turns
@@ -20,6 +20,10 @@ from newsreel.wire import messages as wire
 async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
     """Any call but an append or a read. Its kind has been checked against the rights."""
     context, views = broker.context, broker.views
+    if isinstance(call, wire.Prune) and call.deleted:
+        if not rights.reaches_deleted(call.journal):
+            raise rights.refusal(call.journal)
+        return await prune_deleted(broker.journal(call.journal), call)
     if (name := getattr(call, "journal", None)) is not None:
         try:
             await rights.find(name, type(call))
@@ -33,6 +37,8 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
             return await broker.apply(changes, call.dry_run, rights.check_change)
         case wire.ListJournals():
             return await views.page(rights.within(call.selector), call.after)
+        case wire.ListDeleted():
+            return await views.deleted(call.prefix, call.after, rights.reaches_deleted)
         case wire.Describe():
             return await views.describe(call.journal, call.missing_ok)
         case wire.ListBrokers():

@@ -12,7 +12,13 @@ from msgspec.structs import replace
 from newsreel.broker.journal import Journal
 from newsreel.broker.store_calls import Work
 from newsreel.model.epoch import EpochRecord
-from newsreel.model.errors import InvalidInputError, NotAllowedError, StoreError
+from newsreel.model.errors import (
+    ConflictError,
+    InvalidInputError,
+    NotAllowedError,
+    StoreError,
+    UnavailableError,
+)
 from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import Range, intersect, pruned_ranges, subtract, with_pruned
 from newsreel.model.names import RESERVED_FOLDER
@@ -51,19 +57,38 @@ async def prune(journal: Journal, request: Prune) -> tuple[list[Fragment], bool]
     return page, bool(left)
 
 
+async def prune_deleted(journal: Journal, request: Prune) -> tuple[list[Fragment], bool]:
+    """The same for a deleted journal, once all its bytes are in files."""
+    context, name = journal.context, journal.name
+    await context.catch_up()
+    context.require_readable(name)
+    if context.spec(name) is not None:
+        raise ConflictError(f"{name!r} was made again meanwhile, so its files stay. Look again.")
+    record = journal.record
+    if record.members or record.unstored:
+        raise UnavailableError(
+            f"the last bytes of the deleted journal {name!r} are not stored yet. If the brokers "
+            "that hold them are gone, apply a spec for it, run `newsreel journals reset-head`, "
+            "and delete it again."
+        )
+    # With this end, rows that a journal of the same name gains meanwhile are safe.
+    return await prune(journal, replace(request, end=record.start))
+
+
 async def _condemn(journal: Journal, request: Prune) -> list[Fragment]:
     """All the files that are to go, by their ends. Their ranges are recorded as pruned."""
     context, record = journal.context, journal.record
-    spec = context.require_spec(journal.name)
+    if not request.deleted:
+        context.require_spec(journal.name)
     if reason := why_kept(journal.name):
         raise NotAllowedError(f"{reason} Prune its table instead, and give it no retention.")
     before = request.before
     if before is not None and math.isnan(before):
         raise InvalidInputError("`before` is NaN, which is no time. Nothing was deleted.")
     if before is None and request.end is None:
-        if not spec.fragment.retention:
+        if not (retention := journal.fragment_spec.retention):
             return []
-        before = time.time() - spec.fragment.retention
+        before = time.time() - retention
     stores = context.stores(journal.name)
     files = await context.in_store(
         Work.UPKEEP, stores, lambda: list_fragments(stores, journal.name)

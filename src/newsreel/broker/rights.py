@@ -23,6 +23,7 @@ LIST, APPLY, READ, APPEND = Capability.LIST, Capability.APPLY, Capability.READ, 
 _NEEDS: dict[type[wire.Message], Capability] = {
     wire.Apply: APPLY,
     wire.ListJournals: LIST,
+    wire.ListDeleted: LIST,
     wire.Describe: CLIENT,
     wire.ListBrokers: CLIENT,
     wire.ViewCluster: CLIENT,
@@ -89,6 +90,10 @@ class Rights:
             self.claims.selector.selects(spec)
             or (bool(_NEEDS[kind] & READ) and name.startswith(self.claims.reads))
         )
+
+    def reaches_deleted(self, name: str) -> bool:
+        """A deleted journal has no labels, so only its name can put it in reach."""
+        return not self.narrow or self._covers_by_name(name)
 
     def reaches_application(self, application: str) -> bool:
         folder = application_folder(application)

@@ -2,17 +2,23 @@
 
 import bisect
 import collections
-from collections.abc import Iterable, Sequence
+import itertools
+import time
+from collections.abc import Callable, Iterable, Sequence
 
 from newsreel.broker.context import Context
 from newsreel.broker.scheduling import Signal
+from newsreel.model.epoch import EpochRecord
+from newsreel.model.gaps import pruned_ranges, subtract
 from newsreel.model.selector import Selector
 from newsreel.model.spec import Flags, JournalSpec
-from newsreel.model.values import Broker, ClusterView, Journal, Location, Peer
+from newsreel.model.values import Broker, ClusterView, DeletedJournal, Journal, Location, Peer
 
 # Less than a client's patience, so that silence means a broker that is stuck.
 _LONGEST_WAIT_SECONDS = 5.0
 _PAGE_BYTES = 1 << 20
+_DELETED_PER_PAGE = 1000
+_CLOSING_SECONDS = 2.0
 
 
 class Views:
@@ -23,6 +29,7 @@ class Views:
         self._names = names
         self._specs_revision = 0
         self._specs_changed = Signal()
+        self._epochs_changed = Signal()
         self._suspended: set[str] = set()
         context.specs.on_change(self._on_spec_change)
         context.epochs.on_change(self._on_epoch_change)
@@ -43,6 +50,29 @@ class Views:
                     return page, True
                 page.append(self._describe(row.value))
                 size += len(specs.entries[name].value)
+        return page, False
+
+    async def deleted(
+        self, prefix: str, after: str, in_reach: Callable[[str], bool]
+    ) -> tuple[list[DeletedJournal], bool]:
+        """One page of those that ever had bytes, and whether more may follow."""
+        context = self._context
+        await context.catch_up()
+        first = max(bisect.bisect_left(self._names, prefix), bisect.bisect(self._names, after))
+        under = itertools.takewhile(lambda name: name.startswith(prefix), self._names[first:])
+        names = [name for name in under if name not in context.specs and in_reach(name)]
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        page: list[DeletedJournal] = []
+        for name in names:
+            if len(page) == _DELETED_PER_PAGE:
+                return page, True
+            context.require_readable(name)
+            # Its end is recorded only when its epoch has closed, just after the deletion.
+            while context.record(name).members and time.monotonic() < deadline:
+                await self._epochs_changed.wait(deadline - time.monotonic())
+            record = context.record(name)
+            if record.start or record.members:
+                page.append(DeletedJournal(name, _may_have_bytes(record)))
         return page, False
 
     async def describe(self, name: str, missing_ok: bool = False) -> Journal | None:
@@ -116,9 +146,18 @@ class Views:
         self._specs_changed.fire()
 
     def _on_epoch_change(self, name: str) -> None:
+        self._epochs_changed.fire()
         if self._context.record(name).suspended != (name in self._suspended):
             self._suspended ^= {name}
             self._on_spec_change(name)
+
+
+def _may_have_bytes(record: EpochRecord) -> bool:
+    pruned = pruned_ranges(record.gaps)
+    if record.members:
+        # Nobody has closed it, so its end is unknown. Erasing prunes past the epoch's start.
+        return not any(begin == 0 and end >= record.start for begin, end in pruned)
+    return bool(subtract([(0, record.start)], pruned))
 
 
 def _may_select(selector: Selector, name: str) -> bool:

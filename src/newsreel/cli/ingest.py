@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from newsreel.cli.common import BrokerOption, DataOption, note, open_client, printable, progress
-from newsreel.cli.options import column_and_type, usage_errors
+from newsreel.cli.options import column_types, usage_errors
 from newsreel.model.units import parse_size
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def ingest(
             null=tuple(null) if null else None,
             decimal=decimal,
             date_order=date_order,
-            types=dict(map(column_and_type, types or ())),
+            types=column_types(types),
             all_text=all_text,
             framing=framing,
             bad_rows=bad_rows,

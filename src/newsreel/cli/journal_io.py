@@ -103,7 +103,10 @@ def append(
             pointing_out_tables(client, name),
         ):
             table = select_table(client, chosen)
-            agreed_key(table.key, key)
+            if table.key is not None:
+                # The publisher takes the table's own key from each record.
+                agreed_key(table.key, key, table.schema)
+                key = None
             reader = kind(table.schema)
             with (
                 client.publisher(chosen, mapping=mapping or "modulo") as publisher,

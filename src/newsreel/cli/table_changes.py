@@ -1,13 +1,18 @@
 """`newsreel tables create` and `delete`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from newsreel.cli.common import BrokerOption, DataOption, YesOption, ask, open_client
-from newsreel.cli.options import column_and_type, usage_errors
+from newsreel.cli.common import BrokerOption, DataOption, DryRunOption, YesOption, ask, open_client
+from newsreel.cli.options import UsageError, column_types, usage_errors
 from newsreel.model.errors import ConflictError
-from newsreel.model.spec import Change
+from newsreel.model.labels import CONTENT_TYPE
+from newsreel.model.spec import Change, JournalSpec
+
+if TYPE_CHECKING:
+    from newsreel.message.table_remains import Erasure
+    from newsreel.message.tables import Table
 
 TableArgument = Annotated[str, typer.Argument(metavar="TABLE", help="The table's name.")]
 
@@ -18,7 +23,9 @@ def create(
         str | None,
         typer.Option(metavar="COLUMN", help="Rows with one value here go to one partition."),
     ] = None,
-    partitions: Annotated[int, typer.Option(metavar="N", help="Journals in the table.")] = 1,
+    partitions: Annotated[
+        int | None, typer.Option(metavar="N", help="Journals in the table; 1 by default.")
+    ] = None,
     framing: Annotated[
         str, typer.Option(metavar="NAME", help="How it stores rows: jsonl, csv, protobuf or avro.")
     ] = "jsonl",
@@ -37,44 +44,63 @@ def create(
 
     Example: newsreel tables create clicks --key user --partitions 4
     """
-    from newsreel.message.table_remains import check_inherited_rows
-    from newsreel.message.tables import find_table, table_specs
+    from newsreel.message.framing import CSV, content_type_of
+    from newsreel.message.table_making import ensure_table, place_for, table_specs
+    from newsreel.message.tables import table_named
 
     with usage_errors():
-        schema = dict(map(column_and_type, types)) if types else None
-        specs = table_specs(table, schema, partitions, framing, key=key)
+        schema = column_types(types) or None
+        specs = table_specs(
+            table, schema, 1 if partitions is None else partitions, framing, key=key
+        )
+    if key is not None and schema is None and content_type_of(framing) == CSV:
+        raise UsageError("CSV rows name no columns, so --key needs a --type for each column.")
     with open_client(broker, data) as client:
-        if found := client.journals(f"table={table}"):
-            if [journal.spec for journal in found] != specs:
+        if found := table_named(client, table):
+            if difference := _difference(found, specs[0], partitions):
                 raise ConflictError(
-                    f"there is a table {table!r} already, with other settings. Change those with "
+                    f"there is a table {table!r} already, with {difference}. Change that with "
                     f"`newsreel journals edit -l table={table}`, or choose another name."
                 )
             print(f"{table} exists already.")
             return
-        client.apply(*(Change(spec.name, spec, 0) for spec in specs))
-        inherits = check_inherited_rows(client, find_table(client, table))
+        inherits = place_for(client, table).old_partitions
+        ensure_table(client, table, schema, partitions=partitions, content_type=framing, key=key)
     print(f"Made {table}" + (", with the rows that it had when deleted." if inherits else "."))
+
+
+def _difference(table: "Table", wanted: JournalSpec, partitions: int | None) -> str | None:
+    """Only what was asked for counts, since writers add columns and operators add settings."""
+    from newsreel.message.key_column import recorded_key
+
+    if recorded_key([wanted]) not in (None, table.key):
+        return "another key" if table.key else "no key"
+    if partitions not in (None, len(table.journals)):
+        return "another number of partitions"
+    if wanted.label(CONTENT_TYPE) != table.content_type:
+        return "another framing"
+    schema = table.schema or {}
+    others = (name for name, kind in (wanted.schema or {}).items() if schema.get(name) != kind)
+    return next((f"no column {name!r} of that type" for name in others), None)
 
 
 def delete(
     table: TableArgument,
+    dry_run: DryRunOption = False,
     yes: YesOption = False,
     broker: BrokerOption = None,
     data: DataOption = None,
 ) -> None:
     """Delete a table and its rows for good.
 
-    Its journals and their files go, and ingest forgets what it loaded. It asks first. If it is cut
-    short, the table is left read-only: run it again.
+    Its journals and their files go, also those that were deleted earlier, and ingest forgets what
+    it loaded. It asks first. If it is cut short, the table is left read-only: run it again.
     """
-    from newsreel.message.table_remains import check_erasable, erase_rows
-    from newsreel.message.tables import find_table
+    from newsreel.message.table_remains import Erasure
     from newsreel.store.bookkeeping import ledger_of
 
     with open_client(broker, data, create=False) as client:
-        found = find_table(client, table)
-        check_erasable(client, found)
+        erasure = Erasure(client, table)
         ledger = None
         if client.journals(f"name={ledger_of(table)}"):
             # Only here, since it needs the extra that wrote it.
@@ -82,13 +108,26 @@ def delete(
 
             ledger = Ledger(client, table, accept_gaps=True)
             ledger.check_not_newer()
+        if dry_run:
+            print(f"Would delete {table}, with {_extent(erasure)}.")
+            return
         if not yes:
             ask(
-                f"Delete {table} and all its rows, for good?",
+                f"Delete {table} and all its rows for good, with {_extent(erasure)}?",
                 f"that deletes all rows of {table} for good. Add --yes to go ahead.",
             )
-        files = erase_rows(client, found)
+        files = erasure.erase()
         if ledger is not None:
             ledger.start_over()
-        client.apply(*(Change(name, None) for name in found.journal_names))
-    print(f"Deleted {table} and its {files:,} {'file' if files == 1 else 'files'}.")
+        client.apply(*(Change(journal.name, None) for journal in erasure.journals))
+    print(f"Deleted {table} and its {_counted(files, 'file')}.")
+
+
+def _extent(erasure: "Erasure") -> str:
+    stores = " and ".join(sorted({file.store for file in erasure.files}))
+    files = _counted(len(erasure.files), "stored file") + (f" in {stores}" if stores else "")
+    return f"{_counted(len(erasure.journals), 'journal')} and {files}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)

@@ -40,6 +40,7 @@ def list_(
 
     JSON output has each one's journals, key and whole schema.
     """
+    from newsreel.message.key_column import recorded_keys
     from newsreel.message.pipeline_status import pipeline_statuses
     from newsreel.message.tables import list_tables
 
@@ -57,7 +58,7 @@ def list_(
                     "name": table.name,
                     "journals": table.journal_names,
                     "content_type": table.content_type,
-                    "key": table.key,
+                    "key": ", ".join(recorded_keys(one.spec for one in table.journals)) or None,
                     "schema": table.schema,
                     "pipeline": statuses.get(table.name),
                 }

@@ -68,7 +68,7 @@ def create(
     newsreel tokens create --table rides
     newsreel tokens create --can all --table late --reads flights --out late.token
     """
-    from newsreel.message.tables import check_table_name
+    from newsreel.message.table_names import check_table_name
 
     with usage_errors():
         seconds = parse_duration(ttl)

@@ -36,6 +36,7 @@ from newsreel.model.values import (
     Broker,
     Chunk,
     Commit,
+    DeletedJournal,
     Head,
     Journal,
     Restored,
@@ -122,6 +123,15 @@ class JournalClient:
         while more:
             call = wire.ListJournals(0, parsed, found[-1].name if found else "")
             page, more = await self._source.call(call, tuple[list[Journal], bool])
+            found += page
+        return found
+
+    async def _deleted(self, prefix: str) -> list[DeletedJournal]:
+        found: list[DeletedJournal] = []
+        more = True
+        while more:
+            call = wire.ListDeleted(0, prefix, found[-1].name if found else "")
+            page, more = await self._source.call(call, tuple[list[DeletedJournal], bool])
             found += page
         return found
 
@@ -292,12 +302,17 @@ class JournalClient:
         if end is not None:
             check_offset("end", end, begin)
         limit = None if before is None else _unix_seconds("before", before)
+        return await self._prune(wire.Prune(0, name, begin, end, limit, bool(dry_run), 0))
+
+    async def _prune_deleted(self, name: str, *, dry_run: bool = False) -> list[Fragment]:
+        return await self._prune(wire.Prune(0, name, 0, None, None, dry_run, 0, deleted=True))
+
+    async def _prune(self, call: wire.Prune) -> list[Fragment]:
         gone: list[Fragment] = []
         more = True
         while more:
-            after = gone[-1].end if gone else 0
-            call = wire.Prune(0, name, begin, end, limit, bool(dry_run), after)
-            page, more = await self._ask(name, call, tuple[list[Fragment], bool])
+            call.after = gone[-1].end if gone else 0
+            page, more = await self._ask(call.journal, call, tuple[list[Fragment], bool])
             gone += page
         return gone
 

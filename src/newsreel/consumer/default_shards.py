@@ -14,6 +14,7 @@ from newsreel.consumer.definition import Definition
 from newsreel.consumer.recovery.log import LABEL as RECOVERY_LOG_LABEL
 from newsreel.consumer.spec import ShardSpec, Source, default_id
 from newsreel.message.feed import REFRESH_SECONDS
+from newsreel.message.key_column import key_parser, mapping_for
 from newsreel.message.mapping import partition_of
 from newsreel.message.tables import matching
 from newsreel.model import envelope
@@ -39,7 +40,7 @@ class DefaultShards:
         self._membership = membership
         self._specs = mirror.table(records.SPECS, ShardSpec)
         self._journals: list[str] = []
-        self._writable: list[str] = []
+        self._writable: list[Journal] = []
         self._readers: dict[str, list[str]] | None = None
         self._making = asyncio.Lock()
         self._specs.on_change(self._forget_readers)
@@ -65,7 +66,7 @@ class DefaultShards:
             return
         journals = await self._sources()
         self._journals = [one.name for one in journals]
-        self._writable = [one.name for one in journals if one.spec.flags != Flags.O_RDONLY]
+        self._writable = [one for one in journals if one.spec.flags != Flags.O_RDONLY]
         async with self._making:
             while (
                 self._membership.oldest and not self._specs.unreadable and await self._make_some()
@@ -83,10 +84,13 @@ class DefaultShards:
         """The shard that reads the journal which a publisher would choose for this key."""
         if not self._writable:
             await self.refresh()
-        journals = self._writable if self._selector else sorted(self._by_journal())
+        writable = self._writable
+        journals = [one.name for one in writable] if self._selector else sorted(self._by_journal())
         if not journals:
             raise TableNotFoundError("the application has no source to publish to, so no keys.")
-        journal = journals[partition_of(key, journals, self._mapping)]
+        if parse := key_parser([one.spec for one in writable]):
+            key = parse(key)
+        journal = journals[partition_of(key, journals, mapping_for(writable, self._mapping))]
         if journal not in self._by_journal():
             await self.complete()
         readers = self._by_journal().get(journal, [])

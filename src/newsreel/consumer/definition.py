@@ -17,7 +17,7 @@ from newsreel.consumer.records import ApplicationRecord
 from newsreel.consumer.spec import ShardSpec, check_application_name
 from newsreel.consumer.stores import Store
 from newsreel.message.mapping import check_keyed_mapping
-from newsreel.message.tables import table_specs
+from newsreel.message.table_making import table_specs
 from newsreel.model.errors import InvalidInputError, MissingExtraError, suggestion
 from newsreel.model.selector import parse_selector
 

@@ -6,7 +6,9 @@ import logging
 
 from newsreel.client.journals import JournalClient
 from newsreel.message.feed import REFRESH_SECONDS
-from newsreel.message.tables import matching, table_specs
+from newsreel.message.table_making import table_specs
+from newsreel.message.table_names import place_after
+from newsreel.message.tables import matching
 from newsreel.model.errors import ConflictError, LimitExceededError, NewsreelError
 from newsreel.model.labels import TABLE
 from newsreel.model.selector import parse_selector
@@ -70,7 +72,9 @@ class Directory:
         if len(parsed.include) == 1 and not parsed.exclude:
             [term] = parsed.include
             if term.name == TABLE and term.value and not term.prefix:
-                specs = table_specs(term.value, None, self._outputs.get(term.value, 1))
+                place = place_after(term.value, await self._client._deleted(f"{term.value}/"))
+                count = max(self._outputs.get(term.value, 1), place.old_partitions)
+                specs = table_specs(term.value, None, count, build=place.build)
                 # Another process may get there first.
                 with contextlib.suppress(ConflictError):
                     await self._client.apply(*(Change(spec.name, spec, 0) for spec in specs))

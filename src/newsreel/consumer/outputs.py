@@ -11,6 +11,7 @@ from newsreel.consumer.surroundings import Surroundings
 from newsreel.message import uuids
 from newsreel.message.errors import RecordError
 from newsreel.message.framing import Framing
+from newsreel.message.key_column import mapping_for
 from newsreel.message.outbox import Outbox
 from newsreel.message.publishing import Partitions
 from newsreel.message.stamping import Drafts, drafts_for
@@ -150,7 +151,8 @@ class Outputs:
             raise InvalidInputError("say where to publish, with a selector such as 'table=totals'.")
         surroundings = self._surroundings
         journals = surroundings.start(surroundings.directory.journals(selector, fresh=fresh))
-        partitions = Partitions(journals.result(), surroundings.definition.cls.mapping)
+        found = journals.result()
+        partitions = Partitions(found, mapping_for(found, surroundings.definition.cls.mapping))
         for journal, framing in partitions.targets:
             if journal not in self._drafts:
                 self._drafts[journal] = drafts_for(framing, self._producer)

@@ -24,6 +24,7 @@ class Target:
     schema: Schema
     content_type: str
     uuid_key: str
+    key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,8 @@ def _basis(name: str, forced: dict[str, DataType], target: Target) -> Basis:
 
 def _names(survey: Survey, target: Target, known: list[str]) -> dict[str, Profile]:
     labels = [profile.label for profile in survey.profiles]
-    names = column_names(labels, known, target.uuid_key)
+    # A table with no columns yet may have a key, whose spelling its other writers use.
+    names = column_names(labels, [*filter(None, [target.key]), *known], target.uuid_key)
     if not names and survey.spill.rows and not known:
         raise refusal(survey.report.name, "none of its records has a value that could be read.")
     if names and target.schema and target.schema.keys().isdisjoint(names):

@@ -22,11 +22,12 @@ from newsreel.ingest.sources import Sources
 from newsreel.ingest.survey import Survey
 from newsreel.message.framing import UUID_KEY, UUID_KEY_LABEL, content_type_of
 from newsreel.message.inference import schema_of
-from newsreel.message.key_column import agreed_key
-from newsreel.message.table_remains import check_inherited_rows
-from newsreel.message.tables import Table, check_table_name, ensure_table, table_specs, tables_of
+from newsreel.message.key_column import KEY_COLUMN, agreed_key
+from newsreel.message.table_making import ensure_table, place_for, table_specs
+from newsreel.message.table_names import check_table_name
+from newsreel.message.table_remains import how_to_erase
+from newsreel.message.tables import Table, table_named
 from newsreel.model.errors import InvalidInputError, NotAllowedError
-from newsreel.model.labels import TABLE
 from newsreel.model.schema import DataType, Schema, parse_type
 from newsreel.model.spec import Flags
 
@@ -91,7 +92,12 @@ class _Run:
         table = self._find_table()
         if table is not None:
             _check_layout(table, partitions, self._options.framing)
-            key = agreed_key(table.key, key)
+            if key is not None and table.key is None and len(table.journals) > 1:
+                self.report.warnings.append(
+                    f"{self._name} records no key, so other writers will not partition by {key!r}. "
+                    f"To record it, add the label {KEY_COLUMN} with `newsreel journals edit`."
+                )
+            key = agreed_key(table.key, key, table.schema or [table.key or ""])
         target = self._target(table)
         if self._options.start_over:
             self._ledger.check_not_newer()
@@ -121,6 +127,10 @@ class _Run:
             report.added, report.already_there = rows - start.row, start.row
             if not rows:
                 report.warnings.append("it has no rows.")
+        if table and table.schema is None and self.report.schema:
+            self.report.warnings.append(
+                f"{self._name} had no schema. It gets one, and then refuses other fields."
+            )
         if table and target.schema:
             self._check_changes(table, target.schema)
         return plans
@@ -128,7 +138,7 @@ class _Run:
     def append(self, plans: list[Plan], partitions: int | None) -> None:
         if not plans or not self.report.schema:
             return
-        is_new = self._find_table() is None
+        inherits = not self._find_table() and place_for(self._client, self._name).old_partitions
         table = ensure_table(
             self._client,
             self._name,
@@ -137,10 +147,10 @@ class _Run:
             content_type=self._options.framing,
             key=next((plan.key for plan in plans if plan.key), None),
         )
-        if is_new and check_inherited_rows(self._client, table) and self._options.start_over:
+        if inherits and self._options.start_over:
             self.report.warnings.append(
                 f"the rows that {self._name} had when it was deleted have come back from its "
-                "stored files. `newsreel tables delete` removes a table with its rows."
+                f"stored files. {how_to_erase(self._name)}"
             )
         self.report.schema = table.schema or {}
         bad_rows = self._options.bad_rows
@@ -180,8 +190,7 @@ class _Run:
             ledger.check_present()
 
     def _find_table(self) -> Table | None:
-        tables = tables_of(self._client.journals(f"{TABLE}={self._name}"))
-        table = next((table for table in tables if table.name == self._name), None)
+        table = table_named(self._client, self._name)
         for journal in table.journals if table else ():
             if journal.spec.flags is Flags.O_RDONLY:
                 raise NotAllowedError(
@@ -227,7 +236,7 @@ class _Run:
         if schema is None and any(holds_bytes):
             schema = schema_of(self._client, table)
         uuid_key = table.journals[0].spec.label(UUID_KEY_LABEL, UUID_KEY)
-        return Target(self._name, schema or {}, table.content_type, uuid_key)
+        return Target(self._name, schema or {}, table.content_type, uuid_key, table.key)
 
     def _check_changes(self, table: Table, old: Schema) -> None:
         for name, kind in self.report.schema.items():

@@ -48,6 +48,9 @@ def key_bytes(key: Any) -> bytes:
             return (text.rstrip("0").rstrip(".") if "." in text else text).encode()
         case datetime.datetime() if key.tzinfo:
             return key.astimezone(datetime.UTC).isoformat().replace("+00:00", "Z").encode()
+        # A column of dates may be widened to one of times.
+        case datetime.datetime() if key.time() == datetime.time.min:
+            return key_bytes(key.date())
         case datetime.date():
             return key.isoformat().encode()
         case uuid.UUID():

@@ -2,17 +2,22 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 
 import msgspec
 
 from newsreel.client.journals import JournalClient
+from newsreel.message.table_names import builds_of
 from newsreel.model import envelope
 from newsreel.model.errors import GapError, HeadUnknownError, JournalNotFoundError, NotAllowedError
+from newsreel.model.values import Journal
 
 CONTROL_FOLDER = "newsreel-spark"
 PIPELINES = "pipelines"
 # The register of a table's control journal that has the offset of its latest Progress.
 PROGRESS = "progress"
+# The one that has the number of the table's build.
+BUILD = "build"
 
 
 class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -54,6 +59,11 @@ async def pipeline_statuses(client: JournalClient) -> list[PipelineStatus]:
     return list(filter(None, await asyncio.gather(*map(status_if_readable, names))))
 
 
+def is_of_build(table: str, journals: list[Journal], registers: Mapping[str, object]) -> bool:
+    """Whether these are the journals that the pipeline with these registers has been writing."""
+    return int(str(registers.get(BUILD, 1))) in builds_of(table, (one.name for one in journals))
+
+
 async def read_progress(client: JournalClient, log: str) -> Progress | None:
     try:
         head = await client.head(log)
@@ -79,7 +89,9 @@ async def read_line(client: JournalClient, journal: str, offset: int, end: int) 
 async def _status(client: JournalClient, log: str, table: str) -> PipelineStatus | None:
     progress = await read_progress(client, log)
     # The log outlives a deleted table.
-    if progress is None or not await client.journals(f"table={table}"):
+    if progress is None or not is_of_build(
+        table, await client.journals(f"table={table}"), (await client.head(log)).registers
+    ):
         return None
     listings = await asyncio.gather(*map(client.journals, progress.sources.values()))
     read_to = {

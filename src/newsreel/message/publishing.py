@@ -14,7 +14,7 @@ from newsreel.client.journals import JournalClient
 from newsreel.message import uuids
 from newsreel.message.feed import listings
 from newsreel.message.framing import MAX_RECORD_BYTES, Framing, framing_for, record_too_large
-from newsreel.message.key_column import key_getter, recorded_key
+from newsreel.message.key_column import check_mapping_agrees, key_getter, key_parser, recorded_key
 from newsreel.message.mapping import partition_of
 from newsreel.message.options import PublishOptions
 from newsreel.message.outbox import Outbox
@@ -63,7 +63,9 @@ class Partitions:
             self.targets.append((spec.name, shared[look]))
         self.by_key: dict[str | int, tuple[str, Framing]] = {}
         self.key_column = recorded_key(self.specs)
-        has_choice = len(self.specs) > 1 and mapping != "random"
+        check_mapping_agrees(self.key_column, mapping)
+        self.parse_key = key_parser(self.specs)
+        has_choice = len(self.specs) > 1
         self._key_of = key_getter(self.key_column) if self.key_column and has_choice else None
 
     def choose(self, value: Any, key: Any) -> tuple[str, Framing]:
@@ -75,7 +77,8 @@ class Partitions:
             return target
         if key is None or self.mapping == "random":
             return self.choose_any()
-        target = self.targets[partition_of(key, self.names, self.mapping)]
+        meant = key if self.parse_key is None else self.parse_key(key)
+        target = self.targets[partition_of(meant, self.names, self.mapping)]
         is_short = type(key) is int or (is_simple and len(key) <= _MAX_CACHED_KEY_LENGTH)
         if is_short and len(self.by_key) < _MAX_CACHED_KEYS:
             self.by_key[key] = target

@@ -9,72 +9,93 @@ from newsreel.message.blocks import Message, MessageBlocks
 from newsreel.message.cursor import Assembler
 from newsreel.message.errors import RecordError
 from newsreel.message.framing import NOTHING, Framing, Unreadable
-from newsreel.message.tables import Table
+from newsreel.message.table_names import check_table_name, is_named_for
+from newsreel.message.tables import Table, list_tables, no_table, table_named
 from newsreel.model.errors import ConflictError, InvalidInputError, NotAllowedError
+from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.labels import TABLE, values_of
 from newsreel.model.spec import Change, Flags
+from newsreel.model.values import Journal
 
 if TYPE_CHECKING:
     from newsreel.client.blocking import BlockingJournalClient
 
 
-def check_erasable(client: "BlockingJournalClient", table: Table) -> None:
-    for journal in table.journals:
-        if others := set(values_of(journal.spec.labels, TABLE)) - {table.name}:
+class Erasure:
+    """All rows that were ever stored for a table: also those of its earlier builds."""
+
+    def __init__(self, client: "BlockingJournalClient", name: str) -> None:
+        check_table_name(name)
+        self._client = client
+        # First, since only a broker answers it, and a store could erase nothing.
+        deleted = [one for one in client._deleted(f"{name}/") if is_named_for(name, one.name)]
+        table = table_named(client, name)
+        self.journals = table.journals if table else []
+        # Also those that count as pruned, whose files a crash may have left.
+        self._deleted = [one.name for one in deleted]
+        # Those that are stored by now. Brokers may hold more rows.
+        self.files = [file for one in self.journals for file in self._erasable_files(name, one)]
+        for journal in self._deleted:
+            self.files += client._prune_deleted(journal, dry_run=True)
+        if not (table or self.files or any(one.has_bytes for one in deleted)):
+            raise no_table(name, [one.name for one in list_tables(client)])
+
+    def erase(self) -> int:
+        """Leave the table read-only and without files. Returns how many went; can be repeated."""
+        client = self._client
+        # Or a writer could add rows after the pruning, which a new table would inherit.
+        frozen = ((replace(j.spec, flags=Flags.O_RDONLY), j.revision) for j in self.journals)
+        client.apply(*(Change(spec.name, spec, revision) for spec, revision in frozen))
+        files = sum(len(client._prune_deleted(name)) for name in self._deleted)
+        for journal in self.journals:
+            client.flush(journal.name)
+            files += len(client.prune(journal.name, end=client.head(journal.name).offset))
+        return files
+
+    def _erasable_files(self, table: str, journal: Journal) -> list[Fragment]:
+        if others := set(values_of(journal.spec.labels, TABLE)) - {table}:
             raise InvalidInputError(
                 f"{journal.name!r} is also part of the table {min(others)!r}. Take one of those "
                 "labels off with `newsreel journals edit`."
             )
         try:
-            client.prune(journal.name, end=0, dry_run=True)
+            return self._client.prune(journal.name, end=LAST_OFFSET, dry_run=True)
         except NotAllowedError as error:
             raise NotAllowedError(
-                f"{error} `newsreel journals delete -l {table.selector}` removes the table and "
+                f"{error} `newsreel journals delete -l {TABLE}={table}` removes the table and "
                 "leaves its files."
             ) from None
 
 
-def erase_rows(client: "BlockingJournalClient", table: Table) -> int:
-    """Leave the table read-only and without files. Returns how many went. It can be repeated."""
-    # Or a writer could add rows after the pruning, which a new table of this name would inherit.
-    client.apply(
-        *(Change(j.name, replace(j.spec, flags=Flags.O_RDONLY), j.revision) for j in table.journals)
-    )
-    files = 0
-    for name in table.journal_names:
-        client.flush(name)
-        files += len(client.prune(name, end=client.head(name).offset))
-    return files
+def how_to_erase(table: str) -> str:
+    return f"To be rid of those rows, run `newsreel tables delete {table}`."
 
 
-def check_inherited_rows(client: "BlockingJournalClient", table: Table) -> bool:
-    """For a table that was just made: whether rows of a deleted one came back with it.
+def check_inherited_rows(client: "BlockingJournalClient", table: Table) -> None:
+    """For a table that was just made over the rows of a deleted one.
 
     If their first ones do not fit, nobody could read the table, so it is taken away again.
     """
-    framing, inherits = table.framing(), False
+    framing = table.framing()
     for name in table.journal_names:
         try:
-            inherits |= _check_first_rows(client, name, framing)
+            _check_first_rows(client, name, framing)
         except RecordError as error:
             client.apply(*(Change(j.name, None, j.revision) for j in table.journals))
             raise ConflictError(
                 f"the files of a deleted table {table.name!r} are still in the store, and their "
-                f"rows do not fit the new one: {error} Choose another name. Or bring the old table "
-                f"back with `newsreel tables create {table.name} --partitions "
-                f"{len(table.journals)}`, and erase it with `newsreel tables delete {table.name}`."
+                f"rows do not fit the new one: {error} Choose another name. "
+                + how_to_erase(table.name)
             ) from None
-    return inherits
 
 
-def _check_first_rows(client: "BlockingJournalClient", journal: str, framing: Framing) -> bool:
+def _check_first_rows(client: "BlockingJournalClient", journal: str, framing: Framing) -> None:
     messages = _first_block(client, journal, framing)
     for message in messages:
         if isinstance(message.value, Unreadable):
             raise RecordError(f"{message.value.reason.rstrip('.')}.")
         if message.value is not NOTHING and framing.schema:
             framing.encode(message.value)
-    return bool(messages)
 
 
 def _first_block(client: "BlockingJournalClient", journal: str, framing: Framing) -> list[Message]:

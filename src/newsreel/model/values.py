@@ -34,6 +34,13 @@ class Head(msgspec.Struct, frozen=True):
     registers: Labels
 
 
+class DeletedJournal(msgspec.Struct, frozen=True):
+    """Made again, it would go on at its old head. If it `has_bytes`, those would come back."""
+
+    name: str
+    has_bytes: bool
+
+
 class Journal(msgspec.Struct, frozen=True):
     """A journal in a listing.
 

@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 from pyspark.sql.types import StructField
 
-from newsreel.message.tables import check_table_name
+from newsreel.message.table_names import check_table_name
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.labels import TABLE
 from newsreel.model.times import parse_time

@@ -80,6 +80,13 @@ class ListJournals(Call, tag=11):
     after: str
 
 
+class ListDeleted(Call, tag=16):
+    """The deleted journals under `prefix` that ever had bytes."""
+
+    prefix: str
+    after: str
+
+
 class Describe(Call, tag=12):
     journal: str
     missing_ok: bool = False
@@ -210,7 +217,10 @@ class Suspend(Call, tag=42):
 
 
 class Prune(Call, tag=43):
-    """`after` is the end of the last file of the page before."""
+    """`after` is the end of the last file of the page before.
+
+    With `deleted`, it is about the files of a journal that has no spec, and must have none.
+    """
 
     journal: str
     begin: Natural
@@ -218,6 +228,7 @@ class Prune(Call, tag=43):
     before: float | None
     dry_run: bool
     after: Natural
+    deleted: bool = False
 
 
 class Restore(Call, tag=44):
@@ -323,6 +334,7 @@ ToBroker = (
     | Authorize
     | Apply
     | ListJournals
+    | ListDeleted
     | Describe
     | ListBrokers
     | ViewCluster

@@ -17,8 +17,10 @@ from msgspec.structs import replace
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.message.arrow_latest import LATEST_PER, latest_label
 from newsreel.message.key_column import KEY_COLUMN, key_label
-from newsreel.message.pipeline_status import Progress
-from newsreel.message.tables import journal_name, table_specs
+from newsreel.message.pipeline_status import BUILD, Progress, is_of_build
+from newsreel.message.table_making import place_for, table_specs
+from newsreel.message.table_names import journal_name
+from newsreel.message.table_remains import how_to_erase
 from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.model.formats import PIPELINE_CHECKPOINT
 from newsreel.model.labels import TABLE
@@ -35,7 +37,6 @@ from newsreel.spark.sink.commit_log import BATCH, QUERY, CommitLog
 from newsreel.spark.sink.destination import TRANSACTIONAL
 from newsreel.store.urls import local_folder, open_store
 
-_BUILD = "build"
 # Of these registers, of the digests in them, and of the checkpoint wherever it is kept.
 _VERSION = "checkpoint-version"
 # Set once the build's journals exist.
@@ -84,11 +85,16 @@ class Build:
         """Whether to start afresh. Raises if neither that nor going on is safe. Writes nothing."""
         name, recorded, journals = self.query.name, self.log.registers(), self._journals()
         PIPELINE_CHECKPOINT.check(int(recorded.get(_VERSION, 1)), f"the state of {name!r}")
-        if _BUILD not in recorded and self.has_rows():
+        # Someone may have deleted the table, and made another of its name.
+        foreign = BUILD not in recorded or (
+            _LOGIC in recorded and not is_of_build(name, journals, recorded)
+        )
+        if foreign and self.has_rows():
             raise InvalidInputError(
-                f"the table {name!r} already has rows that no pipeline wrote. Choose another name."
+                f"the table {name!r} already has rows that no pipeline wrote. Choose another name. "
+                + how_to_erase(name)
             )
-        if rebuild or not journals or _LOGIC not in recorded:
+        if rebuild or foreign or _LOGIC not in recorded:
             return True
         changed = [part for part, digest in self._definition.items() if recorded[part] != digest]
         if BATCH not in recorded:
@@ -116,12 +122,18 @@ class Build:
 
     def start(self) -> None:
         """Replace the table with an empty one. If this is cut short, the next run does it again."""
-        for number in itertools.count(int(self.log.registers().get(_BUILD, 0)) + 1):
+        last, place = (
+            int(self.log.registers().get(BUILD, 0)),
+            place_for(self._client, self.query.name),
+        )
+        # A table that the user made beforehand keeps its number of partitions.
+        count = self.query.table.partitions or (0 if last else len(self._journals())) or 1
+        for number in itertools.count(max(last + 1, place.build + bool(place.old_partitions))):
             cleared = dict.fromkeys((_LOGIC, _LAYOUT, _CAUGHT_UP, QUERY, BATCH, SAVED))
-            begun = {_BUILD: str(number), _VERSION: str(PIPELINE_CHECKPOINT.version)}
+            begun = {BUILD: str(number), _VERSION: str(PIPELINE_CHECKPOINT.version)}
             self.log.set_registers(cleared | begun, Progress(self.sources))
             old = self._journals()
-            specs = self._specs(number, old)
+            specs = self._specs(number, count, old)
             gone = {journal.name for journal in old} - {spec.name for spec in specs}
             self._client.apply(*specs, *(Change(name, None) for name in sorted(gone)))
             # A deleted journal of the same name leaves files, which the new one would read.
@@ -138,13 +150,13 @@ class Build:
         if not self._definition.items() <= self.log.registers().items():
             self.log.set_registers(self._definition)
         if letters := self.query.table.dead_letters:
-            number = self.log.registers()[_BUILD]
+            number = self.log.registers()[BUILD]
             dead_letters.prepare(self._client, letters, self.query.name, number)
 
     def dead_letter_journal(self) -> str | None:
         if (letters := self.query.table.dead_letters) is None:
             return None
-        return dead_letters.journal_of(letters, self.query.name, self.log.registers()[_BUILD])
+        return dead_letters.journal_of(letters, self.query.name, self.log.registers()[BUILD])
 
     def has_dead_letters(self) -> bool:
         letters = self.query.table.dead_letters
@@ -232,7 +244,7 @@ class Build:
     def _journals(self) -> list[Journal]:
         return self._client.journals(f"{TABLE}={self.query.name}")
 
-    def _specs(self, number: int, old: list[Journal]) -> list[JournalSpec]:
+    def _specs(self, number: int, count: int, old: list[Journal]) -> list[JournalSpec]:
         """The build's journals, with any settings that the user gave the table before."""
         name, shape = self.query.name, self.query.shape
         model = old[0].spec if old else table_specs(name, shape.schema)[0]
@@ -241,13 +253,13 @@ class Build:
         labels |= TRANSACTIONAL | key_label(self.query.table.key)
         if shape.latest_per is not None:
             labels |= latest_label(shape.latest_per)
-        folder = name if number == 1 else f"{name}/build={number}"
-        count = self.query.table.partitions or (len(old) if number == 1 else 0) or 1
         return [
-            replace(model, name=journal_name(folder, index), labels=labels, schema=shape.schema)
+            replace(
+                model, name=journal_name(name, index, number), labels=labels, schema=shape.schema
+            )
             for index in range(count)
         ]
 
 
 def _loose_folder(recorded: Mapping[str, str]) -> str:
-    return f"build={recorded[_BUILD]}"
+    return f"build={recorded[BUILD]}"

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, functions
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.message.arrow import to_arrow_schema
-from newsreel.message.tables import table_specs
+from newsreel.message.table_making import table_specs
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
 from newsreel.model.spec import Change

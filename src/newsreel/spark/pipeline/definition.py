@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from newsreel.ingest.options import IngestOptions
-from newsreel.message.tables import MAX_PARTITIONS, check_table_name
+from newsreel.message.table_names import MAX_PARTITIONS, check_table_name
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.selector import parse_selector
 from newsreel.model.units import parse_duration, parse_size

@@ -9,7 +9,8 @@ from pyspark.sql import DataFrame, SparkSession
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.message.arrow_latest import latest_per
 from newsreel.message.inference import schema_of
-from newsreel.message.tables import Table, list_tables, no_table, select_table, table_specs
+from newsreel.message.table_making import table_specs
+from newsreel.message.tables import Table, list_tables, no_table, select_table
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import Schema, merge_schemas
 from newsreel.spark.errors import SparkError, plain_errors

@@ -19,8 +19,9 @@ from newsreel.message.arrow_uuids import next_uuids
 from newsreel.message.errors import RecordError
 from newsreel.message.framing import Framing
 from newsreel.message.json_framing import JsonFraming
-from newsreel.message.key_column import agreed_key, check_key, recorded_key
-from newsreel.message.tables import ensure_table, select_table
+from newsreel.message.key_column import agreed_key, check_key, check_mapping_agrees, recorded_key
+from newsreel.message.table_making import ensure_table
+from newsreel.message.tables import select_table
 from newsreel.model.errors import NewsreelError
 from newsreel.model.values import Commit
 from newsreel.spark.options import SinkOptions
@@ -53,7 +54,9 @@ class Destination:
         client = client_for(options.broker)
         schema = table_schema(columns)
         specs = [journal.spec for journal in client.journals(options.selector)]
-        key = agreed_key(recorded_key(specs), options.key)
+        recorded = recorded_key(specs)
+        check_mapping_agrees(recorded, options.mapping)
+        key = agreed_key(recorded, options.key, schema)
         check_key(key, schema)
         options = dataclasses.replace(options, key=key)
         if options.table is None:
@@ -66,7 +69,7 @@ class Destination:
                 partitions=options.partitions,
                 content_type=options.framing,
                 labels=TRANSACTIONAL,
-                # Other writers would take the label to mean the default mapping.
+                # The label stands for the default mapping.
                 key=key if options.mapping == "modulo" else None,
             )
         identity = latest_per(table.journals[0].spec)
