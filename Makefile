@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 python)
 IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+PYTEST := $(BIN)/python -m pytest --dist loadgroup
 PROMTOOL := promtool
 
 # uv compiles nothing ahead, and tests start hundreds of processes that would each compile anew.
@@ -36,11 +36,12 @@ help:
 demo: $(VENV)/.installed-all
 	@$(BIN)/newsreel demo
 
+# Three workers fill two cores, since tests often wait for a lease or a server.
 test: lint
-	$(PYTEST) -m 'not long' $(PYTEST_ARGS)
+	$(PYTEST) --numprocesses 3 -m 'not long' $(PYTEST_ARGS)
 
 test-long: $(VENV)/.installed-dev
-	$(PYTEST) -m long $(PYTEST_ARGS)
+	$(PYTEST) --numprocesses 2 -m long $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import pytest
 from pyspark import TaskContext
 
 from newsreel.spark import BatchWriter
@@ -5,6 +6,7 @@ from tests.spark.support import Stream, ids, lines, make_table
 from tests.spark.test_format import run_to_the_end
 
 
+@pytest.mark.long
 def test_updates_are_written_once_through_task_retries_and_a_replay(spark, client, name, tmp_path):
     def fail_first_attempt(batches):
         yield from batches
