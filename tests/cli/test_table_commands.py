@@ -5,8 +5,11 @@ import pytest
 import newsreel
 from newsreel.ingest import ingest
 from newsreel.message.mapping import partition_of
+from newsreel.message.table_making import ensure_table
 from newsreel.message.table_remains import Erasure
 from newsreel.message.tables import find_table
+from newsreel.testing import BrokerProcess
+from newsreel.testing.security import Secrets
 
 STATIONS = [f"station {n}" for n in range(12)]
 
@@ -72,7 +75,7 @@ def test_csv_records_go_by_the_tables_key(cli, client, unique):
 def test_a_deleted_table_leaves_nothing_to_the_next_of_its_name(cli, client, unique):
     load(cli, unique, "zip\n10001\n10002\n", "--partitions", 2)
     assert "--yes" in cli.fails("tables", "delete", unique, status=2)
-    assert "with 2 journals and" in cli("tables", "delete", unique, "--dry-run")
+    assert "with 2 journals," in cli("tables", "delete", unique, "--dry-run")
     assert len(rows(client, unique)) == 2
 
     assert cli("tables", "delete", unique, "--yes") == f"Deleted {unique} and its 2 files.\n"
@@ -98,6 +101,7 @@ def test_journals_that_were_deleted_earlier_are_erased_too(alone):
     load(alone, "t2", "n\n4\n")
     alone("journals", "delete", "-l", "table=t", "--yes")
     assert "left rows in 3 partitions" in alone.fails("tables", "create", "t", "--partitions", 2)
+    assert "t/part=002" in alone("tables", "delete", "t", "--dry-run")
     assert alone("tables", "delete", "t", "--yes") == "Deleted t and its 3 files.\n"
     [store] = alone.cwd.glob("*/store")
     assert [path for path in (store / "t").rglob("*") if path.is_file()] == []
@@ -154,3 +158,50 @@ def test_starting_over_says_that_old_rows_came_back(cli, client, unique):
     load(cli, unique, "n\n1\n")
     client.delete(f"{unique}/part=000")
     assert "have come back" in load(cli, unique, "n\n1\n", "--start-over")
+
+
+def test_old_rows_come_back_from_the_store_that_they_were_in(cli, client, unique, tmp_path):
+    elsewhere = newsreel.FragmentSpec(stores=[(tmp_path / "other").as_uri()])
+    [journal] = ensure_table(client, unique, None, fragment=elsewhere).journal_names
+    client.append(journal, b'{"n":1}\n')
+    client.flush(journal)
+    client.delete(journal)
+    cli("tables", "create", unique)
+    assert rows(client, unique) == [{"n": 1}]
+    cli("tables", "delete", unique, "--yes")
+    assert [path for path in (tmp_path / "other" / unique).rglob("*") if path.is_file()] == []
+
+
+def test_old_rows_come_back_only_to_the_partitions_of_their_keys(cli, client, unique):
+    load(cli, unique, "k,v\na,1\nb,1\nc,1\n", "--key", "k", "--partitions", 4)
+    cli("journals", "delete", "-l", f"table={unique}", "--yes")
+    for wrong in (["--key", "k", "--partitions", 5], ["--key", "v", "--partitions", 4]):
+        assert "were not dealt to" in cli.fails("tables", "create", unique, *wrong)
+    cli("tables", "create", unique, "--key", "k", "--partitions", 4)
+    assert len(rows(client, unique)) == 3
+
+
+def test_a_restored_cluster_knows_which_tables_were_deleted(alone, tmp_path):
+    for table in ("erased", "unlisted", "kept"):
+        load(alone, table, "n\n1\n", "--data", "old")
+    alone("tables", "delete", "erased", "--yes", "--data", "old")
+    alone("journals", "delete", "unlisted/part=000", "--data", "old")
+    store = tmp_path / "old/store"
+    (store / f".newsreel/heads/{'0' * 40}.json").write_text("damaged")
+    with BrokerProcess(tmp_path / "new", store=store) as new, newsreel.connect(new.url) as client:
+        assert {one.outcome for one in client.restore()} == {"restored"}
+        alone.env["NEWSREEL_BROKER"] = new.url
+        load(alone, "erased", "n\n2\n")
+        assert find_table(client, "erased").journal_names == ["erased/build=2/part=000"]
+        assert (rows(client, "erased"), rows(client, "kept")) == ([{"n": 2}], [{"n": 1}])
+        assert alone("tables", "delete", "unlisted", "-y") == "Deleted unlisted and its 1 file.\n"
+
+
+def test_a_token_that_cannot_reach_the_ledger_deletes_nothing(alone, tmp_path):
+    secrets = Secrets(tmp_path / "secrets")
+    with BrokerProcess(tmp_path / "broker", secrets=secrets) as broker:
+        alone.env |= {"NEWSREEL_BROKER": broker.url, **secrets.client_env()}
+        load(alone, "t", "n\n1\n")
+        narrow = secrets.client_env(secrets.token("all", "table=t"))
+        assert "newsreel-ingest/t" in alone.fails("tables", "delete", "t", "--yes", env=narrow)
+        assert alone("journals", "read", "-l", "table=t") == '{"n":1}\n'

@@ -113,7 +113,7 @@ def test_a_table_is_not_continued_over_another_of_its_name(run, client, name):
         Erasure(client, table).erase()
         client.apply(*(Change(one, None) for one in find_table(client, table).journal_names))
 
-    tables, out = '"@out": {sql: SELECT * FROM @}', f"{name}out"
+    tables, out = '"@out": {sql: SELECT * FROM @ WHERE id > 1}', f"{name}out"
     [journal] = make_table(client, name)
     client.append(journal, lines([1]))
     run(tables)

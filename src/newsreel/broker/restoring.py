@@ -12,10 +12,13 @@ from newsreel.broker.takeover import reset
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import InvalidInputError, NewerFormatError, StoreError
 from newsreel.model.fragment import Fragment
+from newsreel.model.gaps import with_pruned
 from newsreel.model.spec import Change, Flags, JournalSpec
 from newsreel.model.values import Restored
 from newsreel.store import notes
+from newsreel.store.base import Blob
 from newsreel.store.fragments import list_fragments
+from newsreel.store.index import FragmentIndex
 from newsreel.store.notes import HeadClaim, JournalNote
 from newsreel.store.urls import normalise
 from newsreel.wire.messages import Restore
@@ -28,11 +31,20 @@ async def restore(broker: Broker, request: Restore) -> tuple[list[Restored], str
     context = broker.context
     store = normalise(request.store) if request.store else context.settings.store
     blobs = await context.in_store(Work.UPKEEP, [store], lambda: notes.list_journal_notes(store))
-    if not blobs:
+    lone = []
+    if not request.read_only:
+        lone = await context.in_store(Work.UPKEEP, [store], lambda: notes.list_lone_claims(store))
+    if not blobs and not lone:
         raise InvalidInputError(
             f"{store} has no record of any journal. Name the store that the cluster was given "
             "with --store, not a folder inside it."
         )
+    # Their paths sort before those of the notes.
+    left = [blob for blob in lone if blob.path > request.after][:_NOTES_PER_PAGE]
+    if left and not request.dry_run:
+        await context.mirror.catch_up()
+        await asyncio.gather(*(_remember_deleted(broker, request, store, one) for one in left))
+        return [], left[-1].path if blobs or left[-1] != lone[-1] else ""
     page = [blob for blob in blobs if blob.path > request.after][:_NOTES_PER_PAGE]
     found = await context.in_store(
         Work.UPKEEP, [store], lambda: notes.read_journal_notes(store, page)
@@ -41,6 +53,23 @@ async def restore(broker: Broker, request: Restore) -> tuple[list[Restored], str
     wanted = [note for note in found if note and request.selector.selects(note.spec)]
     outcomes = await asyncio.gather(*(_try_one(broker, request, store, one) for one in wanted))
     return outcomes, page[-1].path if page and page[-1] != blobs[-1] else ""
+
+
+async def _remember_deleted(broker: Broker, request: Restore, store: str, blob: Blob) -> None:
+    """Give a deleted journal a record again, so that its name can be used and its files erased."""
+    context = broker.context
+    claim = await context.in_store(Work.UPKEEP, [store], lambda: notes.read_lone_claim(store, blob))
+    if claim is None or not request.selector.selects(JournalSpec(name := claim.journal)):
+        return
+    if name in context.specs or context.record(name).number or not context.is_readable(name):
+        return
+    files = await context.in_store(Work.UPKEEP, [store], lambda: list_fragments([store], name))
+    # Where it ended is not known, but nobody wanted what no file has.
+    record = reset(EpochRecord(), new_epoch_id(), max([claim.start, *(one.end for one in files)]))
+    gaps = with_pruned((), FragmentIndex(files).missing(0, record.start))
+    stores = () if store == context.settings.store else (context.policy.as_in_a_spec(store),)
+    record = replace(record, gaps=gaps, stores=stores)
+    await broker.journal(name).update_record(lambda latest: None if latest.number else record)
 
 
 async def _try_one(broker: Broker, request: Restore, store: str, note: JournalNote) -> Restored:

@@ -55,7 +55,7 @@ class Views:
     async def deleted(
         self, prefix: str, after: str, in_reach: Callable[[str], bool]
     ) -> tuple[list[DeletedJournal], bool]:
-        """One page of those that ever had bytes, and whether more may follow."""
+        """One page of those that were ever appended to, and whether more may follow."""
         context = self._context
         await context.catch_up()
         first = max(bisect.bisect_left(self._names, prefix), bisect.bisect(self._names, after))
@@ -71,8 +71,8 @@ class Views:
             while context.record(name).members and time.monotonic() < deadline:
                 await self._epochs_changed.wait(deadline - time.monotonic())
             record = context.record(name)
-            if record.start or record.members:
-                page.append(DeletedJournal(name, _may_have_bytes(record)))
+            if record.number:
+                page.append(DeletedJournal(name, _may_have_bytes(record), record.stores))
         return page, False
 
     async def describe(self, name: str, missing_ok: bool = False) -> Journal | None:
@@ -157,7 +157,7 @@ def _may_have_bytes(record: EpochRecord) -> bool:
     if record.members:
         # Nobody has closed it, so its end is unknown. Erasing prunes past the epoch's start.
         return not any(begin == 0 and end >= record.start for begin, end in pruned)
-    return bool(subtract([(0, record.start)], pruned))
+    return bool(record.start and subtract([(0, record.start)], pruned))
 
 
 def _may_select(selector: Selector, name: str) -> bool:

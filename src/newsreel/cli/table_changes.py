@@ -1,5 +1,6 @@
 """`newsreel tables create` and `delete`."""
 
+import textwrap
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -108,6 +109,9 @@ def delete(
 
             ledger = Ledger(client, table, accept_gaps=True)
             ledger.check_not_newer()
+        else:
+            # Refused if the token could not have seen a ledger, which would then stay behind.
+            client.apply(JournalSpec(ledger_of(table)), dry_run=True)
         if dry_run:
             print(f"Would delete {table}, with {_extent(erasure)}.")
             return
@@ -126,7 +130,11 @@ def delete(
 def _extent(erasure: "Erasure") -> str:
     stores = " and ".join(sorted({file.store for file in erasure.files}))
     files = _counted(len(erasure.files), "stored file") + (f" in {stores}" if stores else "")
-    return f"{_counted(len(erasure.journals), 'journal')} and {files}"
+    extent = f"{_counted(len(erasure.journals), 'journal')}, {files} and any rows not yet stored"
+    # Their labels are gone, so only their names say that they were this table's.
+    if deleted := sorted({file.journal for file in erasure.files} & set(erasure.deleted)):
+        extent += f" (with those of deleted journals: {textwrap.shorten(', '.join(deleted), 500)})"
+    return extent
 
 
 def _counted(count: int, noun: str) -> str:

@@ -74,7 +74,7 @@ class Directory:
             if term.name == TABLE and term.value and not term.prefix:
                 place = place_after(term.value, await self._client._deleted(f"{term.value}/"))
                 count = max(self._outputs.get(term.value, 1), place.old_partitions)
-                specs = table_specs(term.value, None, count, build=place.build)
+                specs = table_specs(term.value, None, count, place=place)
                 # Another process may get there first.
                 with contextlib.suppress(ConflictError):
                     await self._client.apply(*(Change(spec.name, spec, 0) for spec in specs))

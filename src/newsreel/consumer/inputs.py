@@ -223,5 +223,7 @@ def _undecodable(error: BadRecordError) -> str:
 
 def _missing(name: str) -> JournalNotFoundError:
     return JournalNotFoundError(
-        f"the source {name!r} does not exist. Create it, or delete the shard.", journal=name
+        f"the source {name!r} does not exist. Create it, or give the shard `delete: true` with "
+        "`newsreel shards edit`.",
+        journal=name,
     )

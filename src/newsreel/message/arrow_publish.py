@@ -32,7 +32,7 @@ def encode_partitions(
             raise InvalidInputError(f"pass an Arrow batch or table, not a {type(batch).__name__}.")
         batch = pa.table(batch)
     names = batch.schema.names
-    key = agreed_key(partitions.key_column, key, names)
+    key = agreed_key(partitions.key_column, key, None)
     if key is not None and key not in names:
         raise InvalidInputError(
             f"the batch has no key column {key!r}.{suggestion(str(key), names)}"

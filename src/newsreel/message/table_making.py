@@ -36,7 +36,7 @@ def table_specs(
     content_type: str | None = None,
     labels: Mapping[str, Any] | None = None,
     key: str | None = None,
-    build: int = 1,
+    place: Place | None = None,
     **spec_fields: Any,
 ) -> list[JournalSpec]:
     check_table_name(name)
@@ -49,6 +49,9 @@ def table_specs(
     check_key(key, schema)
     first = JournalSpec(journal_name(name, 0), all_labels, schema=schema, **spec_fields)
     framing_for(first)  # Refuses a schema that this framing cannot carry.
+    build, _, stores = place or Place(1)
+    if stores and not first.fragment.stores:
+        first = replace(first, fragment=replace(first.fragment, stores=stores))
     return [replace(first, name=journal_name(name, i, build)) for i in range(partitions)]
 
 
@@ -73,7 +76,7 @@ def ensure_table(
     """
     check_table_name(name)
     for attempt in itertools.count(1):
-        table, place = table_named(client, name), Place(1, 0)
+        table, place = table_named(client, name), Place(1)
         if table is None:
             place = place_for(client, name)
             # After that, in case another writer has brought the deleted journals back meanwhile.
@@ -81,7 +84,7 @@ def ensure_table(
                 continue
             count = _first_partitions(name, partitions, place)
             specs = table_specs(
-                name, schema, count, content_type, labels, key, place.build, **spec_fields
+                name, schema, count, content_type, labels, key, place, **spec_fields
             )
             changes = [Change(spec.name, spec, 0) for spec in specs]
         elif not (changes := _extension(table, schema, partitions, content_type)):

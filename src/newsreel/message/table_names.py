@@ -19,10 +19,11 @@ _DEAD_LETTERS = re.compile(r"of=[^/]+/build=\d+", re.ASCII)
 
 
 class Place(NamedTuple):
-    """The build for a new table, and how many partitions' rows would come back with it."""
+    """The build for a new table, how many partitions' rows come back with it, and from where."""
 
     build: int
-    old_partitions: int
+    old_partitions: int = 0
+    stores: tuple[str, ...] = ()
 
 
 def check_table_name(name: str) -> None:
@@ -55,9 +56,11 @@ def place_after(table: str, deleted: Iterable[DeletedJournal]) -> Place:
     """The latest build again if it left rows, or else the next."""
     known = [(*at, one) for one in deleted if (at := _build_and_partition(table, one.name))]
     latest = max((build for build, _, _ in known), default=0)
-    if any(build == latest and one.has_bytes for build, _, one in known):
-        return Place(latest, 1 + max(part for build, part, _ in known if build == latest))
-    return Place(latest + 1, 0)
+    parts = {part: one for build, part, one in known if build == latest}
+    if not any(one.has_bytes for one in parts.values()):
+        return Place(latest + 1)
+    stores = dict.fromkeys(store for one in parts.values() for store in one.stores)
+    return Place(latest, 1 + max(parts), tuple(stores))
 
 
 def _build_and_partition(table: str, journal: str) -> tuple[int, int] | None:

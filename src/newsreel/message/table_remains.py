@@ -9,9 +9,11 @@ from newsreel.message.blocks import Message, MessageBlocks
 from newsreel.message.cursor import Assembler
 from newsreel.message.errors import RecordError
 from newsreel.message.framing import NOTHING, Framing, Unreadable
+from newsreel.message.key_column import key_getter, key_parser
+from newsreel.message.mapping import partition_of
 from newsreel.message.table_names import check_table_name, is_named_for
 from newsreel.message.tables import Table, list_tables, no_table, table_named
-from newsreel.model.errors import ConflictError, InvalidInputError, NotAllowedError
+from newsreel.model.errors import ConflictError, ForbiddenError, InvalidInputError, NotAllowedError
 from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.labels import TABLE, values_of
 from newsreel.model.spec import Change, Flags
@@ -32,10 +34,10 @@ class Erasure:
         table = table_named(client, name)
         self.journals = table.journals if table else []
         # Also those that count as pruned, whose files a crash may have left.
-        self._deleted = [one.name for one in deleted]
+        self.deleted = [one.name for one in deleted]
         # Those that are stored by now. Brokers may hold more rows.
         self.files = [file for one in self.journals for file in self._erasable_files(name, one)]
-        for journal in self._deleted:
+        for journal in self.deleted:
             self.files += client._prune_deleted(journal, dry_run=True)
         if not (table or self.files or any(one.has_bytes for one in deleted)):
             raise no_table(name, [one.name for one in list_tables(client)])
@@ -46,7 +48,7 @@ class Erasure:
         # Or a writer could add rows after the pruning, which a new table would inherit.
         frozen = ((replace(j.spec, flags=Flags.O_RDONLY), j.revision) for j in self.journals)
         client.apply(*(Change(spec.name, spec, revision) for spec, revision in frozen))
-        files = sum(len(client._prune_deleted(name)) for name in self._deleted)
+        files = sum(len(client._prune_deleted(name)) for name in self.deleted)
         for journal in self.journals:
             client.flush(journal.name)
             files += len(client.prune(journal.name, end=client.head(journal.name).offset))
@@ -60,6 +62,8 @@ class Erasure:
             )
         try:
             return self._client.prune(journal.name, end=LAST_OFFSET, dry_run=True)
+        except ForbiddenError:
+            raise
         except NotAllowedError as error:
             raise NotAllowedError(
                 f"{error} `newsreel journals delete -l {TABLE}={table}` removes the table and "
@@ -74,28 +78,45 @@ def how_to_erase(table: str) -> str:
 def check_inherited_rows(client: "BlockingJournalClient", table: Table) -> None:
     """For a table that was just made over the rows of a deleted one.
 
-    If their first ones do not fit, nobody could read the table, so it is taken away again.
+    If their first ones do not fit its schema or its key, it is taken away again.
     """
     framing = table.framing()
     for name in table.journal_names:
         try:
-            _check_first_rows(client, name, framing)
+            rows = _first_rows(client, name, framing)
+            _check_partition(table, name, rows)
         except RecordError as error:
             client.apply(*(Change(j.name, None, j.revision) for j in table.journals))
             raise ConflictError(
                 f"the files of a deleted table {table.name!r} are still in the store, and their "
-                f"rows do not fit the new one: {error} Choose another name. "
+                f"rows do not fit the new one: {error} Another name would work. "
                 + how_to_erase(table.name)
             ) from None
 
 
-def _check_first_rows(client: "BlockingJournalClient", journal: str, framing: Framing) -> None:
+def _first_rows(client: "BlockingJournalClient", journal: str, framing: Framing) -> list[object]:
     messages = _first_block(client, journal, framing)
-    for message in messages:
-        if isinstance(message.value, Unreadable):
-            raise RecordError(f"{message.value.reason.rstrip('.')}.")
-        if message.value is not NOTHING and framing.schema:
-            framing.encode(message.value)
+    rows = [message.value for message in messages if message.value is not NOTHING]
+    for row in rows:
+        if isinstance(row, Unreadable):
+            raise RecordError(f"{row.reason.rstrip('.')}.")
+        if framing.schema:
+            framing.encode(row)
+    return rows
+
+
+def _check_partition(table: Table, journal: str, rows: list[object]) -> None:
+    """A partition that never had a row leaves no trace, so their number may have been greater."""
+    if table.key is None:
+        return
+    keys, names = map(key_getter(table.key), rows), table.journal_names
+    if parse := key_parser([one.spec for one in table.journals]):
+        keys = map(parse, keys)
+    if any(names[partition_of(key, names)] != journal for key in keys):
+        raise RecordError(
+            f"they were not dealt to {len(names)} partitions by {table.key!r}, so give the key "
+            "and the number of partitions that it had."
+        )
 
 
 def _first_block(client: "BlockingJournalClient", journal: str, framing: Framing) -> list[Message]:

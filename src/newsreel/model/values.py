@@ -39,6 +39,7 @@ class DeletedJournal(msgspec.Struct, frozen=True):
 
     name: str
     has_bytes: bool
+    stores: tuple[str, ...]
 
 
 class Journal(msgspec.Struct, frozen=True):

@@ -14,7 +14,7 @@ import msgspec
 
 from newsreel.model import envelope
 from newsreel.model.epoch import Gap, LedgerState
-from newsreel.model.errors import BlobNotFoundError, DamagedDataError
+from newsreel.model.errors import BlobNotFoundError, DamagedDataError, NewerFormatError
 from newsreel.model.names import RESERVED_FOLDER
 from newsreel.model.spec import JournalSpec
 from newsreel.store.base import Blob
@@ -26,7 +26,7 @@ T = TypeVar("T")
 CLUSTER_PATH = f"{RESERVED_FOLDER}/cluster.json"
 _HEADS = f"{RESERVED_FOLDER}/heads/"
 _JOURNALS = f"{RESERVED_FOLDER}/journals/"
-_NOTE = re.compile(re.escape(_JOURNALS) + r"[0-9a-f]{40}\.json")
+_FILE_NAME = re.compile(r"[0-9a-f]{40}\.json")
 
 
 class ClusterClaim(msgspec.Struct, frozen=True):
@@ -98,14 +98,31 @@ def delete_journal_note(store: str, journal: str) -> None:
 
 
 def list_journal_notes(store: str) -> list[Blob]:
-    # File managers and copying tools leave files of their own.
-    found = (blob for blob in open_store(store).list(_JOURNALS) if _NOTE.fullmatch(blob.path))
-    return sorted(found, key=lambda blob: blob.path)
+    return list(_list(store, _JOURNALS).values())
+
+
+def list_lone_claims(store: str) -> list[Blob]:
+    """The head claims that have no journal's note beside them: those of deleted journals."""
+    claims, noted = _list(store, _HEADS), _list(store, _JOURNALS)
+    return [blob for name, blob in claims.items() if name not in noted]
+
+
+def read_lone_claim(store: str, blob: Blob) -> HeadClaim | None:
+    """None if it cannot be understood, since a deleted journal must not hold up a restore."""
+    with contextlib.suppress(DamagedDataError, NewerFormatError):
+        return _read(store, blob.path, HeadClaim)
+    return None
 
 
 def read_journal_notes(store: str, blobs: list[Blob]) -> list[JournalNote | None]:
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(lambda blob: _read(store, blob.path, JournalNote), blobs))
+
+
+def _list(store: str, folder: str) -> dict[str, Blob]:
+    found = {blob.path.removeprefix(folder): blob for blob in open_store(store).list(folder)}
+    # File managers and copying tools leave files of their own.
+    return {name: found[name] for name in sorted(found) if _FILE_NAME.fullmatch(name)}
 
 
 def _place(url: str) -> str:

@@ -81,7 +81,7 @@ class ListJournals(Call, tag=11):
 
 
 class ListDeleted(Call, tag=16):
-    """The deleted journals under `prefix` that ever had bytes."""
+    """The deleted journals under `prefix` that were ever appended to."""
 
     prefix: str
     after: str

@@ -122,12 +122,11 @@ class Build:
 
     def start(self) -> None:
         """Replace the table with an empty one. If this is cut short, the next run does it again."""
-        last, place = (
-            int(self.log.registers().get(BUILD, 0)),
-            place_for(self._client, self.query.name),
-        )
+        table, recorded, found = self.query.name, self.log.registers(), self._journals()
+        last, place = int(recorded.get(BUILD, 0)), place_for(self._client, table)
         # A table that the user made beforehand keeps its number of partitions.
-        count = self.query.table.partitions or (0 if last else len(self._journals())) or 1
+        is_users = not (last and is_of_build(table, found, recorded))
+        count = self.query.table.partitions or (len(found) if is_users else 0) or 1
         for number in itertools.count(max(last + 1, place.build + bool(place.old_partitions))):
             cleared = dict.fromkeys((_LOGIC, _LAYOUT, _CAUGHT_UP, QUERY, BATCH, SAVED))
             begun = {BUILD: str(number), _VERSION: str(PIPELINE_CHECKPOINT.version)}
@@ -139,6 +138,8 @@ class Build:
             # A deleted journal of the same name leaves files, which the new one would read.
             if not self.has_rows():
                 break
+        # Only a journal that was appended to keeps its name from the next table, once deleted.
+        self._client.append(specs[0].name, b"")
         if folder := self._folder():
             for checkpoint in folder.glob("build=*"):
                 shutil.rmtree(checkpoint)
