@@ -161,6 +161,8 @@ class Load:
         with self._client.subscribe(_EVENTS, start="head") as subscription:
             subscription.poll(0.5)
         with self._http(number, f"/{_partition(number)}?offset=-1&block=true") as response:
+            # The other writers may have stopped by now.
+            self._client.append(_partition(number), b"\n")
             response.read(1)
 
     def _http(self, number, path, **options):
