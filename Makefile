@@ -63,19 +63,19 @@ bench-parts: $(VENV)/.installed-dev
 	@$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 simulate: $(VENV)/.installed-dev
-	@$(BIN)/python -m tests.simulation --seeds 10000 $(SIMULATE_ARGS)
+	@$(BIN)/python -m tests.harness.simulation --seeds 10000 $(SIMULATE_ARGS)
 
 chaos: $(VENV)/.installed-dev
-	@$(BIN)/python -m tests.chaos --minutes 20 $(CHAOS_ARGS)
+	@$(BIN)/python -m tests.harness.chaos --minutes 20 $(CHAOS_ARGS)
 
 soak: $(VENV)/.installed-dev
-	@$(BIN)/python -m tests.soak --minutes 60 $(SOAK_ARGS)
+	@$(BIN)/python -m tests.harness.soak --minutes 60 $(SOAK_ARGS)
 
 faults-consumers: $(VENV)/.installed-dev
-	@$(BIN)/python -m tests.consumer_faults $(FAULTS_ARGS)
+	@$(BIN)/python -m tests.harness.consumer_faults $(FAULTS_ARGS)
 
 faults-spark: $(VENV)/.installed-dev
-	@$(BIN)/python -m tests.spark_cluster $(FAULTS_ARGS)
+	@$(BIN)/python -m tests.harness.spark_cluster $(FAULTS_ARGS)
 
 cluster: $(VENV)/.installed-all
 	@$(BIN)/python -m newsreel.testing

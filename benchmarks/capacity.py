@@ -25,7 +25,7 @@ from benchmarks.peers.results import Results, median
 from benchmarks.peers.tables import number
 from benchmarks.peers.work import OURS
 from benchmarks.publish import PUBLISHED
-from newsreel.store.bucket import PART_BYTES
+from newsreel.store.backends.bucket import PART_BYTES
 from newsreel.testing import Cluster
 
 RECORDS_PER_SECOND = 10_000_000

@@ -22,8 +22,9 @@ import rocksdict
 import newsreel
 from benchmarks import consumer_applications
 from benchmarks.consumer_applications import STORES, VALUE_BYTES
-from newsreel.consumer.catalog import list_shards
-from newsreel.consumer.keys import application_keys, keys_through
+from newsreel.client.blocking import inner
+from newsreel.consumer.coordination.catalog import list_shards
+from newsreel.consumer.coordination.keys import application_keys, keys_through
 from newsreel.consumer.recovery import RecoveryLog, restore
 from newsreel.consumer.recovery.log import base_of
 from newsreel.consumer.spec import log_name
@@ -54,7 +55,7 @@ class Bench:
         self.client = self._stack.enter_context(newsreel.connect(self._cluster.url))
         for table in (f"{self.name}-in", f"{self.name}-out"):
             self.client.apply(newsreel.JournalSpec(f"{table}/part=000", labels={"table": table}))
-        self.keys = keys_through(self.client._aio)
+        self.keys = keys_through(inner(self.client).aio)
         self._answers = self._stack.enter_context(self.client.subscribe(f"table={self.name}-out"))
         return self
 
@@ -74,7 +75,9 @@ class Bench:
         return self._stack.enter_context(process)
 
     def shard(self):
-        return wait_until(lambda: self.client._thread.run(list_shards(self.keys, self.name)))[0]
+        return wait_until(lambda: inner(self.client).thread.run(list_shards(self.keys, self.name)))[
+            0
+        ]
 
     def ask(self, *orders):
         """The seconds until the last of them is answered, as a read-committed reader sees it."""
@@ -177,8 +180,8 @@ def log_size(cluster, postgres, scale):
                 needed = max(needed, head.offset - base_of(head))
                 kept = max(kept, head.offset - client.journal(name).first)
                 time.sleep(0.08)
-            log = RecoveryLog(client._aio, application_keys(bench.keys, bench.name), name)
-            restored = client._thread.run(restore(log, cluster.folder / bench.name))
+            log = RecoveryLog(inner(client).aio, application_keys(bench.keys, bench.name), name)
+            restored = inner(client).thread.run(restore(log, cluster.folder / bench.name))
             files = sum(file.stat().st_size for file in restored.files)
             logged = client.head(name).offset
         print(

@@ -18,12 +18,13 @@ import msgspec
 
 from benchmarks import flights
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message import uuids
-from newsreel.message.arrow import from_arrow_schema
-from newsreel.message.blocking import BlockingPublisher, subscribe
-from newsreel.message.json_framing import JsonFraming
-from newsreel.message.table_making import ensure_table
-from newsreel.message.tables import Table
+from newsreel.client.tables import Table
+from newsreel.formats import uuids
+from newsreel.formats.arrow.codec import from_arrow_schema
+from newsreel.formats.json.rows import JsonFraming
+from newsreel.messages.blocking import Publisher, Subscription
+from newsreel.messages.options import PublishOptions, SubscribeOptions
+from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess
 
 TARGET = 0.5
@@ -83,7 +84,7 @@ class _Bench:
 
         def ours() -> None:
             count = 0
-            for _ in subscribe(self._client, table.selector, follow=False):
+            for _ in Subscription(self._client, table.selector, SubscribeOptions(follow=False)):
                 count += 1
             assert count == self._records
 
@@ -93,7 +94,7 @@ class _Bench:
 
     def publishing(self, case: str, schema: Any, framing: str, records: Any) -> dict[str, Any]:
         def publish(table: Table) -> None:
-            with BlockingPublisher(self._client, table.selector) as publisher:
+            with Publisher(self._client, table.selector, PublishOptions()) as publisher:
                 if isinstance(records, list):
                     for row in records:
                         publisher.publish(row, key=row["carrier"])
@@ -106,7 +107,9 @@ class _Bench:
 
     def reading_arrow(self, case: str) -> dict[str, Any]:
         def read() -> None:
-            batches = subscribe(self._client, self._tables[-1].selector, follow=False).arrow()
+            batches = Subscription(
+                self._client, self._tables[-1].selector, SubscribeOptions(follow=False)
+            ).arrow()
             assert sum(map(len, batches)) == self._records
 
         return {

@@ -24,10 +24,10 @@ from pyspark.sql import DataFrame, SparkSession
 import newsreel
 import newsreel.spark
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.arrow import encode_batch, from_arrow_schema
-from newsreel.message.table_making import ensure_table
+from newsreel.formats.arrow.codec import encode_batch, from_arrow_schema
 from newsreel.model.fragment import fragment_path
-from newsreel.spark.files import SETTING
+from newsreel.spark.sql.files import SETTING
+from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess
 from tests.spark.support import Stream, lines
 

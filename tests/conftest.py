@@ -9,7 +9,7 @@ import pytest
 pytest_plugins = ["newsreel.testing"]
 
 # Each of these starts servers or a JVM once for all its files.
-_KEPT_TOGETHER = ("spark", "store", "lake", "ops", "security", "consumer_stores", "gazette")
+_KEPT_TOGETHER = ("spark", "store", "lake", "ops", "security", "state", "gazette")
 # A test's JVM runs start-up code, on which profiling and optimising cost more than they save.
 _BRIEF_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
 

@@ -13,8 +13,8 @@ from benchmarks.peers.rounds import run_rounds
 from benchmarks.peers.servers import gazette
 from benchmarks.peers.work import Contender, Work
 from newsreel.programs.tools import find_program
-from tests.chaos import network
-from tests.gazette.programs import program
+from tests.gateway.gazette.programs import program
+from tests.harness.chaos import network
 
 
 def parse_options() -> argparse.Namespace:

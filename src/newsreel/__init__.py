@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from newsreel import ingest as ingest
     from newsreel import spark as spark
     from newsreel.blocking import Client, connect
-    from newsreel.message.blocking import Publisher, Subscription
-    from newsreel.message.errors import BadRecordError, RecordError
-    from newsreel.message.framing import Framing, avro_header, register_framing
-    from newsreel.message.subscriber import Message, Position
+    from newsreel.formats.errors import BadRecordError, RecordError
+    from newsreel.formats.framing import Framing, avro_header, register_framing
+    from newsreel.messages.blocking import Publisher, Subscription
+    from newsreel.messages.subscribe.subscriber import Message, Position
     from newsreel.model.epoch import Gap
     from newsreel.model.errors import (
         ArchivedError,
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from newsreel.model.fragment import Codec, Fragment
     from newsreel.model.spec import Change, Flags, FragmentSpec, JournalSpec
     from newsreel.model.values import Applied, Broker, Chunk, Commit, Head, Journal, Restored
-    from newsreel.wire.credentials import Credentials
+    from newsreel.wire.auth.credentials import Credentials
 
 __all__ = [
     "Applied",
@@ -114,15 +114,15 @@ __all__ = [
 _LAZY_MODULES = ("aio", "consumer", "export", "ingest", "spark")
 _LAZY_NAMES = {
     "blocking": ("Client", "connect"),
-    "message.blocking": ("Publisher", "Subscription"),
-    "message.errors": ("BadRecordError", "RecordError"),
-    "message.framing": ("Framing", "avro_header", "register_framing"),
-    "message.subscriber": ("Message", "Position"),
+    "messages.blocking": ("Publisher", "Subscription"),
+    "formats.errors": ("BadRecordError", "RecordError"),
+    "formats.framing": ("Framing", "avro_header", "register_framing"),
+    "messages.subscribe.subscriber": ("Message", "Position"),
     "model.epoch": ("Gap",),
     "model.fragment": ("Codec", "Fragment"),
     "model.spec": ("Change", "Flags", "FragmentSpec", "JournalSpec"),
     "model.values": ("Applied", "Broker", "Chunk", "Commit", "Head", "Journal", "Restored"),
-    "wire.credentials": ("Credentials",),
+    "wire.auth.credentials": ("Credentials",),
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 from newsreel.client.folder import attach
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS, JournalClient
-from newsreel.message.errors import OnBad
-from newsreel.message.feed import REFRESH_SECONDS
-from newsreel.message.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
-from newsreel.wire.credentials import Credentials
+from newsreel.formats.errors import OnBad
+from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
+from newsreel.messages.subscribe.feed import REFRESH_SECONDS
+from newsreel.wire.auth.credentials import Credentials
 
 if TYPE_CHECKING:
-    from newsreel.message.publisher import Publisher
-    from newsreel.message.subscriber import Subscription
+    from newsreel.messages.publish.publisher import Publisher
+    from newsreel.messages.subscribe.subscriber import Subscription
 
 __all__ = ["Client", "Publisher", "Subscription", "connect"]
 
 _LAZY_NAMES = {
-    "Publisher": "newsreel.message.publisher",
-    "Subscription": "newsreel.message.subscriber",
+    "Publisher": "newsreel.messages.publish.publisher",
+    "Subscription": "newsreel.messages.subscribe.subscriber",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
@@ -75,7 +75,7 @@ class Client(JournalClient):
         refresh_seconds: float = REFRESH_SECONDS,
     ) -> "Publisher":
         """As `newsreel.Client.publisher`. Use it with `async with`."""
-        from newsreel.message.publisher import Publisher
+        from newsreel.messages.publish.publisher import Publisher
 
         options = PublishOptions(
             mapping=mapping, buffer_bytes=buffer_bytes, refresh_seconds=refresh_seconds
@@ -96,7 +96,7 @@ class Client(JournalClient):
         refresh_seconds: float = REFRESH_SECONDS,
     ) -> "Subscription":
         """As `newsreel.Client.subscribe`. Use it with `async for`."""
-        from newsreel.message.subscriber import Subscription
+        from newsreel.messages.subscribe.subscriber import Subscription
 
         options = SubscribeOptions(
             follow=follow,

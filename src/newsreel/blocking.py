@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.folder import attach
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS
-from newsreel.message.errors import OnBad
-from newsreel.message.feed import REFRESH_SECONDS
-from newsreel.message.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
-from newsreel.wire.credentials import Credentials
+from newsreel.formats.errors import OnBad
+from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
+from newsreel.messages.subscribe.feed import REFRESH_SECONDS
+from newsreel.wire.auth.credentials import Credentials
 
 if TYPE_CHECKING:
-    from newsreel.message.blocking import Publisher, Subscription
+    from newsreel.messages.blocking import Publisher, Subscription
 
 __all__ = ["Client", "connect"]
 
@@ -79,7 +79,7 @@ class Client(BlockingJournalClient):
         buffer_bytes: publishing waits while more than this is unacknowledged.
         refresh_seconds: how often to look for changes in the set of journals.
         """
-        from newsreel.message.blocking import Publisher
+        from newsreel.messages.blocking import Publisher
 
         options = PublishOptions(
             mapping=mapping, buffer_bytes=buffer_bytes, refresh_seconds=refresh_seconds
@@ -114,7 +114,7 @@ class Client(BlockingJournalClient):
         buffer_bytes: how much of a journal's open transactions to hold; the rest is read again.
         refresh_seconds: how often to look for new journals.
         """
-        from newsreel.message.blocking import Subscription
+        from newsreel.messages.blocking import Subscription
 
         options = SubscribeOptions(
             follow=follow,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.journals import JournalClient
 from newsreel.model import errors
 from newsreel.model.spec import JournalSpec
@@ -264,7 +264,7 @@ def test_a_blocking_client_refuses_to_close_in_a_callback_and_logs_unread_failur
             except errors.InvalidInputError as error:
                 refusals.put(error)
 
-        client._thread.call_soon(close)
+        inner(client).thread.call_soon(close)
         assert "own thread" in str(refusals.get(timeout=30))
         client.submit("never/made", b"x")
     gc.collect()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from newsreel.broker.store_listing import Listing
+from newsreel.broker.storage.listing import Listing
 from newsreel.model.errors import StoreError
 from newsreel.model.fragment import Fragment
 from newsreel.store.index import FragmentIndex

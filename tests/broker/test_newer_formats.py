@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from newsreel.cluster.keyspace import Put
-from newsreel.cluster.sqlite import SqliteKeyspace
+from newsreel.cluster.keyspace.base import Put
+from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
 from newsreel.model.errors import NewerFormatError
 from newsreel.model.spec import JournalSpec
 from newsreel.testing import StartError, eventually

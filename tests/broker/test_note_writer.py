@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from newsreel.broker import note_writer
+from newsreel.broker.storage import note_writer
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import ArchivedError
 from newsreel.model.spec import JournalSpec
 from newsreel.store import notes
-from newsreel.store.folder import FolderStore
+from newsreel.store.backends.folder import FolderStore
 from newsreel.store.urls import normalise
 
 CLOSED = EpochRecord(number=3, id="closed", start=10)

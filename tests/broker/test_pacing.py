@@ -1,6 +1,6 @@
 import pytest
 
-from newsreel.broker.pacing import Pacing
+from newsreel.broker.replication.core.pacing import Pacing
 from newsreel.model.errors import StoreError
 from newsreel.model.spec import FragmentSpec, JournalSpec
 

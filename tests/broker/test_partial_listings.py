@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from newsreel.broker.store_listing import Listing
+from newsreel.broker.storage.listing import Listing
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.fragment import Codec, fragment_path
 from newsreel.model.postfix import render_postfix

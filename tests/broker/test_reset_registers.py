@@ -6,7 +6,8 @@ import pytest
 
 import newsreel
 from newsreel import JournalSpec, RegisterMismatchError
-from newsreel.ingest import delivery, ingest
+from newsreel.ingest import ingest
+from newsreel.ingest.load import delivery
 from newsreel.model.errors import ConflictError
 from newsreel.spark.errors import CheckpointError
 from newsreel.spark.sink.commit_log import Batch, CommitLog, Written

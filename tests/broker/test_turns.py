@@ -6,9 +6,8 @@ import types
 
 import pytest
 
-from newsreel.broker import turns as turns_module
-from newsreel.broker.scheduling import in_turns
-from newsreel.broker.turns import TURN_SECONDS, WAKES_PER_TURN, turns
+from newsreel.broker import scheduling as turns_module
+from newsreel.broker.scheduling import TURN_SECONDS, WAKES_PER_TURN, in_turns, turns
 from newsreel.wire.intake import Intake
 
 ITEMS_PER_TURN = 10

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from newsreel.cli.app import _with_shared_options_last
-from newsreel.cli.common import print_json, print_table
+from newsreel.cli.common.output import print_json, print_table
 
 
 @pytest.mark.parametrize(

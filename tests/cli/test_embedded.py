@@ -30,7 +30,7 @@ def folder(tmp_path):
 def brokers(folder):
     """The live embedded brokers of this folder."""
     processes = psutil.process_iter(["cmdline"])
-    wanted = {"newsreel.local.embedded", str(folder)}
+    wanted = {"newsreel.server.embedded", str(folder)}
     return [process for process in processes if wanted <= set(process.info["cmdline"] or ())]
 
 
@@ -193,7 +193,7 @@ def test_a_broker_that_cannot_write_says_so_through_its_user(alone, folder):
 
 
 def test_the_broker_loads_http_only_for_a_caller(folder):
-    program = "import sys, newsreel.local.embedded; print(*sys.modules)"
+    program = "import sys, newsreel.server.embedded; print(*sys.modules)"
     assert b"aiohttp" not in subprocess.check_output([sys.executable, "-c", program]).split()
     with newsreel.connect(data=folder) as client:
         client.apply(newsreel.JournalSpec(NAME))

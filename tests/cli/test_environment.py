@@ -5,7 +5,7 @@ import pytest
 
 from newsreel import JournalSpec
 from newsreel.cli.app import _build
-from newsreel.cli.environment import options_of
+from newsreel.cli.common.environment import options_of
 
 
 @pytest.fixture(scope="module")

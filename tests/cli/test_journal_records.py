@@ -3,8 +3,8 @@
 import json
 import signal
 
-from newsreel.message.mapping import partition_of
-from newsreel.message.table_making import ensure_table
+from newsreel.formats.mapping import partition_of
+from newsreel.tables.making import ensure_table
 from newsreel.testing import wait_until
 
 SCHEMA = {"id": "bigint", "city": "string"}

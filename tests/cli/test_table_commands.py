@@ -3,11 +3,11 @@ import json
 import pytest
 
 import newsreel
+from newsreel.client.tables import find_table
+from newsreel.formats.mapping import partition_of
 from newsreel.ingest import ingest
-from newsreel.message.mapping import partition_of
-from newsreel.message.table_making import ensure_table
-from newsreel.message.table_remains import Erasure
-from newsreel.message.tables import find_table
+from newsreel.tables.deletion import Erasure
+from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess
 from newsreel.testing.security import Secrets
 

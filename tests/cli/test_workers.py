@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import newsreel
-from newsreel.local.addresses import shifted
-from newsreel.local.config import BrokerConfig
+from newsreel.server.config import BrokerConfig, shifted
 from newsreel.testing import BrokerProcess, Cluster, wait_until
 from newsreel.testing.process import StartError
 

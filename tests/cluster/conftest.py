@@ -4,11 +4,11 @@ import uuid
 
 import pytest
 
-from newsreel.cluster.etcd import EtcdConfig, EtcdKeyspace
+from newsreel.cluster.keyspace.etcd.keyspace import EtcdConfig, EtcdKeyspace
+from newsreel.cluster.keyspace.mirror import Mirror
+from newsreel.cluster.keyspace.served import RemoteKeyspace, serve_consumer_keys
+from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
 from newsreel.cluster.membership import Member, Membership
-from newsreel.cluster.mirror import Mirror
-from newsreel.cluster.served import RemoteKeyspace, serve_consumer_keys
-from newsreel.cluster.sqlite import SqliteKeyspace
 from newsreel.testing import EtcdProcess
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from newsreel.cluster import allocator
 from newsreel.cluster.allocator import Allocator, Assignment, Want
-from newsreel.cluster.keyspace import Delete, Put
+from newsreel.cluster.keyspace.base import Delete, Put
 from newsreel.model import envelope
 from newsreel.model.errors import UnavailableError
 from newsreel.testing import eventually

@@ -8,10 +8,10 @@ import aiohttp
 import msgspec
 import pytest
 
-from newsreel.cluster.etcd import EtcdConfig
-from newsreel.cluster.etcd_errors import EtcdRefusedError
-from newsreel.cluster.keyspace import Delete, Put
-from newsreel.cluster.mirror import Mirror
+from newsreel.cluster.keyspace.base import Delete, Put
+from newsreel.cluster.keyspace.etcd.errors import EtcdRefusedError
+from newsreel.cluster.keyspace.etcd.keyspace import EtcdConfig
+from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.model import envelope
 from newsreel.model.errors import DiskError, InvalidInputError, UnavailableError
 from newsreel.testing import EtcdProcess, eventually, free_port
@@ -34,7 +34,7 @@ def follow(spawn):
 
     async def start(keyspace):
         mirror = Mirror(keyspace)
-        table = mirror.table("", int)
+        table = mirror.key_range("", int)
         spawn(mirror.run())
         await mirror.ready()
         return mirror, lambda: {name: row.value for name, row in table.items()}
@@ -129,7 +129,7 @@ async def test_a_transaction_whose_reply_is_lost_is_not_sent_again(
     shared_etcd, open_etcd, monkeypatch
 ):
     # Or a slow first answer would make it prefer the endpoint that loses nothing.
-    monkeypatch.setattr("newsreel.cluster.etcd_gateway._HEDGE_SECONDS", 60)
+    monkeypatch.setattr("newsreel.cluster.keyspace.etcd.gateway._HEDGE_SECONDS", 60)
     async with Relay(shared_etcd) as relay:
         keyspace = await open_etcd(relay.url, shared_etcd.url, prefix="/once")
         relay.drop_replies = True
@@ -241,7 +241,7 @@ def issue_certificates(folder):
 async def test_certificates_and_their_authority_are_replaced_while_it_runs(
     tmp_path, open_etcd, follow, monkeypatch, caplog, authority
 ):
-    monkeypatch.setattr("newsreel.wire.watched._RECHECK_SECONDS", 0)
+    monkeypatch.setattr("newsreel.wire.auth.watched._RECHECK_SECONDS", 0)
     etcd, (ca, _), (cert_file, key_file) = issue_certificates(tmp_path)
     if authority != "named":
         monkeypatch.setenv("SSL_CERT_FILE", str(ca))

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from newsreel.cluster.keyspace import (
+from newsreel.cluster.keyspace.base import (
     MAX_TRANSACTION_BYTES,
     MAX_TRANSACTION_OPERATIONS,
     Delete,

@@ -3,7 +3,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from newsreel.cluster.keyspace import Delete, Put
+from newsreel.cluster.keyspace.base import Delete, Put
 from newsreel.cluster.membership import DuplicateMemberError
 from newsreel.model.errors import NewerFormatError
 from newsreel.testing import eventually

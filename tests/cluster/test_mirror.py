@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from newsreel.cluster.keyspace import Delete, Entry, Put, Update
-from newsreel.cluster.mirror import Mirror, Versioned
+from newsreel.cluster.keyspace.base import Delete, Entry, Put, Update
+from newsreel.cluster.keyspace.mirror import Mirror, Versioned
 from newsreel.model import envelope
 from newsreel.model.errors import NewerFormatError, UnavailableError
 from newsreel.testing import eventually
@@ -37,8 +37,8 @@ async def let_tasks_run():
 
 async def test_callbacks_see_the_whole_transaction_in_every_table(keyspace, spawn):
     mirror = Mirror(keyspace)
-    numbers, words = mirror.table("numbers/", int), mirror.table("words/", str)
-    assert mirror.table("numbers/", int) is numbers
+    numbers, words = mirror.key_range("numbers/", int), mirror.key_range("words/", str)
+    assert mirror.key_range("numbers/", int) is numbers
     seen = []
     numbers.on_change(lambda name: 1 / 0)
     numbers.on_change(lambda name: seen.append((name, list(numbers), list(words))))
@@ -59,7 +59,7 @@ async def test_an_unreadable_value_is_never_silently_absent(sqlite_keyspace, spa
         await mirror.reach(await sqlite_keyspace.transact({}, [operation]))
 
     mirror = Mirror(sqlite_keyspace)
-    table = mirror.table("numbers/", int)
+    table = mirror.key_range("numbers/", int)
     spawn(mirror.run())
     await write(Put("numbers/a", envelope.encode(1)))
     await write(Put("numbers/a", b'{"version":9}'))
@@ -78,7 +78,7 @@ async def test_an_unreadable_value_is_never_silently_absent(sqlite_keyspace, spa
 async def test_a_snapshot_reports_only_differences_even_at_reused_revisions(spawn):
     keyspace = ScriptedKeyspace()
     mirror = Mirror(keyspace)
-    table, names = mirror.table("", int), []
+    table, names = mirror.key_range("", int), []
     spawn(mirror.run())
     keyspace.snapshot(9, same=1, changed=1, gone=1)
     await mirror.ready()

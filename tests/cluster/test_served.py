@@ -2,8 +2,8 @@
 
 import asyncio
 
-from newsreel.cluster import served
-from newsreel.cluster.keyspace import Delete, Put
+from newsreel.cluster.keyspace import served
+from newsreel.cluster.keyspace.base import Delete, Put
 
 
 def state_of(update):

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from newsreel.cluster.keyspace import Delete, Put
-from newsreel.cluster.sqlite import MAX_WATCH_BACKLOG, SqliteKeyspace
+from newsreel.cluster.keyspace.base import Delete, Put
+from newsreel.cluster.keyspace.sqlite import MAX_WATCH_BACKLOG, SqliteKeyspace
 from newsreel.model.errors import DamagedDataError, DiskError, InvalidInputError, NewerFormatError
 
 
@@ -34,8 +34,8 @@ async def test_reopening_keeps_keys_and_revisions_but_no_leased_key(tmp_path, sq
 async def test_a_killed_process_loses_no_acknowledged_transaction(tmp_path):
     script = """
 import asyncio, itertools, sys
-from newsreel.cluster.keyspace import Put
-from newsreel.cluster.sqlite import SqliteKeyspace
+from newsreel.cluster.keyspace.base import Put
+from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
 async def main():
     keyspace = await SqliteKeyspace.open(sys.argv[1])
     for number in itertools.count():

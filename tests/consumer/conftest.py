@@ -4,9 +4,10 @@ import uuid
 import pytest
 
 import newsreel
-from newsreel.consumer.catalog import apply_shards, list_shards
-from newsreel.consumer.keys import keys_through
-from newsreel.message.table_making import ensure_table
+from newsreel.client.blocking import inner
+from newsreel.consumer.coordination.catalog import apply_shards, list_shards
+from newsreel.consumer.coordination.keys import keys_through
+from newsreel.tables.making import ensure_table
 from newsreel.testing import Runner
 from tests.cli.conftest import alone, cli  # noqa: F401
 
@@ -43,8 +44,10 @@ class Setup:
         return self._stack.enter_context(Runner(type("App", (base,), settings), self.client.url))
 
     def apply(self, *changes):
-        client = self.client._aio
-        self.client._thread.run(apply_shards(keys_through(client), client, self.name, changes))
+        client = inner(self.client).aio
+        inner(self.client).thread.run(
+            apply_shards(keys_through(client), client, self.name, changes)
+        )
 
     def committed(self, selector=None):
         """The output so far, without waiting."""

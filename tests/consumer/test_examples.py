@@ -9,7 +9,7 @@ import pytest
 
 from newsreel.consumer import Postgres
 from newsreel.consumer.definition import load_application
-from newsreel.message.table_making import ensure_table
+from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess, Runner, ShardFailedError, wait_until
 from newsreel.testing.postgres import PostgresServer
 from tests.consumer.conftest import shards_of

@@ -9,9 +9,10 @@ import threading
 import pytest
 
 import newsreel
-from newsreel.cluster.etcd_config import EtcdConfig
-from newsreel.consumer.catalog import list_shards
-from newsreel.consumer.keys import keys_through, open_keys
+from newsreel.client.blocking import inner
+from newsreel.cluster.keyspace.etcd.config import EtcdConfig
+from newsreel.consumer.coordination.catalog import list_shards
+from newsreel.consumer.coordination.keys import keys_through, open_keys
 from newsreel.testing import BrokerProcess, ConsumerProcess, wait_until
 from tests.consumer.apps import in_order, running_counts
 from tests.consumer.conftest import Setup
@@ -24,12 +25,12 @@ class Fleet:
         self.setup, self.folder, self.stack, self.etcd = setup, folder, stack, etcd
         self.processes = {}
         client = setup.client
-        self.keys = keys_through(client._aio)
+        self.keys = keys_through(inner(client).aio)
         if etcd:
             opened = contextlib.AsyncExitStack()
-            opening = open_keys(client._aio, EtcdConfig(etcd))
-            self.keys = client._thread.run(opened.enter_async_context(opening))
-            stack.callback(client._thread.wait, opened.aclose)
+            opening = open_keys(inner(client).aio, EtcdConfig(etcd))
+            self.keys = inner(client).thread.run(opened.enter_async_context(opening))
+            stack.callback(inner(client).thread.wait, opened.aclose)
 
     def start(self, *ids, standbys=0, lease=LEASE_SECONDS):
         """The first letter of an id is its zone."""
@@ -49,7 +50,7 @@ class Fleet:
         return [self.processes[id].wait_ready() for id in ids]
 
     def shards(self):
-        return self.setup.client._thread.run(list_shards(self.keys, self.setup.name))
+        return inner(self.setup.client).thread.run(list_shards(self.keys, self.setup.name))
 
     def settled(self, condition=bool, standbys=0):
         """Each shard's members, primary first, once all are running and meet the condition."""

@@ -13,13 +13,13 @@ from newsreel.consumer import (
     Source,
     SQLite,
     Store,
-    failures,
     query,
 )
-from newsreel.consumer.failures import BackOff, describe
+from newsreel.consumer.runtime import failures
+from newsreel.consumer.runtime.failures import BackOff, describe
 from newsreel.consumer.spec import ShardChange
-from newsreel.message import undecoded
-from newsreel.message.table_remains import Erasure
+from newsreel.formats import undecoded
+from newsreel.tables.deletion import Erasure
 from newsreel.testing import ShardFailedError, wait_until
 from tests.consumer.apps import Count, in_order, keys, running_counts
 from tests.consumer.conftest import shards_of

@@ -75,7 +75,7 @@ def test_a_transaction_that_meets_an_outage_has_its_effect_once(
             begun.append(during.enter_context(outage(broker, setup)))
 
     impatient = functools.partial(JournalClient, timeout=1)
-    monkeypatch.setattr("newsreel.local.consumer.JournalClient", impatient)
+    monkeypatch.setattr("newsreel.server.consumer.JournalClient", impatient)
     begun, published = [], threading.Event()
     runner = setup.run(Count, after=after)
     publish(setup, "a")

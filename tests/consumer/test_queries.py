@@ -6,7 +6,7 @@ import pytest
 
 import newsreel
 from newsreel.consumer import QueryError, query
-from newsreel.message.mapping import partition_of
+from newsreel.formats.mapping import partition_of
 from newsreel.testing import BrokerProcess, ConsumerProcess, wait_until
 from newsreel.testing.consumer import ask
 from newsreel.testing.security import Secrets
@@ -74,7 +74,7 @@ def test_a_primary_at_a_wrong_address_is_named_and_no_stranger_answers_for_it(se
     stranger = setup.run(Count, name=f"{setup.name}-stranger")
     stranger.catch_up()
     with monkeypatch.context() as patch:
-        patch.setattr("newsreel.local.consumer._address", lambda *_: (stranger.url, True))
+        patch.setattr("newsreel.server.consumer._address", lambda *_: (stranger.url, True))
         primary = setup.run(Count)
     wait_until(lambda: [shard.state for shard in shards_of(primary)] == ["running"])
     other = setup.run(Count)

@@ -13,11 +13,11 @@ import pytest
 import newsreel
 from newsreel import InvalidSpecError, NewsreelError
 from newsreel.client.journals import JournalClient
-from newsreel.cluster.keyspace import Put
+from newsreel.cluster.keyspace.base import Put
 from newsreel.consumer import ShardSpec, Source
-from newsreel.consumer.catalog import add_lag, apply_shards, list_shards
-from newsreel.consumer.keys import keys_through
-from newsreel.consumer.roles import Duty, choose_stand_in, duty
+from newsreel.consumer.coordination.catalog import add_lag, apply_shards, list_shards
+from newsreel.consumer.coordination.keys import keys_through
+from newsreel.consumer.coordination.roles import Duty, choose_stand_in, duty
 from newsreel.consumer.spec import ShardChange, default_id
 from newsreel.consumer.spec_yaml import format_shards, parse_shards
 from newsreel.model.errors import NewerFormatError, UnavailableError

@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 import pytest
 
 from newsreel import FragmentSpec, JournalSpec
-from newsreel.consumer import Application, JSONFile, SQLite, StateError, Store, failures
-from newsreel.message import uuids
-from newsreel.message.json_framing import JsonFraming
-from newsreel.message.mapping import partition_of
-from newsreel.message.stamping import drafts_for
+from newsreel.consumer import Application, JSONFile, SQLite, StateError, Store
+from newsreel.consumer.runtime import failures
+from newsreel.formats import uuids
+from newsreel.formats.json.rows import JsonFraming
+from newsreel.formats.json.stamping import drafts_for
+from newsreel.formats.mapping import partition_of
 from newsreel.model.spec import Flags
 from newsreel.testing import ShardFailedError, wait_until
 from tests.consumer.apps import Count, in_order, keys, running_counts

@@ -14,11 +14,11 @@ import uuid
 import pytest
 
 import newsreel
-from newsreel.broker.staging import Staging
+from newsreel.broker.server.staging import Staging
 from newsreel.gateway import upload as uploads
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.http_journals import make_http_server
-from newsreel.gateway.security import Security
+from newsreel.gateway.http.journals import make_http_server
+from newsreel.gateway.port.security import Security
 from newsreel.testing import eventually
 
 
@@ -310,7 +310,7 @@ async def test_a_silent_upload_times_out(door, name, monkeypatch):
 async def test_uploads_are_limited_in_number_and_size(door, client, name, monkeypatch):
     staging, url = door
     staging.max_append = 10
-    monkeypatch.setattr("newsreel.broker.staging.MAX_STAGED_APPENDS", 1)
+    monkeypatch.setattr("newsreel.broker.server.staging.MAX_STAGED_APPENDS", 1)
     assert (await asyncio.to_thread(request, url, "PUT", name, iter([b"chunked"] * 2)))[0] == 413
     with start_upload(url, name, 10, 5):
         await eventually(lambda: staging.appends == 1)

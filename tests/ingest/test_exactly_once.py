@@ -14,10 +14,11 @@ import pyarrow.parquet
 import pytest
 from msgspec.structs import replace
 
-from newsreel.ingest import RefusedFileError, survey
-from newsreel.ingest.csv_reader import CsvReader
-from newsreel.message.table_making import ensure_table
+from newsreel.ingest import RefusedFileError
+from newsreel.ingest.read import scan as survey
+from newsreel.ingest.read.csv_reader import CsvReader
 from newsreel.model.errors import DamagedDataError, NewerFormatError
+from newsreel.tables.making import ensure_table
 from newsreel.testing import wait_until
 
 

@@ -12,18 +12,18 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+from newsreel.formats.arrow.codec import encode_batch
+from newsreel.formats.json.rows import JsonFraming
 from newsreel.ingest import FileReport, RefusedFileError
-from newsreel.ingest.columns import convert
-from newsreel.ingest.content import Content, scratch_file, write_scratch
-from newsreel.ingest.csv_layout import Dialect, Layout
-from newsreel.ingest.csv_reader import CsvReader
-from newsreel.ingest.json_reader import JsonReader
 from newsreel.ingest.options import IngestOptions
-from newsreel.ingest.plan import Target, make_plans
-from newsreel.ingest.spellings import SPELLINGS
-from newsreel.ingest.survey import Survey
-from newsreel.message.arrow import encode_batch
-from newsreel.message.json_framing import JsonFraming
+from newsreel.ingest.read.content import Content, scratch_file, write_scratch
+from newsreel.ingest.read.csv_layout import Dialect, Layout
+from newsreel.ingest.read.csv_reader import CsvReader
+from newsreel.ingest.read.json_reader import JsonReader
+from newsreel.ingest.read.scan import Survey
+from newsreel.ingest.types.columns import convert
+from newsreel.ingest.types.plan import Target, make_plans
+from newsreel.ingest.types.spellings import SPELLINGS
 
 ROUNDS = 100
 

@@ -7,8 +7,8 @@ import zipfile
 import pytest
 
 from newsreel.ingest import RefusedFileError
-from newsreel.ingest.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 from newsreel.ingest.options import IngestOptions
+from newsreel.ingest.read.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 from newsreel.model.errors import InvalidInputError
 
 FAULTS = {

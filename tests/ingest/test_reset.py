@@ -5,10 +5,11 @@ import functools
 import pytest
 
 import newsreel
-from newsreel.ingest import ingest, survey
-from newsreel.ingest.csv_reader import CsvReader
-from newsreel.message.table_making import ensure_table
+from newsreel.ingest import ingest
+from newsreel.ingest.read import scan as survey
+from newsreel.ingest.read.csv_reader import CsvReader
 from newsreel.model.errors import DamagedDataError
+from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess, wait_until
 from tests.support.journals import spool_files
 

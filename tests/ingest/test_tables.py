@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from newsreel.message.arrow import decode_batch
-from newsreel.message.mapping import partition_of
-from newsreel.message.table_making import ensure_table
-from newsreel.message.tables import find_table
+from newsreel.client.tables import find_table
+from newsreel.formats.arrow.codec import decode_batch
+from newsreel.formats.mapping import partition_of
 from newsreel.model.errors import InvalidInputError
+from newsreel.tables.making import ensure_table
 
 LONG = 2**53 + 1
 

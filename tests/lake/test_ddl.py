@@ -5,12 +5,12 @@ import shutil
 import pytest
 
 from newsreel import FragmentSpec, JournalSpec
-from newsreel.ddl.definition import DIALECTS, define
-from newsreel.ddl.layout import RefusedError
-from newsreel.ddl.transactions import sample
-from newsreel.message.table_making import ensure_table
+from newsreel.lake.ddl.definition import DIALECTS, define
+from newsreel.lake.ddl.layout import RefusedError
+from newsreel.lake.ddl.transactions import sample
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.fragment import Fragment
+from newsreel.tables.making import ensure_table
 
 CLOUD = {"location": "gs://lake/news"}
 BY_HOUR = 'hour={{ .Spool.FirstAppendTime.Format "15" }}'

@@ -12,9 +12,9 @@ import duckdb
 import pytest
 
 from newsreel import FragmentSpec, JournalSpec
-from newsreel.message.table_making import ensure_table
 from newsreel.programs.tools import java_home
 from newsreel.store.fragments import write_fragment
+from newsreel.tables.making import ensure_table
 
 BY_DATE = 'date={{ .Spool.FirstAppendTime.Format "2006-01-02" }}'
 

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 import newsreel
 from newsreel.export import export
-from newsreel.export import run as export_run
-from newsreel.message.arrow_latest import latest_label
-from newsreel.message.table_making import ensure_table
+from newsreel.lake.export import run as export_run
 from newsreel.model.errors import ConflictError, NewerFormatError
-from newsreel.store.folder import FolderStore
+from newsreel.store.backends.folder import FolderStore
 from newsreel.store.urls import open_store
+from newsreel.tables.latest import latest_label
+from newsreel.tables.making import ensure_table
 from tests.lake.history import noted
 
 SCHEMA = {"id": "int", "city": "string"}

@@ -8,7 +8,7 @@ import pytest
 import newsreel
 from newsreel import Codec, GapError, InvalidInputError, JournalSpec, NotAllowedError
 from newsreel.model.fragment import fragment_path
-from newsreel.model.times import parse_time
+from newsreel.model.units import parse_time
 from newsreel.store.fragments import list_fragments
 from newsreel.testing import wait_until
 from newsreel.wire.messages import FRAGMENTS_PER_PAGE

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 import newsreel
 from newsreel import FragmentSpec, GapError, JournalSpec, NotAllowedError
-from newsreel.message.table_making import ensure_table
 from newsreel.store.fragments import list_fragments
+from newsreel.tables.making import ensure_table
 from newsreel.testing import wait_until
 from tests.lake.history import noted, read, write
 from tests.support.proxy import Proxy

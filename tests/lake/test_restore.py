@@ -7,6 +7,7 @@ import pytest
 
 import newsreel
 from newsreel import GapError, JournalSpec, NotAllowedError
+from newsreel.client.blocking import inner
 from newsreel.model.spec_yaml import format_specs, parse_specs
 from newsreel.store import notes
 from newsreel.testing import BrokerProcess, Cluster, wait_until
@@ -276,9 +277,13 @@ def test_home_keeps_replicas_in_its_zones(tmp_path):
             client.append(name, name.encode() * 2)
             assert holders(name) == set(homes)
         cause = "no broker is in the home"
-        client._thread.run(refusal(cluster.url, lambda one: one.append("rides/moon", b"x"), cause))
+        inner(client).thread.run(
+            refusal(cluster.url, lambda one: one.append("rides/moon", b"x"), cause)
+        )
         client.apply(JournalSpec("rides/eu", home="us"))
         wait_until(lambda: client.journal("rides/eu").route == ("broker-2",), what="the move")
         assert read(client, "rides/eu") == b"rides/eu" * 3
         cause = "fewer than two healthy brokers in its home (us)"
-        client._thread.run(refusal(cluster.url, lambda one: one.append("rides/eu", b"x"), cause))
+        inner(client).thread.run(
+            refusal(cluster.url, lambda one: one.append("rides/eu", b"x"), cause)
+        )

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from newsreel.programs import machine
-from newsreel.spark import jvm
+from newsreel.spark.jvm import driver as jvm
 
 GIB = 1 << 30
 UNLIMITED = "9223372036854771712"

@@ -3,10 +3,10 @@
 import json
 import pickle
 
-from newsreel.message import uuids
-from newsreel.message.table_making import ensure_table
+from newsreel.formats import uuids
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.readers import BatchReader, StreamReader, source_schema
+from newsreel.tables.making import ensure_table
 
 WRONG_KEYS = {
     "AWS_ACCESS_KEY_ID": "nobody",

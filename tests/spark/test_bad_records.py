@@ -2,11 +2,11 @@
 
 import pytest
 
-from newsreel.message import undecoded
-from newsreel.message.arrow_latest import latest_label
-from newsreel.message.errors import BadRecordError
-from newsreel.message.uuids import ACK_TXN, CONTINUE_TXN
+from newsreel.formats import undecoded
+from newsreel.formats.errors import BadRecordError
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
 from newsreel.spark.source import batch_plan, journal_plan, readers, summaries
+from newsreel.tables.latest import latest_label
 from tests.spark.support import Stream, batch_reader, lines, make_table, read_table, stamped
 
 

@@ -7,19 +7,20 @@ import shutil
 import pytest
 
 import newsreel.spark
-from newsreel.message.arrow_latest import latest_label
-from newsreel.message.errors import BadRecordError
-from newsreel.message.tables import find_table
-from newsreel.message.uuids import ACK_TXN, CONTINUE_TXN
+from newsreel.client.tables import find_table
+from newsreel.formats.errors import BadRecordError
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
 from newsreel.model.errors import DamagedDataError, InvalidInputError
 from newsreel.model.fragment import Codec
 from newsreel.model.spec import FragmentSpec, JournalSpec
-from newsreel.spark import SparkError, catalog, files
+from newsreel.spark import SparkError
 from newsreel.spark.errors import plain_errors
-from newsreel.spark.frames import batch_frame
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source import survey
+from newsreel.spark.sql import catalog, files
+from newsreel.spark.sql.frames import batch_frame
 from newsreel.store.fragments import write_fragment
+from newsreel.tables.latest import latest_label
 from tests.spark.support import Stream, ids, lines, make_table, read_table, stamped, store
 
 # A file's first offset stands in for its day, which a test cannot choose.

@@ -9,7 +9,7 @@ from pyspark.sql import functions
 
 import newsreel
 from newsreel.client.folder import USERS
-from newsreel.message.errors import BadRecordError
+from newsreel.formats.errors import BadRecordError
 from newsreel.model.errors import InvalidInputError
 from newsreel.spark import BatchWriter, SparkError, register
 from newsreel.spark.errors import plain_errors

@@ -10,13 +10,14 @@ import threading
 import pytest
 
 from newsreel import Change
-from newsreel.message.pipeline_status import pipeline_statuses
-from newsreel.message.table_remains import Erasure
-from newsreel.message.tables import find_table
+from newsreel.client.blocking import inner
+from newsreel.client.tables import find_table
 from newsreel.spark import SparkError
 from newsreel.spark.pipeline import streams
 from newsreel.spark.pipeline.output import Output
 from newsreel.spark.sink.commit_log import CommitLog
+from newsreel.tables.deletion import Erasure
+from newsreel.tables.pipeline_status import pipeline_statuses
 from newsreel.testing import wait_until
 from tests.spark.support import ids, lines, make_table, read_table, store
 
@@ -125,7 +126,7 @@ def test_a_table_is_not_continued_over_another_of_its_name(run, client, name):
     delete(out)
     [journal] = make_table(client, out)
     client.append(journal, lines([7]))
-    assert out not in [one.table for one in client._thread.run(pipeline_statuses(client._aio))]
+    assert out not in [one.table for one in inner(client).call(pipeline_statuses)]
     assert "rows that no pipeline wrote" in run(tables, "--rebuild", "@out", fails=True)
     assert ids(read_table(client, out)) == [7]
 

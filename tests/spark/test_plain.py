@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 import newsreel.spark
-from newsreel.message.arrow import decode_batch, encode_batch, to_arrow_schema
-from newsreel.message.json_framing import JsonFraming
+from newsreel.formats.arrow.codec import decode_batch, encode_batch, to_arrow_schema
+from newsreel.formats.json.rows import JsonFraming
 from newsreel.spark.source.json_plain import is_plainly_spelled, may_be_plain
 from tests.spark.support import make_table, store
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import newsreel.spark
-from newsreel.message.uuids import CONTINUE_TXN
+from newsreel.formats.uuids import CONTINUE_TXN
 from newsreel.model.errors import DamagedDataError
 from newsreel.model.spec import FragmentSpec, JournalSpec
 from newsreel.spark.source import journal_bytes, readers, summaries, survey
@@ -39,7 +39,7 @@ def test_executors_read_what_a_plan_needs(spark, client, name, blind_driver):
     store(client, journal, lines([1]), stamped(1, 5, CONTINUE_TXN, 99))
     client.append(journal, lines([2]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("newsreel.message.inference._scan", None)
+        patch.setattr("newsreel.messages.inference._scan", None)
         stream = Stream(client, name)
         assert ids(newsreel.spark.table(spark, name).collect()) == [1, 2]
     end = stream.reader.latestOffset(stream.offset, stream.reader.getDefaultReadLimit())

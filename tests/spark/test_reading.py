@@ -5,12 +5,11 @@ import pyarrow as pa
 import pytest
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message import arrow_latest as latest
-from newsreel.message.arrow import encode_batch
-from newsreel.message.arrow_uuids import next_uuids
-from newsreel.message.errors import BadRecordError
-from newsreel.message.tables import find_table
-from newsreel.message.uuids import ACK_TXN, CONTINUE_TXN, Producer
+from newsreel.client.tables import find_table
+from newsreel.formats.arrow.codec import encode_batch
+from newsreel.formats.arrow.uuids import next_uuids
+from newsreel.formats.errors import BadRecordError
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, Producer
 from newsreel.model.errors import (
     DamagedDataError,
     GapError,
@@ -23,6 +22,7 @@ from newsreel.spark import CheckpointError
 from newsreel.spark.source import journal_plan, summaries
 from newsreel.spark.source.journal_bytes import JournalBytes
 from newsreel.spark.workers.connections import client_for
+from newsreel.tables import latest
 from newsreel.testing import BrokerProcess
 from tests.spark.support import (
     Stream,

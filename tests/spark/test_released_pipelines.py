@@ -1,10 +1,10 @@
-"""Goes on with the pipeline that each release ran. See tests/formats."""
+"""Goes on with the pipeline that each release ran. See tests/system/releases."""
 
 import pytest
 
 import newsreel
-from tests.formats import archive
-from tests.formats.contents import TRIPS, totals, trip
+from tests.system.releases import archive
+from tests.system.releases.contents import TRIPS, totals, trip
 
 
 @pytest.mark.parametrize("release", archive.releases())

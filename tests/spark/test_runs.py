@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from newsreel.message.arrow import Rows
-from newsreel.message.sequencer import Sequencer, Stamps
-from newsreel.message.uuids import ACK_TXN, CONTINUE_TXN, OUTSIDE_TXN
+from newsreel.formats.arrow.codec import Rows
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, OUTSIDE_TXN
+from newsreel.messages.sequencer import Sequencer, Stamps
 from newsreel.spark.source import summaries
 from newsreel.spark.source.sequencing import NO_CLOCKS, RunSequencer, delivered_mask, find_runs
 from tests.spark.support import Stream, ids, make_table, read_table, stamped

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import newsreel.spark
-from newsreel.cli.sql_text import on_one_line, split_statements
+from newsreel.cli.sql.text import on_one_line, split_statements
 from newsreel.model.errors import InvalidInputError, TableNotFoundError
 from newsreel.programs.tools import java_home
 from newsreel.testing import wait_until

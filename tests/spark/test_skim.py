@@ -2,9 +2,9 @@
 
 import random
 
-from newsreel.message.arrow import decode_batch
-from newsreel.message.json_framing import JsonFraming
-from newsreel.message.uuids import ACK_TXN, CONTINUE_TXN, OUTSIDE_TXN
+from newsreel.formats.arrow.codec import decode_batch
+from newsreel.formats.json.rows import JsonFraming
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, OUTSIDE_TXN
 from newsreel.spark.source import json_skim
 from tests.spark.support import lines, stamped
 

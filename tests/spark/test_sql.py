@@ -12,9 +12,9 @@ from py4j.protocol import Py4JError
 from pyspark.errors import ParseException
 
 from newsreel.cli import main
-from newsreel.cli.sql_text import first_table
-from newsreel.spark.catalyst import parse
+from newsreel.cli.sql.text import first_table
 from newsreel.spark.errors import SparkError, explain, plain_errors
+from newsreel.spark.jvm.catalyst import parse
 from tests.spark.support import lines, make_table
 from tests.spark.test_format import EVERY_TYPE
 

@@ -7,7 +7,8 @@ import pytest
 from newsreel.model.errors import StoreError
 from newsreel.model.spec import FragmentSpec
 from newsreel.spark.source import survey
-from newsreel.store import remote, urls
+from newsreel.store import urls
+from newsreel.store.backends import remote
 from tests.spark.support import ids, lines, make_table, read_table, store
 from tests.support.scripted_http import Reply, ScriptedServer, forward
 

@@ -21,9 +21,9 @@ from newsreel.spark.workers.connections import brokers_at, client_for, serve
 from newsreel.spark.workers.driver import Driver
 from newsreel.testing import BrokerProcess, wait_until
 from newsreel.testing.security import Secrets
-from newsreel.wire.credentials import Credentials
-from newsreel.wire.scopes import table_terms
-from newsreel.wire.tokens import CLIENT, Capability, Claims, Keys, unverified_claims
+from newsreel.wire.auth.credentials import Credentials
+from newsreel.wire.auth.scopes import table_terms
+from newsreel.wire.auth.tokens import CLIENT, Capability, Claims, Keys, unverified_claims
 from tests.spark.support import ids, lines, make_table, read_table
 
 

@@ -6,9 +6,10 @@ import pyarrow as pa
 import pytest
 from pyspark.sql.types import LongType, StringType, StructField, StructType
 
-from newsreel.message.blocking import BlockingPublisher, subscribe
-from newsreel.message.errors import RecordError
-from newsreel.message.tables import list_tables
+from newsreel.client.tables import list_tables
+from newsreel.formats.errors import RecordError
+from newsreel.messages.blocking import Publisher, Subscription
+from newsreel.messages.options import PublishOptions, SubscribeOptions
 from newsreel.model.errors import InvalidInputError, NewerFormatError
 from newsreel.spark import CheckpointError
 from newsreel.spark.options import SinkOptions
@@ -36,7 +37,9 @@ def task(client, name, values, in_batch=None):
 def visible(client, name):
     """The ids that Spark reads, which must be those that a subscriber does."""
     found = ids(read_table(client, name))
-    assert found == ids(m.value for m in subscribe(client, f"table={name}", follow=False))
+    assert found == ids(
+        m.value for m in Subscription(client, f"table={name}", SubscribeOptions(follow=False))
+    )
     return found
 
 
@@ -172,7 +175,7 @@ def test_a_task_that_fails_closes_its_transaction(client, name):
 def test_keys_go_where_a_publisher_sends_them(client, name, mapping, key):
     rows = [{"id": id * 7919, "city": f"{id} Tromsø"} for id in range(40)]
     make_table(client, name, {"id": "bigint", "city": "string"}, partitions=5)
-    with BlockingPublisher(client, f"table={name}", mapping=mapping) as publisher:
+    with Publisher(client, f"table={name}", PublishOptions(mapping=mapping)) as publisher:
         for row in rows:
             publisher.publish(row, key=row[key])
     options = {"selector": f"table={name}", "key": key, "mapping": mapping}

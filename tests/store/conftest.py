@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from newsreel.store import checked, remote, urls
+from newsreel.store import checked, urls
+from newsreel.store.backends import remote
 from newsreel.store.urls import normalise, open_store
 from tests.support.azure_server import AzureServer
 from tests.support.gcs_server import GcsServer

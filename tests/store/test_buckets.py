@@ -12,8 +12,8 @@ import pytest
 
 from newsreel.model.errors import ArchivedError, BlobNotFoundError, DiskError, StoreError
 from newsreel.model.fragment import Codec
-from newsreel.store import remote
 from newsreel.store.address import parse_address
+from newsreel.store.backends import remote
 from newsreel.store.fragments import read_fragment, signed, write_fragment
 from newsreel.store.health import check_health
 from newsreel.store.urls import open_store

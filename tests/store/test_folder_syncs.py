@@ -2,7 +2,7 @@
 
 import os
 
-from newsreel.store import folder
+from newsreel.store.backends import folder
 from newsreel.store.urls import open_store
 
 

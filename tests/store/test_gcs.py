@@ -13,9 +13,9 @@ from obstore.store import GCSStore
 
 from newsreel.model.errors import StoreError
 from newsreel.model.fragment import Codec
-from newsreel.store import gcs as gcs_module
-from newsreel.store import google_account
 from newsreel.store.address import parse_address
+from newsreel.store.backends import gcs as gcs_module
+from newsreel.store.backends import google_account
 from newsreel.store.fragments import read_fragment, signed, write_fragment
 from newsreel.store.health import check_health
 from newsreel.store.urls import open_store

@@ -13,7 +13,7 @@ import pytest
 
 from newsreel.model.errors import StoreError
 from newsreel.model.fragment import Codec
-from newsreel.store import remote
+from newsreel.store.backends import remote
 from newsreel.store.fragments import read_fragment, signed, write_fragment
 from newsreel.store.parallel import in_parallel
 from newsreel.store.urls import open_store

@@ -4,7 +4,7 @@ Intervals end by the wall clock, every ten minutes by default. Whichever test wa
 would find a fragment cut in two, or stored before its flush. The simulator covers intervals.
 """
 
-from newsreel.broker.pacing import Pacing
+from newsreel.broker.replication.core.pacing import Pacing
 from newsreel.cli import main
 
 _DAY_SECONDS = 86400

@@ -17,7 +17,7 @@ from benchmarks.peers import logs
 from benchmarks.peers.servers.floor import dial
 from benchmarks.peers.work import Venue
 from newsreel.testing import wait_until
-from tests.gazette.stubs import JournalStub, status
+from tests.gateway.gazette.stubs import JournalStub, status
 
 _PIECE_BYTES = 1 << 20
 

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from benchmarks.peers.servers.base import Deployment
-from tests.gazette.programs import Gazette, GazettesEtcd
+from tests.gateway.gazette.programs import Gazette, GazettesEtcd
 
 # The paths of the programs, which the command line puts here for every process to see.
 PROGRAM, ETCD = "BENCH_GAZETTE", "BENCH_GAZETTE_ETCD"

@@ -90,7 +90,7 @@ def on_newsreel(application: str, venue: Venue) -> Samples:
     from benchmarks.peers.clients.newsreel import remove_journals
     from newsreel.consumer.recovery.log import new_log_spec
     from newsreel.consumer.spec import ShardSpec, default_id, log_name
-    from newsreel.message.table_making import ensure_table
+    from newsreel.tables.making import ensure_table
     from newsreel.testing.consumer import ConsumerProcess
 
     keyed, name = _keyed_flights(venue.scaled(FLIGHTS)), venue.name

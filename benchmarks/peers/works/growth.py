@@ -30,7 +30,7 @@ from benchmarks.peers.lasting import lasting
 from benchmarks.peers.meter import Meter, Sample
 from benchmarks.peers.work import OURS, Contender, Goal, Measure, Samples, Venue, Work
 from newsreel.aio import Client
-from newsreel.message import uuids
+from newsreel.formats import uuids
 from newsreel.model.fragment import Codec, fragment_path
 from newsreel.store.urls import local_folder
 

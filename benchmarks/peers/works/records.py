@@ -22,7 +22,7 @@ import newsreel
 from benchmarks import flights
 from benchmarks.peers.clients.newsreel import remove_journals, spec
 from benchmarks.peers.work import OURS, Contender, Goal, Measure, Samples, Venue, Work
-from newsreel.message.table_names import journal_name
+from newsreel.tables.names import journal_name
 
 _PARTITIONS = 4
 _KEY = "tailnum"
@@ -61,7 +61,7 @@ def _ours_in_arrow(venue: Venue) -> Samples:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    from newsreel.message.arrow import from_arrow_schema
+    from newsreel.formats.arrow.codec import from_arrow_schema
 
     batch, repeats = pa.RecordBatch.from_pylist(_records()), venue.scaled(_REPEATS)
     schema = from_arrow_schema(batch.schema)

@@ -52,7 +52,7 @@ def prepare() -> None:
 
 @functools.cache
 def _session(*, with_kafka: bool) -> Any:
-    from newsreel.spark.jvm import start_spark
+    from newsreel.spark.jvm.driver import start_spark
 
     settings = dict(_SETTINGS)
     if with_kafka:
@@ -105,8 +105,8 @@ def on_newsreel(venue: Venue) -> Samples:
     import newsreel
     import newsreel.spark
     from benchmarks.peers.clients.newsreel import remove_journals
-    from newsreel.message.arrow import from_arrow_schema
-    from newsreel.message.table_making import ensure_table
+    from newsreel.formats.arrow.codec import from_arrow_schema
+    from newsreel.tables.making import ensure_table
 
     spark, name = _session(with_kafka=False), venue.name
     newsreel.spark.register(spark, venue.address)

@@ -1,1 +1,1 @@
-"""Replica and takeover state machines, the spool, uploads and the native server."""
+"""A broker: it sequences, replicates and stores appends, and keeps the catalog."""

@@ -8,19 +8,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from newsreel.broker.adoption import adopt_applied
-from newsreel.broker.catalog import Catalog
+from newsreel.broker.catalog.adoption import adopt_applied
+from newsreel.broker.catalog.journals import Catalog
+from newsreel.broker.catalog.views import Views
 from newsreel.broker.context import Context, Settings
-from newsreel.broker.group_commit import GroupCommit
 from newsreel.broker.hosted_journal import HostedJournal
-from newsreel.broker.scheduling import Chore, in_turns
-from newsreel.broker.spool import Spool
-from newsreel.broker.stalls import Stalls
-from newsreel.broker.turns import turns
-from newsreel.broker.views import Views
-from newsreel.broker.wal import WriteAheadLog
+from newsreel.broker.replication.stalls import Stalls
+from newsreel.broker.scheduling import Chore, in_turns, turns
+from newsreel.broker.spool.group_commit import GroupCommit
+from newsreel.broker.spool.spool import Spool
+from newsreel.broker.spool.wal import WriteAheadLog
+from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Member
-from newsreel.cluster.mirror import Mirror
 from newsreel.model.errors import InvalidInputError, NewsreelError, StoreError, UnavailableError
 from newsreel.model.spec import Change
 from newsreel.model.units import format_size

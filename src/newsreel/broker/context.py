@@ -1,6 +1,7 @@
 """What all of a broker's journals share: its view of the cluster, its disk, links and threads."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import logging
@@ -9,21 +10,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from newsreel.broker.backlog import Backlog
-from newsreel.broker.cluster_size import ClusterSize
-from newsreel.broker.counters import Counters
-from newsreel.broker.disk_health import DiskHealth
-from newsreel.broker.gate import Gate
-from newsreel.broker.group_commit import GroupCommit
-from newsreel.broker.peers import Peers
-from newsreel.broker.staging import Staging
-from newsreel.broker.store_calls import StoreCalls, Work
-from newsreel.broker.turns import turns
+from newsreel.broker.replication.cluster_size import ClusterSize
+from newsreel.broker.replication.peers import Peers
+from newsreel.broker.scheduling import turns
+from newsreel.broker.server.gate import Gate
+from newsreel.broker.server.staging import Staging
+from newsreel.broker.spool.disk_health import DiskHealth
+from newsreel.broker.spool.group_commit import GroupCommit
+from newsreel.broker.storage.backlog import Backlog
+from newsreel.broker.storage.calls import StoreCalls, Work
 from newsreel.cluster.allocator import Allocator, Want
-from newsreel.cluster.batching import BatchedWrites
 from newsreel.cluster.fitness import sick_members
+from newsreel.cluster.keyspace.batching import BatchedWrites
+from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Member, Membership
-from newsreel.cluster.mirror import Mirror
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import (
     JournalNotFoundError,
@@ -31,11 +31,31 @@ from newsreel.model.errors import (
     UnavailableError,
     suggestion,
 )
+from newsreel.model.histogram import Histogram
 from newsreel.model.spec import DEFAULT_REPLICATION, Flags, JournalSpec
 from newsreel.store.policy import StorePolicy
 from newsreel.store.tenancy import Tenancy
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.link import Link
+
+_COMMIT_SECONDS = (0.00025, 0.001, 0.004, 0.016, 0.064, 0.256, 1.024, 4.096)
+
+
+@dataclass(slots=True)
+class Counters:
+    # As a primary, and as a follower.
+    commits: int = 0
+    committed_bytes: int = 0
+    followed_commits: int = 0
+    followed_bytes: int = 0
+    commit_seconds: Histogram = field(default_factory=lambda: Histogram(_COMMIT_SECONDS))
+    read_bytes: int = 0
+    epochs_led: int = 0
+    fragments_stored: int = 0
+    # By the name of the call's class, and of the error's.
+    calls: collections.Counter[str] = field(default_factory=collections.Counter)
+    failures: collections.Counter[str] = field(default_factory=collections.Counter)
+
 
 T = TypeVar("T")
 
@@ -76,8 +96,8 @@ class Context:
         self.mirror = mirror
         self.commits = commits
         self.settings = settings
-        self.specs = mirror.table("journals/", JournalSpec)
-        self.epochs = mirror.table("epochs/", EpochRecord)
+        self.specs = mirror.key_range("journals/", JournalSpec)
+        self.epochs = mirror.key_range("epochs/", EpochRecord)
         self.membership = Membership(mirror, "brokers", me, settings.lease_seconds)
         self.members = self.membership.members
         self._wants: dict[str, Want] = {}

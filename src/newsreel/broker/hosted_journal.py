@@ -5,17 +5,17 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from newsreel.broker import old_spools
 from newsreel.broker.context import Context
 from newsreel.broker.journal import Journal
-from newsreel.broker.leader import Leader
-from newsreel.broker.opening import check_history
-from newsreel.broker.pruning import record_expired
-from newsreel.broker.reads import check_readable
-from newsreel.broker.steward import Steward
-from newsreel.broker.store_calls import Work
-from newsreel.broker.turns import turns
-from newsreel.broker.uploader import Uploader
+from newsreel.broker.replication.core import old_spools
+from newsreel.broker.replication.leader import Leader
+from newsreel.broker.replication.opening import check_history
+from newsreel.broker.replication.reconciler import Steward
+from newsreel.broker.scheduling import turns
+from newsreel.broker.server.reads import check_readable
+from newsreel.broker.storage.calls import Work
+from newsreel.broker.storage.pruning import record_expired
+from newsreel.broker.storage.uploader import Uploader
 from newsreel.model.epoch import Span
 from newsreel.model.errors import HeadUnknownError, NotAllowedError, UnavailableError
 from newsreel.model.fragment import Fragment

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from newsreel.broker.context import Context
-from newsreel.broker.old_spools import is_over
-from newsreel.broker.recovery import recover
+from newsreel.broker.replication.core.old_spools import is_over
 from newsreel.broker.scheduling import Signal
-from newsreel.broker.spool import Spool
-from newsreel.broker.store_listing import Listing
-from newsreel.broker.voucher import Voucher
-from newsreel.cluster.keyspace import Put
+from newsreel.broker.spool.group_commit import Voucher
+from newsreel.broker.spool.recovery import recover
+from newsreel.broker.spool.spool import Spool
+from newsreel.broker.storage.listing import Listing
+from newsreel.cluster.keyspace.base import Put
 from newsreel.model import envelope
 from newsreel.model.epoch import EpochRecord, FilePlan, Span, Testimony
 from newsreel.model.errors import DamagedDataError, NewsreelError, UnavailableError

@@ -13,13 +13,13 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from newsreel.cli.common import note
+from newsreel.cli.common.environment import add_variables
+from newsreel.cli.common.help import GuidingGroup, PlainCommand
+from newsreel.cli.common.output import note
+from newsreel.cli.common.security import client_options
 from newsreel.cli.completion import REQUEST_VARIABLE
-from newsreel.cli.environment import add_variables
-from newsreel.cli.help import GuidingGroup, PlainCommand
-from newsreel.cli.security import client_options
-from newsreel.local.logs import is_json
 from newsreel.model.errors import NewsreelError
+from newsreel.server.logs import is_json
 
 # The module of each name holds a function of that name, or a Typer of that name for a group.
 _COMMANDS = ("ingest", "sql", "run", "serve", "consume", "demo", "completion")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from newsreel.cli.common import (
+from newsreel.cli.common.options import as_path
+from newsreel.cli.common.output import (
     BrokerOption,
     DataOption,
     Output,
@@ -17,7 +18,6 @@ from newsreel.cli.common import (
     print_json,
     print_table,
 )
-from newsreel.cli.options import as_path
 from newsreel.model.errors import ConflictError
 
 brokers = typer.Typer(help="List brokers, shrink a cluster, or accept a backup.")
@@ -85,7 +85,7 @@ def accept_backup(
     import asyncio
 
     from newsreel.client.folder import data_folder
-    from newsreel.local import backup
+    from newsreel.server.folder import backup
 
     data = data_folder(folder)
     if not yes:

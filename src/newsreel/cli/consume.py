@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from newsreel.cli.common import BrokerOption, DataOption, find_broker, say
-from newsreel.cli.options import as_path, as_seconds, given, usage_errors
-from newsreel.cli.security import TokenFileOption
-from newsreel.cli.servers import HostOption, ZoneOption, server_options
-from newsreel.cluster.etcd_config import EtcdConfig
+from newsreel.cli.common.options import as_path, as_seconds, given, usage_errors
+from newsreel.cli.common.output import BrokerOption, DataOption, find_broker, say
+from newsreel.cli.common.security import TokenFileOption
+from newsreel.cli.common.servers import HostOption, ZoneOption, server_options
+from newsreel.cluster.keyspace.etcd.config import EtcdConfig
 
 if TYPE_CHECKING:
-    from newsreel.gateway.security import Security
+    from newsreel.gateway.port.security import Security
 
 
 # The variables of --listen, --id and the like name the command, so that a broker's do not apply.
@@ -74,8 +74,8 @@ def consume(
     """
     from newsreel.client.folder import data_folder
     from newsreel.consumer.definition import define, load_application
-    from newsreel.local.config import ConsumerConfig
-    from newsreel.local.consumer import run_consumer_process
+    from newsreel.server.config import ConsumerConfig
+    from newsreel.server.consumer import run_consumer_process
 
     finding = find_broker(broker, data)
     with usage_errors():

@@ -6,8 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from newsreel.cli.common import BrokerOption, DataOption, note, open_client, printable, progress
-from newsreel.cli.options import column_types, usage_errors
+from newsreel.cli.common.options import column_types, usage_errors
+from newsreel.cli.common.output import (
+    BrokerOption,
+    DataOption,
+    note,
+    open_client,
+    printable,
+    progress,
+)
 from newsreel.model.units import parse_size
 
 if TYPE_CHECKING:
@@ -92,8 +99,8 @@ def ingest(
 
     Example: newsreel ingest flights.csv.zip --table flights --key carrier --partitions 4
     """
+    from newsreel.ingest.load.run import check_destination, run_ingest
     from newsreel.ingest.options import IngestOptions
-    from newsreel.ingest.run import check_destination, run_ingest
 
     with usage_errors():
         options = IngestOptions(

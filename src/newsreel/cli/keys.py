@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from newsreel.cli.common import Output, OutputOption, note, print_json, print_table
-from newsreel.cli.options import as_path
+from newsreel.cli.common.options import as_path
+from newsreel.cli.common.output import Output, OutputOption, note, print_json, print_table
 from newsreel.model.errors import InvalidInputError
-from newsreel.wire.tokens import ADMIT_ALL, Keys, key_id, new_key
-from newsreel.wire.watched import read_secret, read_text
+from newsreel.wire.auth.tokens import ADMIT_ALL, Keys, key_id, new_key
+from newsreel.wire.auth.watched import read_secret, read_text
 
 keys = typer.Typer(
     help="Make and rotate the keys that sign tokens.\n\nTo rotate: add, promote, then remove, "
@@ -84,7 +84,7 @@ def remove(file: FileArgument, id: IdArgument) -> None:
 
 def write_secret(path: Path, text: str) -> None:
     """Replace the file in one step, since servers may be reading it. A new one is private."""
-    from newsreel.store.folder import sync_path
+    from newsreel.store.backends.folder import sync_path
 
     path = Path(os.path.realpath(path))
     try:

@@ -11,8 +11,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from newsreel.cli.common import BrokerOption, DataOption, note, open_client, print_table, progress
-from newsreel.cli.options import UsageError, as_path
+from newsreel.cli.common.options import UsageError, as_path
+from newsreel.cli.common.output import (
+    BrokerOption,
+    DataOption,
+    note,
+    open_client,
+    print_table,
+    progress,
+)
 from newsreel.cli.sql import ConfOption, MasterOption, spark_session
 from newsreel.model.errors import NewsreelError
 

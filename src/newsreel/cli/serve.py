@@ -6,18 +6,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from newsreel.cli.common import say
-from newsreel.cli.options import as_bytes, as_path, as_seconds, given, shared_option, usage_errors
-from newsreel.cli.servers import HostOption, ZoneOption, server_options
-from newsreel.cluster.etcd_config import EtcdConfig
+from newsreel.cli.common.options import (
+    as_bytes,
+    as_path,
+    as_seconds,
+    given,
+    shared_option,
+    usage_errors,
+)
+from newsreel.cli.common.output import say
+from newsreel.cli.common.servers import HostOption, ZoneOption, server_options
+from newsreel.cluster.keyspace.etcd.config import EtcdConfig
 
 if TYPE_CHECKING:
-    from newsreel.gateway.security import Security
+    from newsreel.gateway.port.security import Security
 
 
 def _workers(text: str) -> int:
-    from newsreel.local.config import MAX_WORKERS
     from newsreel.programs.machine import usable_cores
+    from newsreel.server.config import MAX_WORKERS
 
     if text == "auto":
         return min(usable_cores(), MAX_WORKERS)
@@ -121,8 +128,8 @@ def serve(
     import asyncio
 
     from newsreel.client.folder import data_folder
-    from newsreel.local.broker import run_broker_process
-    from newsreel.local.config import BrokerConfig
+    from newsreel.server.broker import run_broker_process
+    from newsreel.server.config import BrokerConfig
 
     with usage_errors():
         config = BrokerConfig(

@@ -9,16 +9,16 @@ from typing import Annotated, Any
 
 import typer
 
-from newsreel.cli.common import Output, OutputOption, print_json, print_table
+from newsreel.cli.common.options import UsageError, as_path, checked_by, usage_errors
+from newsreel.cli.common.output import Output, OutputOption, print_json, print_table
+from newsreel.cli.common.security import KeysFileOption
 from newsreel.cli.keys import write_secret
-from newsreel.cli.options import UsageError, as_path, checked_by, usage_errors
-from newsreel.cli.security import KeysFileOption
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.names import check_clean_path, check_text
 from newsreel.model.selector import Selector, Term, parse_selector
 from newsreel.model.units import parse_duration
-from newsreel.wire.scopes import application_terms, table_terms
-from newsreel.wire.tokens import Capability, Claims, Keys, unverified_claims
+from newsreel.wire.auth.scopes import application_terms, table_terms
+from newsreel.wire.auth.tokens import Capability, Claims, Keys, unverified_claims
 
 tokens = typer.Typer(help="Make tokens, and see what one allows.")
 
@@ -68,7 +68,7 @@ def create(
     newsreel tokens create --table rides
     newsreel tokens create --can all --table late --reads flights --out late.token
     """
-    from newsreel.message.table_names import check_table_name
+    from newsreel.tables.names import check_table_name
 
     with usage_errors():
         seconds = parse_duration(ttl)
@@ -104,7 +104,7 @@ def show(
     auth_keys_file: KeysFileOption = None,
 ) -> None:
     """Say what a token allows. Given keys, it also fails unless the token is good."""
-    from newsreel.wire.credentials import Credentials
+    from newsreel.wire.auth.credentials import Credentials
 
     given = Credentials(token=sys.stdin.read()) if file == "-" else Credentials(token_file=file)
     token = (given if file else Credentials.from_environment()).bearer()

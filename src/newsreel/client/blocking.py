@@ -6,7 +6,7 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Generator, Mapping
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from newsreel.client.content import Content, take_content
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS, JournalClient
@@ -14,7 +14,7 @@ from newsreel.client.loop_thread import LoopThread
 from newsreel.model.names import check_journal_name
 from newsreel.model.registers import make_conditions
 from newsreel.model.values import Chunk, Commit
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -157,3 +157,24 @@ class BlockingJournalClient:
         """
         chunks = self._aio.read(name, offset, end=end, follow=follow, skip_gaps=skip_gaps)
         return self._thread.iterate(chunks)
+
+
+class Inner(NamedTuple):
+    """The parts of a blocking client, for newsreel's own packages. Users never see it."""
+
+    aio: JournalClient
+    thread: LoopThread
+
+    def call(
+        self,
+        function: Callable[Concatenate[JournalClient, P], Coroutine[Any, Any, T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Wait for a coroutine function whose first argument is the asyncio client."""
+        return self.thread.wait(lambda: function(self.aio, *args, **kwargs))
+
+
+def inner(client: BlockingJournalClient) -> Inner:
+    return Inner(client._aio, client._thread)

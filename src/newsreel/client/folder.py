@@ -220,7 +220,7 @@ def _start(folder: Path) -> str:
         # -P keeps the user's own modules from shadowing ours. In a session of its own, the
         # broker outlives a Ctrl-C that was meant for one of its users.
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "newsreel.local.embedded", folder, str(alive.fileno())],
+            [sys.executable, "-P", "-m", "newsreel.server.embedded", folder, str(alive.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=broker_log,

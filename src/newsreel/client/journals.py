@@ -31,7 +31,7 @@ from newsreel.model.names import check_journal_name
 from newsreel.model.registers import Conditions, make_conditions
 from newsreel.model.selector import Selector, parse_selector
 from newsreel.model.spec import Change, JournalSpec, spec_too_large
-from newsreel.model.times import Time, parse_time
+from newsreel.model.units import Time, parse_time
 from newsreel.model.values import (
     Applied,
     Broker,
@@ -44,7 +44,7 @@ from newsreel.model.values import (
 )
 from newsreel.store.urls import normalise
 from newsreel.wire import messages as wire
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from newsreel.model.errors import NewsreelError, UnavailableError
 from newsreel.wire import messages as wire
 from newsreel.wire.addresses import parse_addresses, uses_tls
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.errors import InDoubtError, MovedError, for_caller, is_transient
 from newsreel.wire.link import Link, LinkPool
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 import msgspec
 
 from newsreel.cluster.fitness import sick_members
-from newsreel.cluster.keyspace import MAX_TRANSACTION_OPERATIONS, Delete, Put
+from newsreel.cluster.keyspace.base import MAX_TRANSACTION_OPERATIONS, Delete, Put
+from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Membership
-from newsreel.cluster.mirror import Mirror
 from newsreel.cluster.placement import Placement, Site, Want
 from newsreel.model import envelope
 from newsreel.model.errors import DiskError, UnavailableError
@@ -51,7 +51,7 @@ class Allocator:
     def __init__(
         self, mirror: Mirror, membership: Membership, wanted: Callable[[], Mapping[str, Want]]
     ) -> None:
-        self.assignments = mirror.table(f"assignments/{membership.role}/", Assignment)
+        self.assignments = mirror.key_range(f"assignments/{membership.role}/", Assignment)
         self._mirror = mirror
         self._membership = membership
         self._wanted = wanted

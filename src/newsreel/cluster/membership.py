@@ -8,8 +8,8 @@ import time
 
 import msgspec
 
-from newsreel.cluster.keyspace import Entry, LeaseExpiredError, Put
-from newsreel.cluster.mirror import Mirror
+from newsreel.cluster.keyspace.base import Entry, LeaseExpiredError, Put
+from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.model import envelope
 from newsreel.model.errors import DiskError, InvalidInputError, NewerFormatError, UnavailableError
 
@@ -59,7 +59,7 @@ class Membership:
     def __init__(self, mirror: Mirror, role: str, member: Member, ttl_seconds: float) -> None:
         self.role = role
         self.member = member
-        self.members = mirror.table(f"members/{role}/", Member)
+        self.members = mirror.key_range(f"members/{role}/", Member)
         self.key = self.members.key(member.id)
         self._mirror = mirror
         self._keyspace = mirror.keyspace

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from newsreel.consumer.queries import QueryError, query
     from newsreel.consumer.shard import Shard
     from newsreel.consumer.spec import ShardSpec, Source
-    from newsreel.consumer.stores import (
+    from newsreel.consumer.state import (
         BrokenStoreError,
         FencedError,
         JSONFile,
@@ -57,7 +57,7 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt 
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'stores')}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'state')}"), name)
 
 
 def __dir__() -> list[str]:

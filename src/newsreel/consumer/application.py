@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from newsreel.consumer.shard import Shard
-    from newsreel.consumer.stores import Store
-    from newsreel.message.blocks import Message
+    from newsreel.consumer.state import Store
+    from newsreel.messages.subscribe.blocks import Message
 
 
 class Application:

@@ -12,14 +12,14 @@ from types import ModuleType
 import msgspec
 
 from newsreel.consumer.application import Application
+from newsreel.consumer.coordination.records import ApplicationRecord
 from newsreel.consumer.queries import Query, queries_of
-from newsreel.consumer.records import ApplicationRecord
 from newsreel.consumer.spec import ShardSpec, check_application_name
-from newsreel.consumer.stores import Store
-from newsreel.message.mapping import check_keyed_mapping
-from newsreel.message.table_making import table_specs
+from newsreel.consumer.state import Store
+from newsreel.formats.mapping import check_keyed_mapping
 from newsreel.model.errors import InvalidInputError, MissingExtraError, suggestion
 from newsreel.model.selector import parse_selector
+from newsreel.tables.making import table_specs
 
 _HOOKS = ("open", "consume", "consume_arrow", "on_timer", "end_transaction", "close")
 _MAX_BATCH = 1 << 16

@@ -6,10 +6,10 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from newsreel.consumer.outputs import Outputs
+from newsreel.consumer.runtime.outputs import Outputs
 from newsreel.consumer.spec import ShardSpec
-from newsreel.message.blocks import Message
-from newsreel.message.json_values import dumps
+from newsreel.formats.json.values import dumps
+from newsreel.messages.subscribe.blocks import Message
 from newsreel.model.errors import InvalidInputError, LimitExceededError, NewsreelError
 from newsreel.model.spec import _seconds
 

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable
 
 from newsreel.broker.broker import Broker
-from newsreel.gateway import probes
 from newsreel.gateway.console.pages import Console
 from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette.routes import Identity
 from newsreel.gateway.gazette.server import make_grpc_server
-from newsreel.gateway.http_journals import make_http_server
+from newsreel.gateway.http.journals import make_http_server
 from newsreel.gateway.metrics.broker import add_metrics
-from newsreel.gateway.port import Port
-from newsreel.gateway.security import Security
+from newsreel.gateway.port import refusals
+from newsreel.gateway.port.listener import Port
+from newsreel.gateway.port.security import Security
 
 
 class Adapters:
@@ -25,7 +25,7 @@ class Adapters:
         *,
         native: Callable[[], asyncio.Protocol],
         loopback: bool,
-        readiness: probes.Readiness,
+        readiness: refusals.Readiness,
     ) -> None:
         me, staging = broker.context.membership.member, broker.context.settings.staging
         self._doors = Doors(

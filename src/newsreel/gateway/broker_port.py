@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from newsreel.broker.broker import Broker
-from newsreel.broker.connection import Connection
-from newsreel.gateway import probes
-from newsreel.gateway.port import Port
-from newsreel.gateway.security import Security
+from newsreel.broker.server.connection import Connection
+from newsreel.gateway.port import refusals
+from newsreel.gateway.port.listener import Port
+from newsreel.gateway.port.security import Security
 
 if TYPE_CHECKING:
     from newsreel.gateway.broker_adapters import Adapters
@@ -36,15 +36,15 @@ def broker_port(
     """The adapters close with `stack`. If `lazy`, they load only when their first caller comes."""
     native = functools.partial(Connection, broker)
 
-    def readiness() -> probes.Verdict:
+    def readiness() -> refusals.Verdict:
         if is_stopping():
-            return probes.NOT_READY
+            return refusals.NOT_READY
         if broker.context.sickness(broker.context.id):
             return 503, "sick: see `newsreel brokers list`"
         if count := broker.stalls.count:
             # It still serves reads and other journals, so requests must keep coming.
             return 200, f"ready, with {count} stalled journal(s): see `newsreel journals list`"
-        return probes.IS_READY
+        return refusals.IS_READY
 
     @functools.cache
     def adapters() -> "Adapters":

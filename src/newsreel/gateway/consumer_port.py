@@ -5,15 +5,15 @@ import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from newsreel.consumer.host import Host
-from newsreel.gateway import probes
+from newsreel.consumer.coordination.host import Host
 from newsreel.gateway.doors import Doorman
 from newsreel.gateway.gazette.server import make_shard_server
-from newsreel.gateway.http import HttpServer
+from newsreel.gateway.http.queries import QueryServer
+from newsreel.gateway.http.server import HttpServer
 from newsreel.gateway.metrics.consumer import add_metrics
-from newsreel.gateway.port import Port
-from newsreel.gateway.queries import QueryServer
-from newsreel.gateway.security import Security
+from newsreel.gateway.port import refusals
+from newsreel.gateway.port.listener import Port
+from newsreel.gateway.port.security import Security
 
 
 @contextlib.asynccontextmanager
@@ -22,9 +22,9 @@ async def consumer_port(
 ) -> AsyncIterator[None]:
     """Metrics report on the disk of `folder`."""
 
-    def readiness() -> probes.Verdict:
+    def readiness() -> refusals.Verdict:
         serving = host.membership.joined and not host.membership.member.draining
-        return probes.IS_READY if serving else probes.NOT_READY
+        return refusals.IS_READY if serving else refusals.NOT_READY
 
     async with contextlib.AsyncExitStack() as stack:
         doorman = Doorman(security, loopback=loopback)

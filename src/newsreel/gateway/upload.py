@@ -6,14 +6,13 @@ import hashlib
 import tempfile
 from collections.abc import AsyncIterator
 
-from newsreel.broker.staging import Staging
+from newsreel.broker.server.staging import Staging
 from newsreel.client.content import take_content
-from newsreel.gateway.door_client import DoorClient
-from newsreel.gateway.doors import Doors
+from newsreel.gateway.doors import DoorClient, Doors
 from newsreel.model.errors import DiskError, OutcomeUnknownError, UnauthenticatedError
 from newsreel.model.registers import Conditions
 from newsreel.model.values import Commit
-from newsreel.wire.tokens import Capability
+from newsreel.wire.auth.tokens import Capability
 
 # How long a caller may pause in the middle of a request.
 IDLE_SECONDS = 60.0

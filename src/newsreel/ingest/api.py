@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 from newsreel.client.blocking import BlockingJournalClient
+from newsreel.ingest.load.run import run_ingest
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.report import IngestReport
-from newsreel.ingest.run import run_ingest
 
 
 def ingest(

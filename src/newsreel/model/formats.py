@@ -1,7 +1,7 @@
 """The version of every format that newsreel stores, and the refusal of newer ones.
 
 Raise a format's version whenever an earlier release would misread what this one writes. The reader
-must then go on reading every earlier version: tests/formats opens what each release wrote.
+must then go on reading every earlier version: tests/system/releases opens what each release wrote.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,11 @@
 """Durations and sizes as people write them."""
 
+import contextlib
+import datetime
 import re
+import time
 from decimal import Decimal
+from typing import TypeAlias
 
 from newsreel.model.errors import InvalidInputError
 
@@ -53,3 +57,21 @@ def format_size(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
+
+
+Time: TypeAlias = datetime.datetime | float | str
+
+
+def parse_time(text: str) -> float:
+    """Unix seconds of a date, a time (UTC unless it names a zone), or an age such as 36h."""
+    text = text.strip()
+    with contextlib.suppress(ValueError, OverflowError):
+        if re.match(r"\d{4}-\d\d-\d\d", text):
+            moment = datetime.datetime.fromisoformat(text.upper())
+            return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+        # A bare number could be an offset, a year or seconds.
+        if text[:1].isdigit() and text[-1].isalpha():
+            return time.time() - parse_duration(text)
+    raise InvalidInputError(
+        f"{text!r} is not a time. Write 2024-01-31, 2024-01-31T12:00:00Z, or an age such as 36h."
+    )

@@ -10,8 +10,8 @@ extras.SPARK.require()
 
 from newsreel.spark.data_source import register
 from newsreel.spark.errors import CheckpointError, SparkError
-from newsreel.spark.sessions import session, table
 from newsreel.spark.sink.writers import BatchWriter
 from newsreel.spark.source.offsets import lag
+from newsreel.spark.sql.sessions import session, table
 
 __all__ = ["BatchWriter", "CheckpointError", "SparkError", "lag", "register", "session", "table"]

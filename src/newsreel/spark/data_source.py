@@ -17,7 +17,7 @@ from newsreel.spark.options import SinkOptions, SourceOptions
 from newsreel.spark.sink.writers import StreamWriter, Writer
 from newsreel.spark.source.readers import BatchReader, StreamReader, source_schema
 from newsreel.spark.workers.connections import Brokers, remember, serve
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 
 FORMAT = "newsreel"
 

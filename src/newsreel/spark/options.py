@@ -9,14 +9,13 @@ from typing import Self
 import msgspec
 from pyspark.sql.types import StructField
 
-from newsreel.message.table_names import check_table_name
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.labels import TABLE
-from newsreel.model.times import parse_time
-from newsreel.model.units import parse_size
+from newsreel.model.units import parse_size, parse_time
 from newsreel.spark.schemas import BAD_RECORD_FIELDS, OFFSET_FIELDS
 from newsreel.spark.workers.connections import brokers_at, for_tasks
-from newsreel.wire.tokens import Capability
+from newsreel.tables.names import check_table_name
+from newsreel.wire.auth.tokens import Capability
 
 BEGINNING = "beginning"
 HEAD = "head"

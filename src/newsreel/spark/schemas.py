@@ -6,7 +6,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql.pandas import types as arrow_types
 from pyspark.sql.types import BinaryType, LongType, StringType, StructField, StructType
 
-from newsreel.message.arrow import from_arrow_schema, to_arrow_schema
+from newsreel.formats.arrow.codec import from_arrow_schema, to_arrow_schema
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import Schema, parse_type
 

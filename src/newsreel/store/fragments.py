@@ -153,7 +153,7 @@ def downloader(fragment: Fragment, signed_url: str | None = None) -> Download:
             "yet. Read them from a broker."
         )
     if signed_url:
-        from newsreel.store.signed import download
+        from newsreel.store.backends.signed import download
 
         return lambda: download(signed_url, fragment)
     return lambda: open_store(fragment.store).get(fragment.path)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from newsreel.model.errors import InvalidInputError, StoreError
 from newsreel.store.address import Address, parse_address
-from newsreel.store.folder import confine
+from newsreel.store.backends.folder import confine
 
 ANY = "any"
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from newsreel import extras
 from newsreel.store.address import parse_address
+from newsreel.store.backends.folder import FolderStore
+from newsreel.store.backends.metered import MeteredStore
 from newsreel.store.base import Store
-from newsreel.store.folder import FolderStore
-from newsreel.store.metered import MeteredStore
 
 __all__ = ["local_folder", "normalise", "open_store"]
 
@@ -41,19 +41,19 @@ def _connect(url: str) -> Store:
         case "file":
             return FolderStore(url, Path("/", address.folder))
         case "s3":
-            from newsreel.store.s3 import open_s3
+            from newsreel.store.backends.s3 import open_s3
 
             return open_s3(address)
         case "hdfs":
             extras.HDFS.require()
-            from newsreel.store.hdfs import HdfsStore
+            from newsreel.store.backends.hdfs import HdfsStore
 
             return HdfsStore(address)
         case "gs":
-            from newsreel.store.gcs import GcsStore
+            from newsreel.store.backends.gcs import GcsStore
 
             return GcsStore(address)
         case _:
-            from newsreel.store.azure import AzureBlobStore
+            from newsreel.store.backends.azure import AzureBlobStore
 
             return AzureBlobStore(address)

@@ -13,7 +13,7 @@ from typing import Any
 from newsreel.consumer.queries import QueryError
 from newsreel.testing.process import ServerProcess
 from newsreel.testing.security import Secrets
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 
 _READY = re.compile(r"with queries at (https?://[^\s\"]+)")
 _QUERY_SECONDS = 120.0

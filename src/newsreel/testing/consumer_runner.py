@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from newsreel.blocking import Client, connect
+from newsreel.client.blocking import inner
 from newsreel.client.loop_thread import LoopThread
-from newsreel.consumer.records import Role
+from newsreel.consumer.coordination.records import Role
 from newsreel.model.errors import JournalNotFoundError, NewsreelError
 from newsreel.testing.consumer import ask
 from newsreel.testing.waiting import eventually
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 
 if TYPE_CHECKING:
     from newsreel.consumer.application import Application
     from newsreel.consumer.shard import Shard
-    from newsreel.local.consumer import Consumer
+    from newsreel.server.consumer import Consumer
 
 T = TypeVar("T")
 
@@ -73,9 +74,9 @@ class Runner:
 
     def publish(self, selector: str, values: Iterable[Any], key: str | None = None) -> None:
         """Publish these records, by their field `key`. A table that does not exist is made."""
-        from newsreel.consumer.directory import Directory
+        from newsreel.consumer.runtime.directory import Directory
 
-        self.client._thread.run(Directory(self.client._aio, {}).journals(selector))
+        inner(self.client).thread.run(Directory(inner(self.client).aio, {}).journals(selector))
         with self.client.publisher(selector, mapping=self._definition.cls.mapping) as publisher:
             for value in values:
                 publisher.publish(value, None if key is None else _field(value, key))
@@ -114,7 +115,7 @@ class Runner:
         self._thread.wait(self._start)
 
     async def _start(self) -> None:
-        from newsreel.local.consumer import ConsumerConfig, open_consumer
+        from newsreel.server.consumer import ConsumerConfig, open_consumer
 
         # A test that sits at a breakpoint should keep its shards.
         config = ConsumerConfig(

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from newsreel.model.selector import parse_selector
-from newsreel.wire.credentials import Credentials
-from newsreel.wire.tokens import Capability, Claims, Keys, new_key
+from newsreel.wire.auth.credentials import Credentials
+from newsreel.wire.auth.tokens import Capability, Claims, Keys, new_key
 
 
 class Secrets:

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 
 import pytest
 
-from newsreel.consumer.stores import StateError
-from newsreel.consumer.stores.base import finished
+from newsreel.consumer.state import StateError
+from newsreel.consumer.state.base import finished
 from newsreel.testing.store_host import SECONDS, StoreHost, StoreMap
 
 

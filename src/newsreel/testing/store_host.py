@@ -11,11 +11,11 @@ import pytest
 
 from newsreel.client.journals import JournalClient
 from newsreel.client.loop_thread import LoopThread
-from newsreel.cluster.sqlite import SqliteKeyspace
+from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
 from newsreel.consumer.recovery import RecoveryLog
-from newsreel.consumer.stores import ShardStore, StateError, Store
-from newsreel.consumer.stores.base import finished
-from newsreel.consumer.stores.hosting import HostedContext, attach
+from newsreel.consumer.state import ShardStore, StateError, Store
+from newsreel.consumer.state.base import finished
+from newsreel.consumer.state.hosting import HostedContext, attach
 from newsreel.testing.broker import BrokerProcess
 
 T = TypeVar("T")

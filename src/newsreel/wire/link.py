@@ -21,11 +21,11 @@ from newsreel.model.errors import (
 )
 from newsreel.wire import messages as wire
 from newsreel.wire.addresses import uses_tls
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
+from newsreel.wire.auth.tokens import check_token_size
 from newsreel.wire.errors import InDoubtError
 from newsreel.wire.frames import PREAMBLE, FrameReader, FrameWriter, encode_frame
 from newsreel.wire.intake import Intake
-from newsreel.wire.tokens import check_token_size
 
 T = TypeVar("T")
 # Takes each answer to a call: a message, or the error that ends the call.

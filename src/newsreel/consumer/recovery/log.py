@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from newsreel.client.journals import JournalClient
-from newsreel.cluster.keyspace import Delete, Keyspace, Put
-from newsreel.consumer.records import decode
+from newsreel.cluster.keyspace.base import Delete, Keyspace, Put
+from newsreel.consumer.coordination.records import decode
 from newsreel.consumer.recovery.errors import RecoveryError
 from newsreel.model import envelope
 from newsreel.model.errors import ConflictError, DiskError, JournalNotFoundError, UnavailableError

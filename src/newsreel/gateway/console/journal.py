@@ -5,12 +5,12 @@ from typing import Any
 
 from newsreel.broker.context import Context
 from newsreel.client.journals import JournalClient
+from newsreel.gateway.console.heads import Reading
 from newsreel.gateway.console.overview import journal_row, may_see_offsets
-from newsreel.gateway.console.pulse import Reading
 from newsreel.model.errors import GapError
 from newsreel.model.values import Journal
+from newsreel.wire.auth.tokens import Capability, Claims
 from newsreel.wire.messages import FRAGMENTS_PER_PAGE
-from newsreel.wire.tokens import Capability, Claims
 
 TAIL_BYTES = 32 << 10
 # A stored file is checked whole before any of it is read, which a glance is not worth.

@@ -5,12 +5,12 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from newsreel.broker.context import Context
-from newsreel.broker.rights import Rights
+from newsreel.broker.server.rights import Rights
 from newsreel.gateway.doors import Caller
-from newsreel.wire.tokens import Capability
+from newsreel.wire.auth.tokens import Capability
 
 if TYPE_CHECKING:
-    from newsreel.consumer.catalog import ShardStatus
+    from newsreel.consumer.coordination.catalog import ShardStatus
 
 SHARDS_PER_PAGE = 25
 MAX_PIPELINES = 200
@@ -18,9 +18,9 @@ MAX_PIPELINES = 200
 
 async def lag(context: Context, caller: Caller, page: int) -> dict[str, Any]:
     # A broker that nobody watches need not load these.
-    from newsreel.consumer.catalog import add_lag, list_shards
-    from newsreel.consumer.keys import consumer_keys
-    from newsreel.message.pipeline_status import pipeline_statuses
+    from newsreel.consumer.coordination.catalog import add_lag, list_shards
+    from newsreel.consumer.coordination.keys import consumer_keys
+    from newsreel.tables.pipeline_status import pipeline_statuses
 
     every = await list_shards(consumer_keys(context.mirror.keyspace))
     rights = Rights(context, caller.claims)

@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from newsreel.broker.context import Context
-from newsreel.broker.rights import Rights
 from newsreel.broker.scheduling import in_turns
-from newsreel.gateway.console.pulse import Reading
+from newsreel.broker.server.rights import Rights
+from newsreel.gateway.console.heads import Reading
 from newsreel.model.epoch import LOST
 from newsreel.model.labels import TABLE, Labels, values_of
 from newsreel.model.selector import Selector
 from newsreel.model.spec import Flags, JournalSpec
-from newsreel.wire.tokens import Capability, Claims
+from newsreel.wire.auth.tokens import Capability, Claims
 
 JOURNALS_PER_PAGE = 25
 MAX_TABLES = 100

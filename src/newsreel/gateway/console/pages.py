@@ -12,15 +12,15 @@ from aiohttp import hdrs, web
 
 from newsreel.broker.broker import Broker
 from newsreel.gateway.console import journal, lag
+from newsreel.gateway.console.heads import Pulse
 from newsreel.gateway.console.overview import ORDERS, overview
-from newsreel.gateway.console.pulse import Pulse
 from newsreel.gateway.doors import Caller, Doors
-from newsreel.gateway.http import HttpServer
-from newsreel.gateway.http_replies import INERT, RefusedError
+from newsreel.gateway.http.replies import INERT, RefusedError
+from newsreel.gateway.http.server import HttpServer
 from newsreel.model.errors import InvalidInputError, UnavailableError
 from newsreel.model.fragment import LAST_OFFSET
 from newsreel.model.selector import parse_selector
-from newsreel.wire.tokens import Capability
+from newsreel.wire.auth.tokens import Capability
 
 # Requests for data that are answered at once. The console must not crowd out appends.
 MAX_REQUESTS = 32

@@ -5,8 +5,7 @@ import collections
 from typing import Any
 
 from newsreel.broker.scheduling import in_turns
-from newsreel.gateway.door_client import DoorClient
-from newsreel.gateway.doors import Caller, Doors
+from newsreel.gateway.doors import Caller, DoorClient, Doors
 from newsreel.gateway.gazette.calls import Call, converted, first_request
 from newsreel.gateway.gazette.messages import Message, enum_name, protocol
 from newsreel.gateway.gazette.routes import Identity, make_route
@@ -21,7 +20,7 @@ from newsreel.model.errors import (
 from newsreel.model.selector import Selector, Term
 from newsreel.model.spec import Change
 from newsreel.model.values import ClusterView, Journal
-from newsreel.wire.tokens import Capability
+from newsreel.wire.auth.tokens import Capability
 
 ANY_REVISION = -1
 

@@ -5,8 +5,7 @@ import contextlib
 from msgspec.structs import replace
 
 from newsreel.broker.scheduling import in_turns
-from newsreel.gateway.door_client import DoorClient
-from newsreel.gateway.doors import Doors
+from newsreel.gateway.doors import DoorClient, Doors
 from newsreel.gateway.gazette.calls import Call, first_request
 from newsreel.gateway.gazette.locating import Answer, RefusalError
 from newsreel.gateway.gazette.messages import Message, protocol
@@ -18,8 +17,8 @@ from newsreel.gateway.gazette.values import fragment_message, header_message, mo
 from newsreel.model.errors import InvalidInputError, NewsreelError, UnauthenticatedError
 from newsreel.model.fragment import LAST_OFFSET, Codec, Fragment
 from newsreel.model.values import Chunk, Location
+from newsreel.wire.auth.tokens import Capability
 from newsreel.wire.messages import FRAGMENTS_PER_PAGE, MAX_SIGN_SECONDS
-from newsreel.wire.tokens import Capability
 
 CONTENT_BYTES_PER_FRAME = 32736
 DEFAULT_PAGE = 1000

@@ -18,7 +18,7 @@ from grpclib.protocol import H2Protocol
 from grpclib.server import Server, Stream
 from h2.settings import SettingCodes
 
-from newsreel.broker.turns import turns
+from newsreel.broker.scheduling import turns
 from newsreel.gateway import upload
 from newsreel.gateway.gazette.calls import MAX_MESSAGE_BYTES, Call, Service
 from newsreel.model import errors

@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from newsreel.gateway.gazette.calls import MAX_MESSAGE_BYTES, Service, converted
 from newsreel.gateway.gazette.over_grpc import code_for
-from newsreel.gateway.http_replies import INERT, error_headers, receive_piece, status_of
+from newsreel.gateway.http.replies import INERT, error_headers, receive_piece, status_of
 from newsreel.model.errors import InvalidInputError, LimitExceededError, NewsreelError
 
 

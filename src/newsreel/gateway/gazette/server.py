@@ -11,12 +11,12 @@ from aiohttp import web
 from newsreel.gateway.doors import Doorman, Doors
 from newsreel.gateway.gazette.calls import Service
 from newsreel.gateway.gazette.routes import Identity
-from newsreel.gateway.http import HttpServer
+from newsreel.gateway.http.server import HttpServer
 
 if TYPE_CHECKING:
-    from newsreel.consumer.host import Host
+    from newsreel.consumer.coordination.host import Host
     from newsreel.gateway.gazette.over_grpc import GrpcTransport
-    from newsreel.gateway.queries import QueryServer
+    from newsreel.gateway.http.queries import QueryServer
 
 
 class GrpcServer:

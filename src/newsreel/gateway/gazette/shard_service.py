@@ -1,14 +1,14 @@
 """Gazette's Shard service, for the shards of a consumer process's own application."""
 
 from newsreel.cluster.membership import Member
-from newsreel.consumer.catalog import (
+from newsreel.consumer.coordination.catalog import (
     ShardNotFoundError,
     ShardStatus,
     apply_shards,
     list_shards,
     retry_shards,
 )
-from newsreel.consumer.host import Host
+from newsreel.consumer.coordination.host import Host
 from newsreel.consumer.spec import ShardChange, ShardSpec, labels_with_id
 from newsreel.gateway.doors import Doorman
 from newsreel.gateway.gazette.calls import Call, Service, first_request
@@ -17,7 +17,7 @@ from newsreel.gateway.gazette.messages import Message, consumer
 from newsreel.gateway.gazette.routes import NO_ROUTE, Identity, Route, long_enough, make_route
 from newsreel.gateway.gazette.shard_specs import shard_message, spec_from
 from newsreel.gateway.gazette.values import header_message, selector_from
-from newsreel.gateway.queries import QueryServer
+from newsreel.gateway.http.queries import QueryServer
 from newsreel.model.errors import (
     ConflictError,
     ForbiddenError,
@@ -25,7 +25,7 @@ from newsreel.model.errors import (
     UnavailableError,
 )
 from newsreel.model.values import Peer
-from newsreel.wire.tokens import Capability, Claims
+from newsreel.wire.auth.tokens import Capability, Claims
 
 
 def shard_service(host: Host, doorman: Doorman, queries: QueryServer) -> Service:

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from newsreel.consumer.catalog import ReplicaStatus, ShardStatus
-from newsreel.consumer.records import ApplicationRecord, Role
+from newsreel.consumer.coordination.catalog import ReplicaStatus, ShardStatus
+from newsreel.consumer.coordination.records import ApplicationRecord, Role
 from newsreel.consumer.spec import ShardSpec, Source
 from newsreel.gateway.gazette.messages import Message, consumer
 from newsreel.gateway.gazette.routes import long_enough, make_route

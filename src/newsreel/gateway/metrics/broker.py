@@ -3,17 +3,17 @@
 import time
 
 from newsreel.broker.broker import Broker
-from newsreel.broker.survey import spooled_bytes
-from newsreel.cluster.served import RemoteKeyspace
-from newsreel.cluster.sqlite import SqliteKeyspace
+from newsreel.broker.server.activity import spooled_bytes
+from newsreel.cluster.keyspace.served import RemoteKeyspace
+from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.http import HttpServer
+from newsreel.gateway.http.server import HttpServer
 from newsreel.gateway.metrics.common import AllocatorMetrics, process_metrics, store_metrics
 from newsreel.gateway.metrics.lag import LagMetrics
 from newsreel.gateway.metrics.scrape import PATH, Scrape, metrics_page
-from newsreel.gateway.port import Port
+from newsreel.gateway.port.listener import Port
 from newsreel.model.epoch import LOST
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 
 
 def add_metrics(

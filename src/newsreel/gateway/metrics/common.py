@@ -8,8 +8,8 @@ from pathlib import Path
 from newsreel.cluster.allocator import Allocator
 from newsreel.cluster.membership import Membership
 from newsreel.gateway.metrics.scrape import Scrape
-from newsreel.gateway.port import Port
-from newsreel.store import metered
+from newsreel.gateway.port.listener import Port
+from newsreel.store.backends import metered
 
 
 def process_metrics(scrape: Scrape, folder: Path, port: Port) -> None:

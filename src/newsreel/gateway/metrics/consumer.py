@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from newsreel.consumer.host import Host
-from newsreel.consumer.records import Role
+from newsreel.consumer.coordination.host import Host
+from newsreel.consumer.coordination.records import Role
 from newsreel.gateway.doors import Doorman
-from newsreel.gateway.http import HttpServer
+from newsreel.gateway.http.server import HttpServer
 from newsreel.gateway.metrics.common import AllocatorMetrics, process_metrics, store_metrics
 from newsreel.gateway.metrics.scrape import PATH, Scrape, metrics_page
-from newsreel.gateway.port import Port
+from newsreel.gateway.port.listener import Port
 
 # Gazette's words for them.
 _STATUSES = {

@@ -4,12 +4,12 @@ import asyncio
 import collections
 import logging
 
-from newsreel.cluster.keyspace import Keyspace
+from newsreel.cluster.keyspace.base import Keyspace
 from newsreel.gateway.doors import Doors
 from newsreel.gateway.metrics.scrape import Scrape
 from newsreel.model.errors import NewsreelError
-from newsreel.wire.credentials import Credentials
-from newsreel.wire.tokens import Capability
+from newsreel.wire.auth.credentials import Credentials
+from newsreel.wire.auth.tokens import Capability
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,9 @@ class LagMetrics:
 
     async def _gather(self, scrape: Scrape) -> bool:
         """False if a shard is left out, since one of its sources gave no head."""
-        from newsreel.consumer.catalog import add_lag, list_shards
-        from newsreel.consumer.keys import consumer_keys
-        from newsreel.message.pipeline_status import pipeline_statuses
+        from newsreel.consumer.coordination.catalog import add_lag, list_shards
+        from newsreel.consumer.coordination.keys import consumer_keys
+        from newsreel.tables.pipeline_status import pipeline_statuses
 
         shards = await list_shards(consumer_keys(self._keyspace))
         states = collections.Counter((one.application, one.state) for one in shards)

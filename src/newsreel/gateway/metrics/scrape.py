@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from aiohttp import hdrs, web
 
 from newsreel.gateway.doors import Doorman
-from newsreel.gateway.http import Handler
-from newsreel.gateway.http_replies import INERT
+from newsreel.gateway.http.replies import INERT
+from newsreel.gateway.http.server import Handler
 from newsreel.model.errors import ForbiddenError
 from newsreel.model.histogram import Histogram
-from newsreel.wire.tokens import Capability
+from newsreel.wire.auth.tokens import Capability
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

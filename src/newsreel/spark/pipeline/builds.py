@@ -15,12 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.arrow_latest import LATEST_PER, latest_label
-from newsreel.message.key_column import KEY_COLUMN, key_label
-from newsreel.message.pipeline_status import BUILD, Progress, is_of_build
-from newsreel.message.table_making import place_for, table_specs
-from newsreel.message.table_names import journal_name
-from newsreel.message.table_remains import how_to_erase
+from newsreel.formats.key_column import KEY_COLUMN, key_label
 from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.model.formats import PIPELINE_CHECKPOINT
 from newsreel.model.labels import TABLE
@@ -37,6 +32,11 @@ from newsreel.spark.pipeline.rebuilding import describe_loss, pruned_tables
 from newsreel.spark.sink.commit_log import BATCH, QUERY, CommitLog
 from newsreel.spark.sink.destination import TRANSACTIONAL
 from newsreel.store.urls import local_folder, open_store
+from newsreel.tables.deletion import how_to_erase
+from newsreel.tables.latest import LATEST_PER, latest_label
+from newsreel.tables.making import place_for, table_specs
+from newsreel.tables.names import journal_name
+from newsreel.tables.pipeline_status import BUILD, Progress, is_of_build
 
 # Of these registers, of the digests in them, and of the checkpoint wherever it is kept.
 _VERSION = "checkpoint-version"

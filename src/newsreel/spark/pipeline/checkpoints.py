@@ -29,8 +29,8 @@ from newsreel.model.formats import PIPELINE_CHECKPOINT
 from newsreel.spark.errors import CheckpointError
 from newsreel.spark.pipeline.rebuilding import REBUILD_LOSES
 from newsreel.spark.sink.commit_log import CommitLog
+from newsreel.store.backends.folder import sync_path
 from newsreel.store.base import PIECE_BYTES, Store, check_path
-from newsreel.store.folder import sync_path
 
 SAVED = "checkpoint"
 PACK_SUFFIX = ".zip"

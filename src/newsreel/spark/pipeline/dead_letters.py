@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from pyspark.sql import DataFrame, functions
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.arrow import to_arrow_schema
-from newsreel.message.table_making import table_specs
+from newsreel.formats.arrow.codec import to_arrow_schema
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
 from newsreel.model.spec import Change
@@ -24,6 +23,7 @@ from newsreel.spark.schemas import (
     RECORD_COLUMN,
 )
 from newsreel.spark.sink.destination import TRANSACTIONAL
+from newsreel.tables.making import table_specs
 
 SCHEMA = {
     "table_name": "string",

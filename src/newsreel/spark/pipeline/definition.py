@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from newsreel.ingest.options import IngestOptions
-from newsreel.message.table_names import MAX_PARTITIONS, check_table_name
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.selector import parse_selector
 from newsreel.model.units import parse_duration, parse_size
@@ -30,6 +29,7 @@ from newsreel.spark.pipeline.tables import (
     describe_cycle,
 )
 from newsreel.spark.pipeline.transforms import Function, Sql
+from newsreel.tables.names import MAX_PARTITIONS, check_table_name
 
 __all__ = ["FilesTable", "Pipeline", "read_pipeline"]
 

@@ -15,7 +15,7 @@ import msgspec
 
 from newsreel.model.errors import StoreError
 from newsreel.model.formats import PIPELINE_CHECKPOINT
-from newsreel.store.folder import sync_path
+from newsreel.store.backends.folder import sync_path
 
 _LIST = ".synced"
 # Syncs that come together share the file system's commit.

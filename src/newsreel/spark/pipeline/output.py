@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession, functions
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.errors import RecordError
-from newsreel.message.pipeline_status import Progress
+from newsreel.formats.errors import RecordError
 from newsreel.model.labels import TABLE
 from newsreel.spark.options import SinkOptions
 from newsreel.spark.pipeline import dead_letters
@@ -34,6 +33,7 @@ from newsreel.spark.sink.destination import (
 )
 from newsreel.spark.sink.writers import query_id, run_tasks
 from newsreel.spark.source.offsets import StreamOffset
+from newsreel.tables.pipeline_status import Progress
 
 HOW_TO_SET_ASIDE = "To set such records aside and go on, give the table `dead_letters: NAME`."
 

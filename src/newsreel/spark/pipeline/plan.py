@@ -7,10 +7,8 @@ from collections.abc import Collection
 from pyspark.sql import DataFrame, SparkSession
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.arrow_latest import latest_per
-from newsreel.message.inference import schema_of
-from newsreel.message.table_making import table_specs
-from newsreel.message.tables import Table, list_tables, no_table, select_table
+from newsreel.client.tables import Table, list_tables, no_table, select_table
+from newsreel.messages.inference import schema_of
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import Schema, merge_schemas
 from newsreel.spark.errors import SparkError, plain_errors
@@ -27,6 +25,8 @@ from newsreel.spark.pipeline.tables import (
 )
 from newsreel.spark.pipeline.transforms import Function
 from newsreel.spark.schemas import BAD_RECORD_COLUMNS, spark_schema, table_schema
+from newsreel.tables.latest import latest_per
+from newsreel.tables.making import table_specs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 
 from newsreel.model.errors import InvalidInputError
-from newsreel.spark.catalyst import items
 from newsreel.spark.errors import explain
+from newsreel.spark.jvm.catalyst import items
 
 # For each expression of a GROUP BY, the places among a plan's columns that hold its value.
 _Groups: TypeAlias = list[set[int]]

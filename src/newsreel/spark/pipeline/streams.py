@@ -9,13 +9,12 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.streaming.query import StreamingQuery
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.errors import BadRecordError
-from newsreel.message.tables import select_table
+from newsreel.client.tables import select_table
+from newsreel.formats.errors import BadRecordError
 from newsreel.model.errors import NewsreelError
 from newsreel.spark.data_source import FORMAT
 from newsreel.spark.errors import SparkError
-from newsreel.spark.frames import batch_frame, columns_of
-from newsreel.spark.jvm import is_local
+from newsreel.spark.jvm.driver import is_local
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.pipeline import dead_letters, webhdfs
 from newsreel.spark.pipeline.builds import Build
@@ -25,6 +24,7 @@ from newsreel.spark.pipeline.plan import Plan, digest
 from newsreel.spark.pipeline.steps import compose
 from newsreel.spark.pipeline.streamable import output_mode
 from newsreel.spark.source.gaps import report_gaps
+from newsreel.spark.sql.frames import batch_frame, columns_of
 from newsreel.spark.workers.driver import addresses
 
 # Spark reads a whole table once for the life of a stream, so a change to one takes a restart.

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.ingest import IngestReport
+from newsreel.ingest.load.run import run_ingest
 from newsreel.ingest.options import IngestOptions
-from newsreel.ingest.run import run_ingest
 from newsreel.model.yaml_source import Node
 from newsreel.spark.pipeline.transforms import Function, Sql
 

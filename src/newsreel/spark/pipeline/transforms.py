@@ -18,10 +18,10 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
-from newsreel.spark.catalog import table_named, with_views
-from newsreel.spark.catalyst import is_query
 from newsreel.spark.errors import explain
+from newsreel.spark.jvm.catalyst import is_query
 from newsreel.spark.pipeline.syntax import describe
+from newsreel.spark.sql.catalog import table_named, with_views
 
 FrameOf: TypeAlias = Callable[[str], DataFrame]
 

@@ -14,14 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
-from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.pipeline_status import (
-    CONTROL_FOLDER,
-    PROGRESS,
-    Progress,
-    read_line,
-    read_progress,
-)
+from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.model import envelope
 from newsreel.model.errors import (
     ConflictError,
@@ -36,6 +29,13 @@ from newsreel.model.registers import RESET
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.values import Head
 from newsreel.spark.errors import CheckpointError
+from newsreel.tables.pipeline_status import (
+    CONTROL_FOLDER,
+    PROGRESS,
+    Progress,
+    read_line,
+    read_progress,
+)
 
 QUERY = "query"
 BATCH = "batch"
@@ -96,7 +96,7 @@ class CommitLog:
         return self._client.journal(self.journal).stores[0]
 
     def progress(self) -> Progress | None:
-        return self._client._thread.run(read_progress(self._client._aio, self.journal))
+        return inner(self._client).call(read_progress, self.journal)
 
     def set_registers(
         self, registers: Mapping[str, str | None], progress: Progress | None = None
@@ -245,7 +245,7 @@ class CommitLog:
             self._client.apply(Change(self.journal, JournalSpec(self.journal), 0))
 
     def _read(self, offset: int, end: int) -> _Record:
-        line = self._client._thread.run(read_line(self._client._aio, self.journal, offset, end))
+        line = inner(self._client).call(read_line, self.journal, offset, end)
         return self._decode(line)
 
     def _decode(self, line: bytes) -> _Record:

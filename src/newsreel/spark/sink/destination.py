@@ -11,17 +11,15 @@ from typing import Any, Self, TypeAlias
 import pyarrow as pa
 from pyspark.sql.types import StructType
 
-from newsreel.message import uuids
-from newsreel.message.arrow import encode_frames, join_frames
-from newsreel.message.arrow_keys import partitions_of, split_by_partition
-from newsreel.message.arrow_latest import identities, latest_per
-from newsreel.message.arrow_uuids import next_uuids
-from newsreel.message.errors import RecordError
-from newsreel.message.framing import Framing
-from newsreel.message.json_framing import JsonFraming
-from newsreel.message.key_column import agreed_key, check_key, check_mapping_agrees, recorded_key
-from newsreel.message.table_making import ensure_table
-from newsreel.message.tables import select_table
+from newsreel.client.tables import select_table
+from newsreel.formats import uuids
+from newsreel.formats.arrow.codec import encode_frames, join_frames
+from newsreel.formats.arrow.keys import partitions_of, split_by_partition
+from newsreel.formats.arrow.uuids import next_uuids
+from newsreel.formats.errors import RecordError
+from newsreel.formats.framing import Framing
+from newsreel.formats.json.rows import JsonFraming
+from newsreel.formats.key_column import agreed_key, check_key, check_mapping_agrees, recorded_key
 from newsreel.model.errors import NewsreelError
 from newsreel.model.values import Commit
 from newsreel.spark.options import SinkOptions
@@ -29,7 +27,9 @@ from newsreel.spark.schemas import table_schema
 from newsreel.spark.sink.commit_log import Announcement, CommitLog, Written, roll_back
 from newsreel.spark.workers.connections import client_for, for_tasks
 from newsreel.spark.workers.garbage import freeze_imports
-from newsreel.wire.tokens import Capability
+from newsreel.tables.latest import identities, latest_per
+from newsreel.tables.making import ensure_table
+from newsreel.wire.auth.tokens import Capability
 
 MAX_UNACKNOWLEDGED_BYTES = 32 << 20
 # Warns those who would read a table's files directly that these hold more than its rows.

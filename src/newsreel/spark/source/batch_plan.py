@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from newsreel.message.arrow_latest import latest_per
-from newsreel.message.framing import JSON_LINES
-from newsreel.message.tables import Table
-from newsreel.message.undecoded import MAX_FRAME_BYTES
+from newsreel.client.tables import Table
+from newsreel.formats.framing import JSON_LINES
+from newsreel.formats.undecoded import MAX_FRAME_BYTES
 from newsreel.model.errors import NewsreelError
 from newsreel.model.fragment import Fragment
 from newsreel.spark.options import SourceOptions
@@ -18,6 +17,7 @@ from newsreel.spark.source.survey import Span, Survey
 from newsreel.spark.source.tasks import Step, Task, pack
 from newsreel.spark.workers.connections import client_for
 from newsreel.store.index import FragmentIndex
+from newsreel.tables.latest import latest_per
 
 # For the path values of each fragment, whether the query may need rows that have them.
 Choose: TypeAlias = Callable[[Sequence[dict[str, str]]], Sequence[bool]]

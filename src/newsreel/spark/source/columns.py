@@ -4,9 +4,9 @@ import functools
 
 from pyspark.sql.types import StringType, StructField, StructType
 
-from newsreel.message.framing import Framing
-from newsreel.message.inference import schema_of
-from newsreel.message.tables import Table
+from newsreel.client.tables import Table
+from newsreel.formats.framing import Framing
+from newsreel.messages.inference import schema_of
 from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
 from newsreel.model.schema import Schema
 from newsreel.spark.options import SourceOptions

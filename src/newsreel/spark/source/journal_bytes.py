@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from isal import isal_zlib
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.tables import Table
+from newsreel.client.tables import Table
 from newsreel.model.errors import DamagedDataError, StoreError
 from newsreel.model.fragment import Fragment
 from newsreel.store.base import Pieces

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import msgspec
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.arrow import decode_batch
-from newsreel.message.undecoded import MAX_FRAME_BYTES, unfinished_error
+from newsreel.formats.arrow.codec import decode_batch
+from newsreel.formats.undecoded import MAX_FRAME_BYTES, unfinished_error
 from newsreel.model.errors import GapError, InvalidInputError, suggestion
 from newsreel.spark.options import HEAD, SourceOptions
 from newsreel.spark.source.gaps import refusal_of

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from newsreel.message.framing import JSON_LINES, Framing
-from newsreel.message.json_values import dumps
+from newsreel.formats.framing import JSON_LINES, Framing
+from newsreel.formats.json.values import dumps
 from newsreel.model.schema import DataType
 
 # Spark's parser has limits on the length of a value.

@@ -6,10 +6,10 @@ import re
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from newsreel.message.arrow import Rows, decode_batch
-from newsreel.message.arrow_bytes import TEXT, Numbers, from_matrix
-from newsreel.message.arrow_uuids import parse_uuids, uuids_from_text
-from newsreel.message.framing import JSON_LINES, Framing
+from newsreel.formats.arrow.buffers import TEXT, Numbers, from_matrix
+from newsreel.formats.arrow.codec import Rows, decode_batch
+from newsreel.formats.arrow.uuids import parse_uuids, uuids_from_text
+from newsreel.formats.framing import JSON_LINES, Framing
 
 _UUID_LENGTH = 36
 _SIMPLE_KEY = re.compile(r"\w+", re.ASCII)

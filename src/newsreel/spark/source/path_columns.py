@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from newsreel.message.tables import Table
+from newsreel.client.tables import Table
 from newsreel.model.fragment import Fragment
 from newsreel.model.postfix import render_postfix
 from newsreel.store.address import parse_address

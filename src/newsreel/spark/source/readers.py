@@ -19,8 +19,8 @@ from pyspark.sql.streaming.datasource import (
 from pyspark.sql.types import StructType
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.message.tables import Table, select_table
-from newsreel.message.undecoded import MAX_FRAME_BYTES
+from newsreel.client.tables import Table, select_table
+from newsreel.formats.undecoded import MAX_FRAME_BYTES
 from newsreel.model.errors import GapError
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.schemas import arrow_schema

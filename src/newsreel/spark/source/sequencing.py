@@ -11,9 +11,9 @@ from typing import TypeAlias
 import msgspec
 import numpy as np
 
-from newsreel.message.arrow import Rows
-from newsreel.message.arrow_bytes import Numbers
-from newsreel.message.uuids import ACK_TXN, CONTINUE_TXN
+from newsreel.formats.arrow.buffers import Numbers
+from newsreel.formats.arrow.codec import Rows
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
 
 # The clocks of a run that are delivered: above the first number, and up to the second.
 Clocks: TypeAlias = tuple[int, int]

@@ -13,9 +13,9 @@ import zlib
 import msgspec
 from msgspec.structs import replace
 
-from newsreel.message.arrow import Rows, decode_batch
-from newsreel.message.framing import Framing
-from newsreel.message.undecoded import Oversized, Undecoded
+from newsreel.formats.arrow.codec import Rows, decode_batch
+from newsreel.formats.framing import Framing
+from newsreel.formats.undecoded import Oversized, Undecoded
 from newsreel.model.errors import ArchivedError, BlobNotFoundError, NewsreelError
 from newsreel.model.formats import SUMMARY
 from newsreel.model.fragment import Fragment

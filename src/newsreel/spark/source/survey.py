@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from newsreel.message.framing import Framing
+from newsreel.formats.framing import Framing
 from newsreel.model.errors import (
     ArchivedError,
     BlobNotFoundError,

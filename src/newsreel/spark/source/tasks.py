@@ -9,11 +9,10 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql.datasource import InputPartition
 
-from newsreel.message.arrow import Rows, decode_batch
-from newsreel.message.arrow_bytes import Numbers
-from newsreel.message.arrow_latest import keep_latest
-from newsreel.message.framing import Framing
-from newsreel.message.undecoded import KEPT_BYTES, Oversized
+from newsreel.formats.arrow.buffers import Numbers
+from newsreel.formats.arrow.codec import Rows, decode_batch
+from newsreel.formats.framing import Framing
+from newsreel.formats.undecoded import KEPT_BYTES, Oversized
 from newsreel.model.errors import GapError, InvalidInputError
 from newsreel.model.fragment import Fragment
 from newsreel.spark.schemas import JOURNAL_COLUMN, OFFSET_COLUMN, REASON_COLUMN, RECORD_COLUMN
@@ -24,6 +23,7 @@ from newsreel.spark.source.path_columns import path_values
 from newsreel.spark.source.sequencing import Clocks, delivered_mask
 from newsreel.spark.workers.connections import client_for
 from newsreel.spark.workers.garbage import freeze_imports
+from newsreel.tables.latest import keep_latest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 import threading
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.wire.credentials import Credentials
+from newsreel.wire.auth.credentials import Credentials
 
 _MAX_CLIENTS = 32
 

@@ -12,8 +12,8 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.spark.workers.clients import shared_client
 from newsreel.spark.workers.driver import Driver
 from newsreel.spark.workers.grants import Grant, Scope, issue
-from newsreel.wire.credentials import Credentials
-from newsreel.wire.tokens import Capability
+from newsreel.wire.auth.credentials import Credentials
+from newsreel.wire.auth.tokens import Capability
 
 _TLS_FILES = ("ca_file", "cert_file", "key_file")
 

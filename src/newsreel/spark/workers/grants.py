@@ -19,6 +19,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pyspark import SparkContext
 
+from newsreel.client.blocking import inner
 from newsreel.client.bucket import names_a_store
 from newsreel.client.loop_thread import LoopThread
 from newsreel.model.errors import NewsreelError
@@ -27,8 +28,8 @@ from newsreel.spark.errors import SparkError
 from newsreel.spark.workers.clients import shared_client
 from newsreel.spark.workers.driver import addresses, listen
 from newsreel.wire import messages as wire
-from newsreel.wire.credentials import Credentials
-from newsreel.wire.tokens import MAX_TOKEN_BYTES, Capability, unverified_claims
+from newsreel.wire.auth.credentials import Credentials
+from newsreel.wire.auth.tokens import MAX_TOKEN_BYTES, Capability, unverified_claims
 
 TOKEN_SECONDS = 600.0
 
@@ -100,7 +101,7 @@ class _Issuer:
             names = [journal.name for journal in client.journals(selector)]
             reads = [one for one in claims.reads if any(name.startswith(one) for name in names)]
         call = wire.Narrow(0, capabilities.value, parse_selector(selector), reads, TOKEN_SECONDS)
-        return client._thread.run(client._aio._source.call(call, str))
+        return inner(client).thread.run(inner(client).aio._source.call(call, str))
 
 
 _issuers: dict[tuple[str, Credentials, Scope], _Issuer] = {}

@@ -1,0 +1,1 @@
+"""Journals and tables in the keyspace: changing, listing and restoring them."""

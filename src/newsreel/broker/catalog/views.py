@@ -1,0 +1,182 @@
+"""Answers from this broker's copy of the keyspace: journals, brokers, routes and revisions."""
+
+import bisect
+import collections
+import itertools
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from newsreel.broker.context import Context
+from newsreel.broker.replication.stalls import Stalls
+from newsreel.broker.scheduling import Signal, in_turns, turns
+from newsreel.cluster.keyspace.mirror import Versioned
+from newsreel.model.epoch import EpochRecord
+from newsreel.model.gaps import pruned_ranges, subtract
+from newsreel.model.selector import Selector
+from newsreel.model.spec import Flags, JournalSpec
+from newsreel.model.values import Broker, ClusterView, DeletedJournal, Journal, Location, Peer
+
+# Less than a client's patience, so that silence means a broker that is stuck.
+_LONGEST_WAIT_SECONDS = 5.0
+_PAGE_BYTES = 1 << 20
+_DELETED_PER_PAGE = 1000
+_CLOSING_SECONDS = 2.0
+
+
+class Views:
+    """`names` is the catalog's own list, which that keeps current."""
+
+    def __init__(self, context: Context, names: Sequence[str], stalls: Stalls) -> None:
+        self._stalls = stalls
+        self._context = context
+        self._names = names
+        self._specs_revision = 0
+        self._specs_changed = Signal()
+        self._epochs_changed = Signal()
+        self._suspended: set[str] = set()
+        context.specs.on_change(self._on_spec_change)
+        context.epochs.on_change(self._on_epoch_change)
+
+    async def page(self, selector: Selector, after: str) -> tuple[list[Journal], bool]:
+        """One page, and whether more may follow."""
+        specs = self._context.specs
+        await self._context.catch_up_if_possible()
+        page: list[Journal] = []
+        size = 0
+        await turns().wait()
+        # As of one moment, so that the page shows all of an apply or none.
+        rows, entries = specs.snapshot(), specs.entries.copy()
+        by_name = _by_name_alone(selector) if specs.unreadable else None
+        async for name in in_turns(self._names[bisect.bisect_right(self._names, after) :]):
+            row = rows.get(name)
+            if by_name and name in specs.unreadable and by_name.matches({"name": name}):
+                # Left out, it would be a partition that a reader of its table never misses.
+                self._context.require_readable(name)
+            if row is not None and selector.selects(row.value):
+                if size > _PAGE_BYTES:
+                    return page, True
+                page.append(self._describe(row))
+                size += len(entries[name].value)
+        return page, False
+
+    async def deleted(
+        self, prefix: str, after: str, in_reach: Callable[[str], bool]
+    ) -> tuple[list[DeletedJournal], bool]:
+        """One page of those that were ever appended to, and whether more may follow."""
+        context = self._context
+        await context.catch_up()
+        first = max(bisect.bisect_left(self._names, prefix), bisect.bisect(self._names, after))
+        under = itertools.takewhile(lambda name: name.startswith(prefix), self._names[first:])
+        names = [name async for name in in_turns(under) if name not in context.specs]
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        page: list[DeletedJournal] = []
+        async for name in in_turns(names):
+            if not in_reach(name):
+                continue
+            if len(page) == _DELETED_PER_PAGE:
+                return page, True
+            context.require_readable(name)
+            # Its end is recorded only when its epoch has closed, just after the deletion.
+            while context.record(name).members and time.monotonic() < deadline:
+                await self._epochs_changed.wait(deadline - time.monotonic())
+            record = context.record(name)
+            if record.number:
+                page.append(DeletedJournal(name, _may_have_bytes(record), record.stores))
+        return page, False
+
+    async def describe(self, name: str, missing_ok: bool = False) -> Journal | None:
+        context = self._context
+        await (context.catch_up() if missing_ok else context.catch_up_if_possible())
+        context.require_readable(name)
+        if missing_ok and name not in context.specs:
+            return None
+        await context.find_spec(name)
+        return self._describe(context.specs[name])
+
+    async def brokers(self) -> Sequence[Broker]:
+        context = self._context
+        await context.catch_up_if_possible()
+        await turns().wait()
+        routes = [row.value.members for row in context.assignments.values()]
+        primaries = collections.Counter(route[0] for route in routes if route)
+        replicas = collections.Counter(member for route in routes for member in route)
+        members = sorted((row.value for row in context.members.values()), key=lambda m: m.id)
+        return [
+            Broker(
+                *(m.id, m.zone, m.host, m.url, m.draining),
+                *(primaries[m.id], replicas[m.id], context.sickness(m.id)),
+            )
+            for m in members
+        ]
+
+    async def cluster(self, after: int | None) -> ClusterView:
+        context = self._context
+        if after is None or after > context.mirror.revision:
+            await context.catch_up_if_possible()
+        if after is not None and self._specs_revision <= after <= context.mirror.revision:
+            await self._specs_changed.wait(_LONGEST_WAIT_SECONDS)
+        revision = context.mirror.revision
+        specs_revision = min(self._specs_revision, revision)
+        return ClusterView(revision, specs_revision, self._peers(context.members))
+
+    async def locate(self, name: str, revision: int) -> Location:
+        context = self._context
+        if revision > context.mirror.revision:
+            await context.catch_up()
+        spec = await context.find_spec(name)
+        route = context.route(name)
+        disks = {row.value.disk_id for row in context.members.values()}
+        return Location(
+            context.mirror.revision,
+            self._peers(route),
+            route[0] if route else "",
+            spec.fragment.compression_codec,
+            context.record(name).suspended,
+            spec.flags != Flags.O_WRONLY,
+            len(disks) >= context.size.fewest_replicas(spec),
+        )
+
+    def _describe(self, row: Versioned[JournalSpec]) -> Journal:
+        context, spec, name = self._context, row.value, row.value.name
+        context.require_readable(name)
+        record = context.record(name)
+        return Journal(
+            spec,
+            row.revision,
+            context.route(name),
+            context.resolve(spec.fragment.stores),
+            record.suspended,
+            record.gaps,
+            row.create_revision,
+            record.start if record.suspended else 0,
+            self._stalls.reason(name),
+        )
+
+    def _peers(self, ids: Iterable[str]) -> tuple[Peer, ...]:
+        rows = (self._context.members.get(one) for one in ids)
+        return tuple(Peer(row.value.id, row.value.zone, row.value.url) for row in rows if row)
+
+    def _on_spec_change(self, _: str) -> None:
+        self._specs_revision = self._context.mirror.revision
+        self._specs_changed.fire()
+
+    def _on_epoch_change(self, name: str) -> None:
+        self._epochs_changed.fire()
+        if self._context.record(name).suspended != (name in self._suspended):
+            self._suspended ^= {name}
+            self._on_spec_change(name)
+
+
+def _may_have_bytes(record: EpochRecord) -> bool:
+    pruned = pruned_ranges(record.gaps)
+    if record.members:
+        # Nobody has closed it, so its end is unknown. Erasing prunes past the epoch's start.
+        return not any(begin == 0 and end >= record.start for begin, end in pruned)
+    return bool(record.start and subtract([(0, record.start)], pruned))
+
+
+def _by_name_alone(selector: Selector) -> Selector:
+    """It matches the names that `selector` could select, whatever their labels."""
+    include = tuple(term for term in selector.include if term.name == "name")
+    exclude = tuple(term for term in selector.exclude if term.name == "name")
+    return Selector(include, exclude)

@@ -1,0 +1,1 @@
+"""Replication and takeover as decisions, with no I/O, clock or randomness."""

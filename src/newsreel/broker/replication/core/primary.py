@@ -1,0 +1,191 @@
+"""The primary's decisions in one epoch: order, conditions, repeats and the watermark. No I/O."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
+
+from newsreel.broker.replication.core.ledger import (
+    REGISTER_MISMATCH,
+    REGISTERS_FULL,
+    WRONG_OFFSET,
+    Entry,
+)
+from newsreel.broker.replication.core.records import HEADER, Kind, Record
+from newsreel.broker.replication.core.replica import Replica
+from newsreel.model.epoch import FilePlan
+from newsreel.model.errors import NewsreelError, WrongOffsetError
+from newsreel.model.registers import MAX_REGISTER_BYTES, mismatch, register_bytes, registers_full
+from newsreel.wire.errors import ForgottenError, OutOfOrderError
+from newsreel.wire.messages import Append, Appended
+
+# Whatever tells the caller whom to answer.
+Ticket = TypeVar("Ticket")
+Answer = Appended | NewsreelError
+
+
+class Primary(Generic[Ticket]):
+    """Makes records for the caller to give to every member, the primary's own spool included.
+
+    It is made once the keyspace records the epoch, which is what commits the handed-over tail.
+    """
+
+    def __init__(self, journal: str, replica: Replica, members: Iterable[str]) -> None:
+        self.journal = journal
+        self.replica = replica
+        replica.learn(replica.end)
+        # As of the watermark, where the replica's own ledger runs ahead.
+        self.position = replica.ledger.position
+        self.registers = replica.ledger.registers
+        self.in_flight_bytes = 0
+        self._held = dict.fromkeys(members, 0)
+        self._known = dict.fromkeys(self._held, 0)
+        self._pending: collections.deque[_Pending[Ticket]] = collections.deque()
+
+    @property
+    def settled(self) -> int:
+        """Every member knows that this much is committed, so no takeover will start below it.
+
+        Only then may a fragment be uploaded: the next epoch's files would overlap it otherwise.
+        """
+        return min(self._known.values())
+
+    @property
+    def lagging(self) -> list[str]:
+        """The members that the oldest uncommitted record waits for."""
+        everywhere = min(self._held.values())
+        return [member for member, index in self._held.items() if index == everywhere]
+
+    def sequence(self, requests: Sequence[tuple[Ticket, Append]], plan: FilePlan) -> Record:
+        """Decide requests in order. Any parts sent before belong to the first of them."""
+        replica, ledger = self.replica, self.replica.ledger
+        head, written = replica.end, replica.written
+        entries, contents, answers = [], [], []
+        for ticket, request in requests:
+            decision = self._decide(request, head, written + len(request.data))
+            if isinstance(decision, Entry):
+                ledger.apply(decision)
+                entries.append(decision)
+                if decision.begin >= 0:
+                    contents.append(request.data)
+                    head = written = decision.end
+                decision = self._answer(request, decision.begin, decision.end, ledger.position)
+            answers.append((ticket, request.id, decision))
+        assert head == written, "parts were sent for an append that is refused"
+        return self._emit(Kind.WHOLE, b"".join(contents), entries, plan, answers)
+
+    def would_append(self, request: Append) -> bool:
+        """Whether a staged append is worth sending in parts."""
+        decision = self._decide(request, self.replica.end, self.replica.end)
+        return isinstance(decision, Entry) and decision.begin >= 0
+
+    def part(self, data: bytes, plan: FilePlan) -> Record:
+        return self._emit(Kind.PART, data, [], plan, [])
+
+    def roll(self) -> Record:
+        return self._emit(Kind.ROLL, b"", [], None, [])
+
+    def held(self, member: str, index: int, known: int) -> list[tuple[Ticket, int, Answer]]:
+        """A member has records up to `index`. Returns the answers now due, with their call ids."""
+        if index > self._held[member]:
+            self._held[member] = index
+        if known > self._known[member]:
+            self._known[member] = known
+        everywhere = min(self._held.values())
+        answers: list[tuple[Ticket, int, Answer]] = []
+        while self._pending and self._pending[0].index <= everywhere:
+            done = self._pending.popleft()
+            self.in_flight_bytes -= done.size
+            self.position, self.registers = done.position, done.registers
+            self.replica.learn(done.end)
+            answers += done.answers
+        return answers
+
+    def abandon(self) -> list[tuple[Ticket, int]]:
+        """The requests that this epoch will never answer. The next one may yet commit them."""
+        waiting = [(ticket, call) for one in self._pending for ticket, call, _ in one.answers]
+        self._pending.clear()
+        return waiting
+
+    def _emit(
+        self,
+        kind: Kind,
+        data: bytes,
+        entries: list[Entry],
+        plan: FilePlan | None,
+        answers: list[tuple[Ticket, int, Answer]],
+    ) -> Record:
+        replica = self.replica
+        assert not replica.fenced
+        if replica.plan is not None or not data:
+            plan = None
+        record = Record(kind, replica.index + 1, replica.written, data, entries, plan)
+        replica.extend(record)
+        size = HEADER.size + len(data)
+        self.in_flight_bytes += size
+        # Repeats and refusals wait here too: what they rest on may not be committed yet.
+        self._pending.append(_Pending(replica, size, answers))
+        return record
+
+    def _decide(self, request: Append, head: int, end: int) -> Entry | Answer:
+        ledger = self.replica.ledger
+        outcomes = ledger.outcomes(request.writer)
+        last = outcomes[-1][0] if outcomes else 0
+        if request.sequence <= last:
+            for sequence, begin, was_end in outcomes:
+                if sequence == request.sequence:
+                    return self._answer(request, begin, was_end, request.since)
+            return self._forgotten()
+        if not outcomes and request.since < ledger.forgotten:
+            return self._forgotten()
+        if request.after and request.after != last:
+            return OutOfOrderError("an earlier append of this client must be sent again first.")
+        entry = Entry(request.writer, request.sequence, not request.after, head, end)
+        conditions = request.conditions
+        if conditions is None:
+            return entry
+        if not conditions.accepts(ledger.registers):
+            entry.begin, entry.end = REGISTER_MISMATCH, head
+        elif conditions.offset not in (None, head):
+            entry.begin, entry.end = WRONG_OFFSET, head
+        elif conditions.changes_registers:
+            registers = conditions.applied_to(ledger.registers)
+            if register_bytes(registers) > MAX_REGISTER_BYTES:
+                entry.begin, entry.end = REGISTERS_FULL, head
+            else:
+                entry.registers = registers
+        return entry
+
+    def _answer(self, request: Append, begin: int, end: int, position: int) -> Answer:
+        if begin >= 0:
+            return Appended(request.id, begin, end, position)
+        if begin == WRONG_OFFSET:
+            expected = request.conditions.offset if request.conditions else None
+            return WrongOffsetError(
+                f"cannot append to {self.journal!r} at offset {expected}: it ends at {end}. "
+                "Read what changed and try again at that end, or give no offset.",
+                journal=self.journal,
+                head=end,
+            )
+        if begin == REGISTERS_FULL:
+            return registers_full(self.journal)
+        return mismatch(self.journal, self.replica.ledger.registers)
+
+    def _forgotten(self) -> ForgottenError:
+        return ForgottenError(
+            f"{self.journal!r} no longer remembers this client, because its head was reset "
+            "or too many other clients wrote to it since."
+        )
+
+
+class _Pending(Generic[Ticket]):
+    """A record that not every member holds yet, and the state that it commits."""
+
+    __slots__ = ("answers", "end", "index", "position", "registers", "size")
+
+    def __init__(self, after: Replica, size: int, answers: list[tuple[Ticket, int, Answer]]):
+        self.index = after.index
+        self.end = after.end
+        self.position = after.ledger.position
+        self.registers = after.ledger.registers
+        self.size = size
+        self.answers = answers

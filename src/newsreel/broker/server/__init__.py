@@ -1,0 +1,1 @@
+"""The native protocol: connections, their rights, and the calls that they make."""

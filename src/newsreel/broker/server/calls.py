@@ -1,0 +1,109 @@
+"""Which part of a broker answers each native call, within the caller's rights."""
+
+import msgspec
+from msgspec.structs import replace
+
+from newsreel.broker.broker import Broker
+from newsreel.broker.catalog.restoring import restore
+from newsreel.broker.replication import follower
+from newsreel.broker.scheduling import in_turns
+from newsreel.broker.server.activity import survey
+from newsreel.broker.server.rights import Rights
+from newsreel.broker.storage.checks import check_stores, diagnose
+from newsreel.broker.storage.pruning import prune, prune_deleted
+from newsreel.cluster.keyspace.served import serve_consumer_keys
+from newsreel.model.errors import JournalNotFoundError, ProtocolError
+from newsreel.model.spec import Change, spec_too_large
+from newsreel.wire import messages as wire
+
+
+async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
+    """Any call but an append or a read. Its kind has been checked against the rights."""
+    context, views = broker.context, broker.views
+    if isinstance(call, wire.Prune) and call.deleted:
+        if not rights.reaches_deleted(call.journal):
+            raise rights.refusal(call.journal)
+        return await prune_deleted(broker.journal(call.journal), call)
+    if (name := getattr(call, "journal", None)) is not None:
+        try:
+            await rights.find(name, type(call))
+        except JournalNotFoundError:
+            if isinstance(call, wire.Describe) and call.missing_ok:
+                return None
+            raise
+    match call:
+        case wire.Apply():
+            changes = [_decode_change(one, call.version) async for one in in_turns(call.changes)]
+            return await broker.apply(changes, call.dry_run, rights.check_change)
+        case wire.ListJournals():
+            return await views.page(rights.within(call.selector), call.after)
+        case wire.ListDeleted():
+            return await views.deleted(call.prefix, call.after, rights.reaches_deleted)
+        case wire.Describe():
+            return await views.describe(call.journal, call.missing_ok)
+        case wire.ListBrokers():
+            found = await views.brokers()
+            return [replace(b, primaries=0, replicas=0) if rights.narrow else b for b in found]
+        case wire.Shrink():
+            return await context.size.shrink()
+        case wire.ViewCluster():
+            return await views.cluster(call.after)
+        case wire.Locate():
+            return await views.locate(call.journal, call.revision)
+        case wire.Open():
+            opened = await (await broker.find(call.journal)).open()
+            return replace(opened, max_append=context.settings.staging.max_append)
+        case wire.Stat():
+            return await (await broker.find(call.journal)).head()
+        case wire.ListFragments():
+            seconds = min(call.sign_seconds, rights.sign_seconds)
+            journal = await broker.find(call.journal)
+            return await journal.fragments(call.offset, seconds, call.limit, call.expire)
+        case wire.Flush():
+            await (await broker.find(call.journal)).flush(call.end)
+        case wire.ResetHead():
+            return await (await broker.find(call.journal)).reset_head()
+        case wire.Suspend():
+            return await (await broker.find(call.journal)).suspend(call.force)
+        case wire.Prune():
+            return await prune(await broker.find(call.journal), call)
+        case wire.Restore():
+            return await restore(broker, call)
+        case wire.CheckStores():
+            return await check_stores(context, broker.catalog, rights.within(call.selector))
+        case wire.CheckStore():
+            url = context.policy.resolve(call.url)
+            await rights.check_store(url, probes_folder=call.delete_under is not None)
+            return await diagnose(context, url, delete_under=call.delete_under)
+        case wire.ConsumerKeys():
+            leases = [entry.lease for entry in context.members.entries.values()]
+            return await serve_consumer_keys(
+                context.mirror, call.request, call.writes, rights.reaches_application, leases
+            )
+        # A deleted journal has no spec, and its epoch must still be closed.
+        case wire.Fence():
+            testimony = broker.journal(call.journal).fence(call.epoch, "it was taken over")
+            return [] if testimony is None else [testimony]
+        case wire.Hand():
+            await follower.join_epoch(broker.journal(call.journal), call.handover, call.plan)
+        case wire.Fetch():
+            return follower.fetch(broker.journal(call.journal), call)
+        case wire.CopyTail():
+            return await follower.copy_tail(broker.journal(call.journal), call.span)
+        case wire.Confirm():
+            follower.confirm(broker.journal(call.journal), call.epoch)
+        case wire.Survey():
+            return survey(broker)
+    return None
+
+
+def _decode_change(encoded: bytes, version: int) -> Change:
+    if len(encoded) > wire.MAX_CHANGE_BYTES:
+        raise spec_too_large()
+    try:
+        change = msgspec.msgpack.decode(encoded, type=Change)
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"a journal's spec does not decode: {error}") from None
+    if change.spec is not None and version == 1:
+        return replace(change, spec=change.spec._from_version_1())
+    return change

@@ -1,0 +1,1 @@
+"""The broker's disk: spools, and the write-ahead log that makes them durable."""

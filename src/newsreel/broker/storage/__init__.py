@@ -1,0 +1,1 @@
+"""The broker's work on stores: uploads, listings, notes and retention."""

@@ -1,0 +1,1 @@
+"""What commands share: options, help and output."""

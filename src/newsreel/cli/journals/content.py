@@ -1,0 +1,260 @@
+"""`newsreel journals append` and `read`: a journal's bytes or records, in and out."""
+
+import codecs
+import contextlib
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Annotated
+
+import typer
+
+from newsreel.cli.common.options import UsageError, as_offset, as_path, checked_by, usage_errors
+from newsreel.cli.common.output import (
+    BrokerOption,
+    DataOption,
+    SelectorOption,
+    note,
+    open_client,
+    pointing_out_tables,
+    print_json,
+    printable_lines,
+)
+from newsreel.model.errors import DiskError
+from newsreel.model.names import check_journal_name
+from newsreel.model.units import parse_time
+
+_MAX_BYTES_IN_MEMORY = 1 << 20
+
+NameArgument = Annotated[
+    str | None, typer.Argument(metavar="NAME", help="The journal. Leave it out with -l.")
+]
+
+
+def _start_offset(text: str) -> int:
+    return -1 if text == "-1" else as_offset(text)
+
+
+def append(
+    name: NameArgument = None,
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE",
+            callback=checked_by(as_path),
+            help="What to append; - or none is standard input.",
+        ),
+    ] = "-",
+    offset: Annotated[
+        int | None,
+        typer.Option(metavar="N", parser=as_offset, help="Append only if the journal ends here."),
+    ] = None,
+    selector: SelectorOption = None,
+    input_format: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            metavar="NAME",
+            help="The input's format: jsonl (the default), csv, protobuf or avro.",
+        ),
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD", help="The field whose value chooses a record's journal."),
+    ] = None,
+    mapping: Annotated[
+        str | None, typer.Option(metavar="RULE", help="modulo (the default), rendezvous or random.")
+    ] = None,
+    transaction: Annotated[
+        bool, typer.Option("--transaction", help="Commit the records together, at the end.")
+    ] = False,
+    broker: BrokerOption = None,
+    data: DataOption = None,
+) -> None:
+    """Append a file or standard input: all of it, or nothing.
+
+    Prints the offsets at which the append begins and ends.
+
+    With -l, --format, --key, --mapping or --transaction, the input is records. Each is checked,
+    written in its journal's framing and published as it arrives. Prints how many there were.
+    """
+    if selector is not None and name is not None and file == "-":
+        file = name
+        name = None
+    chosen = _selector(name, selector)
+    if name is None or transaction or {input_format, key, mapping} != {None}:
+        _refuse_byte_options(offset=offset)
+        from newsreel.cli.journals.records import publish_all
+        from newsreel.client.tables import select_table
+        from newsreel.formats.framing import content_type_of, framing_class
+        from newsreel.formats.key_column import agreed_key
+        from newsreel.formats.mapping import check_keyed_mapping, check_mapping
+
+        with usage_errors():
+            kind = framing_class(content_type_of(input_format or "jsonl"))
+            (check_mapping if key is None else check_keyed_mapping)(mapping or "modulo")
+        with (
+            _opened(file) as source,
+            open_client(broker, data, create=False) as client,
+            pointing_out_tables(client, name),
+        ):
+            table = select_table(client, chosen)
+            if table.key is not None:
+                # The publisher takes the table's own key from each record.
+                agreed_key(table.key, key, table.schema)
+                key = None
+            reader = kind(table.schema)
+            with (
+                client.publisher(chosen, mapping=mapping or "modulo") as publisher,
+                publisher.transaction() if transaction else contextlib.nullcontext(),
+            ):
+                count = publish_all(publisher, source, reader, key, transaction)
+        print_json({"records": count})
+        return
+    with (
+        _opened(file) as source,
+        open_client(broker, data, create=False) as client,
+        pointing_out_tables(client, name),
+    ):
+        client.journal(name)  # Input from a pipe cannot be had again, so fail before taking it.
+        if source.isatty():
+            note("Reading from the terminal. End with Ctrl-D.")
+        with _seekable(source) as content:
+            commit = client.append(name, content, offset=offset)
+    print_json({"journal": name, "begin": commit.begin, "end": commit.end})
+
+
+def _selector(name: str | None, selector: str | None) -> str:
+    if (name is None) == (selector is None) or not (name or selector or "").strip():
+        raise UsageError("name one journal, or choose some with -l SELECTOR, but not both.")
+    if name is not None:
+        with usage_errors():
+            check_journal_name(name)
+    return selector or f"name={name}"
+
+
+def _refuse_byte_options(**options: int | None) -> None:
+    for option, value in options.items():
+        if value is not None:
+            raise UsageError(
+                f"--{option} counts one journal's bytes, so it cannot be used here. Leave it out."
+            )
+
+
+def _opened(file: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+    return contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb")
+
+
+@contextlib.contextmanager
+def _seekable(source: IO[bytes]) -> Iterator[IO[bytes]]:
+    """`source`, or a copy of it that a retry can read again."""
+    status = os.fstat(source.fileno())
+    # Small files are copied too, because those under /proc and /sys misstate their size.
+    if stat.S_ISREG(status.st_mode) and status.st_size > _MAX_BYTES_IN_MEMORY and not source.tell():
+        yield source
+        return
+    with tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY) as copy:
+        try:
+            shutil.copyfileobj(source, copy)
+            copy.seek(0)
+        except OSError as error:
+            raise DiskError(
+                f"cannot copy the input to {tempfile.gettempdir()}: {error.strerror}. "
+                "Nothing was appended. Name a file, or set TMPDIR to a folder with room."
+            ) from None
+        yield copy
+
+
+def read(
+    name: NameArgument = None,
+    offset: Annotated[
+        int | None,
+        typer.Option(metavar="N", parser=_start_offset, help="Where to start; -1 is the head."),
+    ] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            callback=checked_by(parse_time),
+            help="Start at the fragment that holds this date or time, or age such as 36h.",
+        ),
+    ] = None,
+    end: Annotated[
+        int | None, typer.Option(metavar="N", parser=as_offset, help="Where to stop.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Wait for new appends at the head.")
+    ] = False,
+    skip_gaps: Annotated[
+        bool, typer.Option("--skip-gaps", help="Warn of pruned or lost bytes, and read on.")
+    ] = False,
+    selector: SelectorOption = None,
+    records: Annotated[
+        bool, typer.Option("--records", help="Print committed records as JSON lines.")
+    ] = False,
+    position: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            parser=as_path,
+            help="Go on from the position in this file, and save it there.",
+        ),
+    ] = None,
+    with_offsets: Annotated[
+        bool, typer.Option("--with-offsets", help="Wrap each record with its journal and offset.")
+    ] = False,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Warn of records that do not parse, and read on.")
+    ] = False,
+    broker: BrokerOption = None,
+    data: DataOption = None,
+) -> None:
+    """Write a journal's bytes to standard output.
+
+    With -l, --records, --position, --with-offsets or --skip-bad, it writes committed records as
+    JSON lines instead, whatever the journal's framing.
+    """
+    chosen = _selector(name, selector)
+    if since is not None and offset is not None:
+        raise UsageError("both --since and --offset are given. Choose one.")
+    if end is not None and offset is not None and end < offset:
+        raise UsageError("--end is before --offset. Swap them.")
+    if name is None or records or position or with_offsets or skip_bad:
+        _refuse_byte_options(end=end, offset=None if name or offset == -1 else offset)
+        from newsreel.cli.journals.records import lines, load_position, report_bad
+
+        named: dict[int | None, object] = {None: "beginning", -1: "head"}
+        start: object = since or named.get(offset, {name: offset})
+        with open_client(broker, data, create=False) as client, pointing_out_tables(client, name):
+            subscription = client.subscribe(
+                chosen,
+                follow=follow,
+                start=(position and load_position(position)) or start,
+                exact=True,
+                on_bad=report_bad if skip_bad else None,
+                skip_gaps=skip_gaps,
+            )
+            output = lines(subscription, follow, with_offsets, position)
+            with subscription, contextlib.closing(output):
+                _write_out(output)
+        return
+    with open_client(broker, data, create=False) as client, pointing_out_tables(client, name):
+        offset = client.offset_at(name, since) if since else offset
+        chunks = client.read(name, offset, end=end, follow=follow, skip_gaps=skip_gaps)
+        _write_out(chunk.data for chunk in chunks)
+
+
+def _write_out(pieces: Iterable[bytes]) -> None:
+    """Pipes and files get the exact bytes. A terminal gets text that it will not act on."""
+    if sys.stdout.isatty():
+        for text in codecs.iterdecode(pieces, "utf-8", "backslashreplace"):
+            print(printable_lines(text), end="", flush=True)
+        return
+    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+        for piece in pieces:
+            output.write(piece)
+            output.flush()

@@ -1,0 +1,136 @@
+"""Tables: the journals that carry one `table` label."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from newsreel.client.blocking import inner
+from newsreel.formats.framing import JSON_LINES, UUID_KEY, UUID_KEY_LABEL, Framing, framing_for
+from newsreel.formats.key_column import recorded_key
+from newsreel.model.errors import (
+    InvalidInputError,
+    TableNotFoundError,
+    suggestion,
+)
+from newsreel.model.labels import CONTENT_TYPE, TABLE, values_of
+from newsreel.model.schema import Schema, merge_schemas
+from newsreel.model.selector import parse_selector
+from newsreel.model.values import Journal
+
+if TYPE_CHECKING:
+    from newsreel.client.blocking import BlockingJournalClient
+    from newsreel.client.journals import JournalClient
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """One or more journals, in ascending order of name, that are read as one."""
+
+    name: str
+    journals: list[Journal]
+    selector: str
+
+    @property
+    def journal_names(self) -> list[str]:
+        return [journal.name for journal in self.journals]
+
+    @functools.cached_property
+    def schema(self) -> Schema | None:
+        """The widest of its journals' schemas, which differ while a change is being applied."""
+        schemas = {tuple(j.spec.schema.items()): None for j in self.journals if j.spec.schema}
+        return functools.reduce(merge_schemas, map(dict, schemas)) if schemas else None
+
+    @property
+    def content_type(self) -> str:
+        return self._shared_label(CONTENT_TYPE, JSON_LINES)
+
+    @property
+    def key(self) -> str | None:
+        return recorded_key([journal.spec for journal in self.journals])
+
+    def framing(self, schema: Schema | None = None) -> Framing:
+        """One framing for all its journals. `schema` stands in if none is recorded."""
+        self._shared_label(CONTENT_TYPE, JSON_LINES)
+        self._shared_label(UUID_KEY_LABEL, UUID_KEY)
+        spec = self.journals[0].spec
+        return framing_for(msgspec.structs.replace(spec, schema=self.schema or schema))
+
+    def _shared_label(self, label: str, default: str) -> str:
+        values = sorted({journal.spec.label(label, default) for journal in self.journals})
+        if len(values) > 1:
+            raise InvalidInputError(
+                f"the journals of {self.name!r} differ in their {label}: {', '.join(values)}. "
+                "Select those of one kind."
+            )
+        return values[0]
+
+
+def list_tables(client: "BlockingJournalClient") -> list[Table]:
+    return tables_of(client.journals(TABLE))
+
+
+def tables_of(journals: Sequence[Journal]) -> list[Table]:
+    by_name: dict[str, list[Journal]] = {}
+    for journal in journals:
+        for name in values_of(journal.spec.labels, TABLE):
+            by_name.setdefault(name, []).append(journal)
+    return [_table(name, members) for name, members in sorted(by_name.items()) if name]
+
+
+def table_named(client: "BlockingJournalClient", name: str) -> Table | None:
+    tables = tables_of(client.journals(f"{TABLE}={name}"))
+    return next((table for table in tables if table.name == name), None)
+
+
+def find_table(client: "BlockingJournalClient", name: str) -> Table:
+    tables = {table.name: table for table in list_tables(client)}
+    if name not in tables:
+        raise no_table(name, list(tables))
+    return tables[name]
+
+
+def select_table(client: "BlockingJournalClient", selector: str) -> Table:
+    """The journals that match any selector, as one table."""
+    journals = inner(client).call(matching, selector)
+    return Table(journals[0].spec.label(TABLE, selector), journals, selector)
+
+
+def _nothing_matches(selector: str, journals: Sequence[Journal]) -> TableNotFoundError:
+    """The error for a selector that matches none of `journals`."""
+    tables = [table.name for table in tables_of(journals)]
+    names = [journal.name for journal in journals]
+    hint = ""
+    if selector in names:
+        hint = f" For the journal, write 'name={selector}'."
+    for term in parse_selector(selector).include:
+        if term.name == TABLE and term.value and term.value not in tables:
+            return no_table(term.value, tables)
+        if term.name in tables:
+            hint = f" For the table, write '{TABLE}={term.name}'."
+        elif term.name == "name":
+            hint = suggestion(term.value, names)
+    return TableNotFoundError(
+        f"no journal matches the selector {selector!r}."
+        + (hint or " See the labels with `newsreel journals list`.")
+    )
+
+
+async def matching(client: "JournalClient", selector: str) -> list[Journal]:
+    """The journals that match, of which there must be one."""
+    journals = await client.journals(selector)
+    if not journals:
+        raise _nothing_matches(selector, await client.journals())
+    return journals
+
+
+def no_table(name: str, known: list[str]) -> TableNotFoundError:
+    others = f" The tables are {', '.join(known[:20])}." if known else " There are no tables yet."
+    hint = suggestion(name, known) or f"{others} `newsreel ingest` or `tables create` makes one."
+    return TableNotFoundError(f"there is no table {name!r}.{hint}")
+
+
+def _table(name: str, journals: list[Journal]) -> Table:
+    return Table(name, journals, f"{TABLE}={name}")

@@ -1,0 +1,1 @@
+"""The keyspace: its interface, its homes, and mirrors of it."""

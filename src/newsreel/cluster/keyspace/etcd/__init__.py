@@ -1,0 +1,1 @@
+"""The keyspace in etcd. Importing this package loads no HTTP client."""

@@ -1,0 +1,1 @@
+"""Which process runs which shard, as the keyspace records it."""

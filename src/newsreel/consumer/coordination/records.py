@@ -1,0 +1,102 @@
+"""What an application keeps in the keyspace, under `consumers/NAME/`."""
+
+import enum
+from typing import TypeVar
+
+import msgspec
+
+from newsreel.cluster.keyspace.base import Entry
+from newsreel.model import envelope
+
+T = TypeVar("T")
+
+ROLE = "consumers"
+
+APPLICATION = "application"
+SPECS = "specs/"
+MEMBERS = f"members/{ROLE}/"
+ASSIGNMENTS = f"assignments/{ROLE}/"
+# These two go with their member's lease.
+CLAIMS = "primaries/"
+REPLICAS = "replicas/"
+PROGRESS = "progress/"
+RETRIES = "retries/"
+
+# Marks the shards that were made for a source journal, not applied by anyone.
+DEFAULT_LABEL = "newsreel/default-shard"
+
+
+class ApplicationRecord(msgspec.Struct, frozen=True):
+    """What commands must know of an application without its code. The last process started wins.
+
+    `target` is its MODULE:CLASS, and `store` the name of its store's class.
+    """
+
+    target: str
+    sources: str
+    store: str
+    hot_standbys: int
+    max_txn_duration: float
+    min_txn_duration: float
+
+
+class Claim(msgspec.Struct, frozen=True):
+    """The member that acts as a shard's primary. It keeps order; the store's fence keeps safety."""
+
+    member: str
+
+
+class Role(enum.StrEnum):
+    RECOVERING = "recovering"
+    STANDBY = "standby"
+    PRIMARY = "primary"
+    FAILED = "failed"
+
+
+class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why a shard stopped, in short. `journal` and `offset` are of the message at fault, if any."""
+
+    error: str
+    journal: str = ""
+    offset: int = 0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.journal} at offset {self.offset}: {self.error}" if self.journal else self.error
+        )
+
+
+class ReplicaRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A primary with a `failure` is stuck on its input, and still answers queries.
+
+    A member that `gives_way` keeps failing, perhaps for a reason of its own, such as its disk.
+    """
+
+    role: Role
+    failure: Failure | None = None
+    gives_way: bool = False
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """How far a shard had read a moment ago. It is for listings: recovery never uses it."""
+
+    read_through: dict[str, int]
+
+
+class Retry(msgspec.Struct, frozen=True):
+    """Each writing of it wakes a failed shard. With `restart`, a healthy one recovers anew too."""
+
+    restart: bool = False
+
+
+def decode(entry: Entry, kind: type[T]) -> T:
+    return envelope.decode(entry.value, kind, f"the consumers' key {entry.key!r}")
+
+
+def replica_name(shard: str, member: str) -> str:
+    return f"{shard} {member}"
+
+
+def split_replica_name(name: str) -> tuple[str, str]:
+    shard, _, member = name.partition(" ")
+    return shard, member

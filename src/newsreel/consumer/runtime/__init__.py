@@ -1,0 +1,1 @@
+"""One shard in one process: its inputs, transactions and outputs."""

@@ -1,0 +1,82 @@
+"""The journals that a process publishes to, listed once for all its shards."""
+
+import asyncio
+import contextlib
+import logging
+
+from newsreel.client.journals import JournalClient
+from newsreel.client.tables import matching
+from newsreel.messages.subscribe.feed import REFRESH_SECONDS
+from newsreel.model.errors import ConflictError, LimitExceededError, NewsreelError
+from newsreel.model.labels import TABLE
+from newsreel.model.selector import parse_selector
+from newsreel.model.spec import Change
+from newsreel.model.values import Journal
+from newsreel.tables.making import table_specs
+from newsreel.tables.names import place_after
+
+log = logging.getLogger(__name__)
+
+MAX_SELECTORS = 1024
+
+
+class Directory:
+    """It belongs to the client's loop. Any thread may read `version`, which rises at a change."""
+
+    def __init__(self, client: JournalClient, outputs: dict[str, int]) -> None:
+        self.version = 0
+        self._client = client
+        self._outputs = outputs
+        self._listings: dict[str, list[Journal]] = {}
+
+    async def journals(self, selector: str, *, fresh: bool = False) -> list[Journal]:
+        """Those that match. A table that does not exist is made."""
+        if selector not in self._listings and len(self._listings) >= MAX_SELECTORS:
+            raise LimitExceededError(
+                f"a process publishes to at most {MAX_SELECTORS} selectors. Use keys instead."
+            )
+        if fresh or selector not in self._listings:
+            self._note(
+                selector, await self._client.journals(selector) or await self._make(selector)
+            )
+        return self._listings[selector]
+
+    async def make_outputs(self) -> None:
+        for table in self._outputs:
+            await self.journals(f"{TABLE}={table}")
+
+    def forget(self) -> None:
+        """After a failed append, which may have gone to a journal that is no more."""
+        self._listings.clear()
+        self.version += 1
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(REFRESH_SECONDS)
+            for selector in list(self._listings):
+                try:
+                    # With none left the old ones stay, and the next append says what happened.
+                    if journals := await self._client.journals(selector):
+                        self._note(selector, journals)
+                except NewsreelError as error:
+                    log.debug("cannot list the journals of %r: %s", selector, error)
+
+    def _note(self, selector: str, journals: list[Journal]) -> None:
+        known = self._listings.get(selector)
+        self._listings[selector] = journals
+        if known is not None and [one.spec for one in known] != [one.spec for one in journals]:
+            self.version += 1
+
+    async def _make(self, selector: str) -> list[Journal]:
+        parsed = parse_selector(selector)
+        if len(parsed.include) == 1 and not parsed.exclude:
+            [term] = parsed.include
+            if term.name == TABLE and term.value and not term.prefix:
+                place = place_after(term.value, await self._client._deleted(f"{term.value}/"))
+                count = max(self._outputs.get(term.value, 1), place.old_partitions)
+                specs = table_specs(term.value, None, count, place=place)
+                # Another process may get there first.
+                with contextlib.suppress(ConflictError):
+                    await self._client.apply(*(Change(spec.name, spec, 0) for spec in specs))
+                    log.info("made the table %r", term.value)
+        return await matching(self._client, selector)

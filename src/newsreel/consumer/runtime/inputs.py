@@ -1,0 +1,229 @@
+"""A shard's sources, read from the store and then the tail, as batches of committed messages."""
+
+import asyncio
+from collections.abc import Callable, Generator
+from typing import Any
+
+from msgspec.structs import replace
+
+from newsreel import extras
+from newsreel.client.tables import Table
+from newsreel.consumer.runtime.checkpoint import Checkpoint
+from newsreel.consumer.runtime.context import Surroundings
+from newsreel.consumer.runtime.suspects import Suspects, Verdict
+from newsreel.consumer.spec import ShardSpec, Source
+from newsreel.formats.errors import BadRecordError
+from newsreel.formats.framing import Framing, framing_for
+from newsreel.messages.inference import readable_framing
+from newsreel.messages.position import JournalPosition, Reread
+from newsreel.messages.sequencer import Replay
+from newsreel.messages.subscribe.blocks import Blocks, MessageBlocks
+from newsreel.messages.subscribe.cursor import Cursor
+from newsreel.messages.subscribe.feed import Feed, Ports
+from newsreel.model.errors import JournalNotFoundError, OffsetNotAvailableError
+from newsreel.model.values import Chunk, Journal
+
+_OPEN_TRANSACTION_BYTES = 16 << 20
+
+
+class BadMessageError(Exception):
+    """The next message cannot be consumed. All before it were."""
+
+    def __init__(self, journal: str, offset: int, reason: str) -> None:
+        super().__init__(journal, offset, reason)
+        self.journal, self.offset, self.reason = journal, offset, reason
+
+
+class Inputs:
+    """It belongs to the shard's thread, where it also decodes. `wake` says to `poll` again."""
+
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        spec: ShardSpec,
+        checkpoint: Checkpoint,
+        suspects: Suspects,
+        wake: Callable[[], object],
+        set_aside: Callable[[str, int, str, Any], None] | None,
+    ) -> None:
+        # Of the last batch.
+        self.journal = ""
+        self._items: list[Any] = []
+        self._surroundings = surroundings
+        self._definition = surroundings.definition
+        self._spec = spec
+        self._checkpoint = checkpoint
+        self._suspects = suspects
+        self._set_aside = set_aside
+        self._ports = Ports(
+            surroundings.client, surroundings.loop.call_soon_threadsafe, wake, False
+        )
+        self._cursors: dict[str, Cursor] = {}
+        self._read_through = dict(checkpoint.read_through)
+        self._feeds: list[Feed] = []
+        self._steps = self._run()
+
+    def poll(self) -> Any:
+        """The next batch, or None if there is none yet. After it raises, it gives no more."""
+        try:
+            return next(self._steps, None)
+        except BadRecordError as error:
+            raise BadMessageError(error.journal, error.offset, _undecodable(error)) from None
+
+    def last_offsets(self) -> list[int]:
+        return self._cursors[self.journal].blocks.offsets(self._items)
+
+    def read_through(self) -> dict[str, int]:
+        for name, cursor in self._cursors.items():
+            if cursor.is_drained:
+                self._read_through[name] = cursor.offset
+        return dict(self._read_through)
+
+    def positions(self) -> dict[str, JournalPosition]:
+        """Sources that the spec has dropped keep theirs, in case they come back."""
+        for cursor in self._cursors.values():
+            cursor.thin_producers()
+        own = {name: cursor.position() for name, cursor in self._cursors.items()}
+        self._read_through.update((name, at.offset) for name, at in own.items() if not at.owed)
+        return self._checkpoint.sources | own
+
+    def close(self) -> None:
+        self._steps.close()
+        for feed in self._feeds:
+            feed.close()
+
+    def _run(self) -> Generator[Any]:
+        described = self._surroundings.start(self._describe_all())
+        described.add_done_callback(lambda _: self._ports.wake())
+        while not described.done():
+            yield None
+        feed = Feed(self._ports, join=self._definition.arrow)
+        self._feeds.append(feed)
+        for source, (journal, framing) in zip(self._spec.sources, described.result(), strict=True):
+            start = _start(source, journal, self._checkpoint.sources.get(journal.name))
+            self._cursors[journal.name] = Cursor(
+                self._blocks(journal.name, framing),
+                start,
+                _OPEN_TRANSACTION_BYTES,
+                lambda: Feed(self._ports),
+                self._deliver,
+            )
+            feed.read(journal.name, start.offset, None)
+        for cursor in self._cursors.values():
+            yield from cursor.drain()
+        while True:
+            event = feed.take()
+            if not isinstance(event, tuple):
+                yield None
+                continue
+            name, chunk = event
+            if chunk is None:
+                raise _missing(name)
+            cursor = self._cursors[name]
+            for piece in [chunk] if self._definition.arrow else cursor.pieces(chunk):
+                self._read_through[name] = cursor.offset
+                self._add(cursor, piece)
+                yield from cursor.drain()
+
+    def _add(self, cursor: Cursor, chunk: Chunk) -> None:
+        if not cursor.add(chunk, only_if_readable=bool(cursor.blocks.framing.schema)):
+            # The record may follow a change of schema.
+            journal = self._surroundings.start(self._describe(cursor.blocks.journal)).result()[0]
+            if journal.spec.schema:
+                cursor.blocks.framing = cursor.blocks.framing._with_schema(journal.spec.schema)
+            cursor.add(chunk)
+
+    async def _describe_all(self) -> list[tuple[Journal, Framing]]:
+        return await asyncio.gather(*map(self._describe_source, self._spec.sources))
+
+    async def _describe_source(self, source: Source) -> tuple[Journal, Framing]:
+        client, name = self._surroundings.client, source.journal
+        journal, framing = await self._describe(name)
+        saved = self._checkpoint.sources.get(name)
+        # A read that follows would wait there without a word, and then begin inside a record.
+        if saved and saved.offset > source.min_offset:
+            head = (await client.head(name)).offset
+            if saved.offset > head:
+                raise OffsetNotAvailableError(
+                    f"the shard has read {name!r} up to {saved.offset}, but it ends at {head}, so "
+                    "it is another journal now. Restore the old one, or run "
+                    "`newsreel shards retry --rebuild`."
+                )
+        if self._definition.arrow:
+            framing = await readable_framing(client, Table(name, [journal], f"name={name}"))
+        return journal, framing
+
+    async def _describe(self, name: str) -> tuple[Journal, Framing]:
+        try:
+            journal = await self._surroundings.client.journal(name)
+        except JournalNotFoundError:
+            raise _missing(name) from None
+        kind = None if self._definition.arrow else self._definition.cls.message_type
+        return journal, framing_for(journal.spec, kind)
+
+    def _blocks(self, name: str, framing: Framing) -> Blocks:
+        on_bad = self._on_bad if self._set_aside else None
+        if not self._definition.arrow:
+            return MessageBlocks(name, framing, on_bad)
+        extras.ARROW.require()
+        from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
+
+        columns = self._definition.cls.columns
+        wanted = list((framing.schema or {}) if columns is None else columns)
+        return ArrowBlocks(name, framing, on_bad, wanted)
+
+    def _on_bad(self, error: BadRecordError) -> None:
+        assert self._set_aside is not None
+        self._set_aside(error.journal, error.offset, _undecodable(error), error.data)
+
+    def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
+        journal, items = blocks.journal, owed[: self._definition.batch_size]
+        if self._suspects.are_in(journal):
+            offsets = blocks.offsets(items)
+            items = items[: self._suspects.batch_size(journal, offsets)]
+            if verdict := self._suspects.verdict(journal, offsets[0]):
+                return self._pass_culprit(blocks, items, offsets[0], verdict)
+        batch, used = blocks.deliver(items)
+        # A copy, since the application may sort or empty its list.
+        self.journal, self._items = journal, items[:used]
+        return batch, used
+
+    def _pass_culprit(
+        self, blocks: Blocks, items: list[Any], offset: int, verdict: Verdict
+    ) -> tuple[Any, int]:
+        if not (self._set_aside and verdict.guilty):
+            raise BadMessageError(blocks.journal, offset, verdict.reason)
+        batch, _ = blocks.deliver(items)
+        for value in batch.to_pylist() if self._definition.arrow else [one.value for one in batch]:
+            self._set_aside(blocks.journal, offset, verdict.reason, value)
+        self._suspects.passed = True
+        return [], 1
+
+
+def _start(source: Source, journal: Journal, saved: JournalPosition | None) -> JournalPosition:
+    floor = source.min_offset
+    if saved is None:
+        return JournalPosition(max(floor, journal.first))
+    owed: list[Reread | Replay] = []
+    for due in saved.owed:
+        if isinstance(due, Reread):
+            owed += [Reread(kept)] if (kept := [one for one in due.offsets if one >= floor]) else []
+        elif due.end > floor:
+            owed.append(replace(due, begin=max(floor, due.begin)))
+    # A transaction that is open at the floor loses its beginning, which may have been pruned.
+    producers = [
+        replace(one, begin=floor) if 0 <= one.begin < floor else one for one in saved.producers
+    ]
+    return JournalPosition(max(floor, saved.offset), producers, owed)
+
+
+def _undecodable(error: BadRecordError) -> str:
+    return f"the record does not decode: {error.reason}"
+
+
+def _missing(name: str) -> JournalNotFoundError:
+    return JournalNotFoundError(
+        f"the source {name!r} does not exist. Create it, or give the shard `delete: true` with "
+        "`newsreel shards edit`.",
+        journal=name,
+    )

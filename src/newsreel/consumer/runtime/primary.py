@@ -1,0 +1,266 @@
+"""A primary's loop: when to consume, to commit and to answer, and what to do at a failure."""
+
+import collections
+import contextlib
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from newsreel.consumer.coordination.records import Failure
+from newsreel.consumer.runtime.context import Surroundings
+from newsreel.consumer.runtime.failures import BackOff, describe, trace
+from newsreel.consumer.runtime.inputs import BadMessageError, Inputs
+from newsreel.consumer.runtime.progress import moved
+from newsreel.consumer.runtime.suspects import Suspects, Verdict
+from newsreel.consumer.runtime.transactions import HandlerError, Transactions
+from newsreel.consumer.shard import Shard
+from newsreel.consumer.spec import ShardSpec
+from newsreel.consumer.state import BrokenStoreError, StateError
+from newsreel.formats.errors import RecordError
+from newsreel.model.errors import GapError, NewsreelError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+# Input with no message in it (ACKs, duplicates, an open transaction) is often followed by some
+# at once, and a commit for it alone would be in their way.
+_QUIET_SECONDS = 0.05
+# A failure that names no message counts as over when the shard has run for so long.
+_HEALED_SECONDS = 1.0
+
+Question = tuple[Callable[[Any, Shard], Any], Future[Any]]
+
+
+class Orders:
+    """What the loop tells a shard's thread. It sets a field, and then calls `wake.set`."""
+
+    def __init__(self, spec: ShardSpec) -> None:
+        self.spec = spec
+        self.lead = False
+        self.stop = False
+        self.questions: collections.deque[Question] = collections.deque()
+        self.wake = threading.Event()
+
+
+class Primary:
+    """It outlasts bad messages and handlers, and raises whatever leaves the store in doubt."""
+
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        transactions: Transactions,
+        orders: Orders,
+        back_off: BackOff,
+        on_change: Callable[[], object],
+    ) -> None:
+        self._surroundings = surroundings
+        self._transactions = transactions
+        self._orders = orders
+        self._back_off = back_off
+        self._on_change = on_change
+        self._suspects = Suspects()
+        self._spec = orders.spec
+        self._started = 0.0
+
+    def run(self) -> None:
+        transactions, orders = self._transactions, self._orders
+        transactions.resend_acks()
+        try:
+            while not orders.stop:
+                self._spec = orders.spec
+                transactions.open(self._spec)
+                self._on_change()
+                self._wait_out_back_off()
+                self._run_instance()
+                self._close_instance()
+        finally:
+            self._close_instance()
+
+    def _is_interrupted(self) -> bool:
+        return self._orders.stop or self._orders.spec is not self._spec
+
+    def _wait_out_back_off(self) -> None:
+        wake = self._orders.wake
+        while True:
+            wake.clear()
+            if self._is_interrupted() or not self._back_off.seconds_left:
+                return
+            self._answer_questions()
+            wake.wait(self._back_off.seconds_left)
+
+    def _run_instance(self) -> None:
+        transactions, surroundings = self._transactions, self._surroundings
+        set_aside = transactions.set_aside if surroundings.definition.cls.dead_letters else None
+        inputs = Inputs(
+            surroundings,
+            self._spec,
+            transactions.checkpoint,
+            self._suspects,
+            self._orders.wake.set,
+            set_aside,
+        )
+        self._started = time.monotonic()
+        with contextlib.closing(inputs):
+            try:
+                self._consume(inputs)
+                transactions.previous.result()
+            except HandlerError as failed:
+                transactions.abort()
+                self._blame(failed, inputs)
+
+    def _consume(self, inputs: Inputs) -> None:
+        transactions, orders, spec = self._transactions, self._orders, self._spec
+        defaults = self._surroundings.definition.record
+        longest = spec.max_txn_duration or defaults.max_txn_duration
+        shortest = (
+            defaults.min_txn_duration if spec.min_txn_duration is None else spec.min_txn_duration
+        )
+        quiet_since: float | None = None
+        while not self._is_interrupted():
+            orders.wake.clear()
+            if settled := transactions.previous.done():
+                transactions.previous.result()
+            if transactions.began is None:
+                self._answer_questions()
+            pauses = [self._note_healing(), self._fire_timers()]
+            now = time.monotonic()
+            age = None if transactions.began is None else now - transactions.began
+            # Each bad message costs a rollback, which should not reach back past the last one.
+            urgent = self._suspects.passed or (settled and bool(orders.questions))
+            due = age is not None and (age >= longest or urgent)
+            try:
+                batch = None if due else inputs.poll()
+            except StateError:
+                raise
+            except (BadMessageError, NewsreelError) as error:
+                self._stop_at(error, inputs)
+                return
+            if batch is not None:
+                transactions.consume(inputs.journal, batch)
+                continue
+            if transactions.began is not None:
+                left = 0.0 if due else transactions.began + shortest - now
+                if settled and left <= 0:
+                    self._commit(inputs)
+                    quiet_since = None
+                    continue
+                pauses.append(left if left > 0 else None)
+            elif inputs.read_through() != transactions.checkpoint.read_through:
+                quiet_since = quiet_since or now
+                if now >= quiet_since + _QUIET_SECONDS:
+                    transactions.begin()
+                    continue
+                pauses.append(quiet_since + _QUIET_SECONDS - now)
+            if not self._is_interrupted():
+                orders.wake.wait(min((one for one in pauses if one is not None), default=None))
+        if transactions.began is not None:
+            self._commit(inputs)
+
+    def _commit(self, inputs: Inputs) -> None:
+        self._transactions.commit(inputs.positions(), inputs.read_through())
+        self._suspects.committed(self._transactions.checkpoint.read_through)
+
+    def _fire_timers(self) -> float | None:
+        """Returns the seconds until the next."""
+        transactions = self._transactions
+        if transactions.next_timer is not None and transactions.next_timer <= time.time():
+            transactions.fire_timers(time.time())
+        at = transactions.next_timer
+        # The wall clock may be set, or the machine sleep, meanwhile.
+        return None if at is None else min(max(0.0, at - time.time()), 60.0)
+
+    def _note_healing(self) -> float | None:
+        """Forget a failure that is over. Returns the seconds until it may be, if time decides."""
+        failure, transactions = self._back_off.failure, self._transactions
+        if failure is None:
+            return None
+        if failure.journal in self._spec.journals:
+            if transactions.checkpoint.read_through.get(failure.journal, 0) <= failure.offset:
+                return None
+        elif (left := self._started + _HEALED_SECONDS - time.monotonic()) > 0:
+            return left
+        if transactions.previous.done():
+            self._back_off.failure = None
+            self._on_change()
+        return None
+
+    def _answer_questions(self) -> None:
+        """An answer may show the last commit before that is durable, so it waits until then."""
+        questions, transactions = self._orders.questions, self._transactions
+        for _ in range(len(questions)):
+            ask, answer = questions.popleft()
+            if not answer.set_running_or_notify_cancel():
+                continue
+            try:
+                value = transactions.read(ask)
+            except BrokenStoreError as error:
+                # Not `moved`: asked again at once, a query that broke the store would do so again.
+                answer.set_exception(UnavailableError(str(error)))
+                raise
+            except Exception as error:
+                answer.set_exception(error)
+                continue
+            release = functools.partial(_release, answer, value, self._spec.id)
+            transactions.previous.add_done_callback(release)
+
+    def _stop_at(self, error: BadMessageError | NewsreelError, inputs: Inputs) -> None:
+        """The input can go no further. What came before is sound, so it is committed."""
+        if self._transactions.began is not None:
+            self._commit(inputs)
+        self._transactions.previous.result()
+        if isinstance(error, BadMessageError):
+            self._suspects.pardon(error.journal, error.offset)
+            self._fail(Failure(error.reason, error.journal, error.offset))
+        elif isinstance(error, GapError):
+            remedy = (
+                f"they were {error.reason}. To go on, set this source's min_offset to {error.end}."
+            )
+            reason = f"the bytes from here to {error.end} are gone: {remedy}"
+            self._fail(Failure(reason, error.journal, error.begin))
+        else:
+            self._fail(Failure(describe(error)))
+
+    def _blame(self, failed: HandlerError, inputs: Inputs) -> None:
+        """Narrow a failure down to one message, by going through its batch again one at a time."""
+        error, reason = failed.error, describe(failed.error)
+        if not failed.hook.startswith("consume"):
+            self._fail(Failure(f"{failed.hook} raised {reason}"), trace(error))
+            return
+        journal, offsets = inputs.journal, inputs.last_offsets()
+        if len(offsets) > 1:
+            log.info("shard %s: looking for the message that raised %s", self._spec.id, reason)
+            self._suspects.accuse(journal, offsets)
+            return
+        # Our own errors are of the surroundings, whatever they inherit from.
+        ours = isinstance(error, NewsreelError) and not isinstance(error, RecordError)
+        guilty = isinstance(error, self._surroundings.definition.cls.dead_letter_errors)
+        self._suspects.accuse(journal, offsets, Verdict(reason, guilty and not ours))
+        failure = Failure(reason, journal, offsets[0])
+        log.warning("shard %s: %s\n%s", self._spec.id, failure, trace(error))
+
+    def _fail(self, failure: Failure, where: str = "") -> None:
+        self._back_off.fail(failure)
+        log.error(
+            "shard %s failed, and tries again in %.2g s: %s",
+            self._spec.id,
+            self._back_off.seconds_left,
+            f"{failure}\n{where}".rstrip(),
+            extra={"shard": self._spec.id},
+        )
+        self._on_change()
+
+    def _close_instance(self) -> None:
+        try:
+            self._transactions.close()
+        except HandlerError as failed:
+            log.warning("shard %s: close raised %s", self._spec.id, describe(failed.error))
+
+
+def _release(answer: Future[Any], value: Any, shard: str, commit: Future[None]) -> None:
+    if commit.cancelled() or commit.exception():
+        answer.set_exception(moved(shard))
+    else:
+        answer.set_result(value)

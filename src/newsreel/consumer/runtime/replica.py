@@ -1,0 +1,237 @@
+"""A shard in one process: a thread that stands by, then leads, and ends at the first doubt."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from newsreel.consumer.coordination import records
+from newsreel.consumer.coordination.records import CLAIMS, Claim, Failure, Role
+from newsreel.consumer.recovery import RecoveryLog
+from newsreel.consumer.runtime.checkpoint import Checkpoint
+from newsreel.consumer.runtime.context import Surroundings
+from newsreel.consumer.runtime.failures import BackOff, describe, trace
+from newsreel.consumer.runtime.primary import Orders, Primary
+from newsreel.consumer.runtime.progress import Committed, Counters, moved
+from newsreel.consumer.runtime.transactions import HandlerError, Transactions
+from newsreel.consumer.shard import Shard
+from newsreel.consumer.spec import ShardSpec, log_name
+from newsreel.consumer.state import FencedError, ShardStore
+from newsreel.consumer.state.hosting import HostedContext, attach
+from newsreel.model.errors import NewsreelError, UnavailableError
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING_QUERIES = 1024
+# A handler or a commit that takes longer to stop is left behind. The fence makes it harmless.
+STOP_SECONDS = 10.0
+
+
+class Replica:
+    """Its methods are for the loop, which `on_change` is called on."""
+
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        spec: ShardSpec,
+        back_off: BackOff,
+        on_change: Callable[[], object],
+        *,
+        lead: bool,
+    ) -> None:
+        self.id = spec.id
+        self.role = Role.RECOVERING
+        self.ended = False
+        self.committed = Committed(spec.id)
+        self._surroundings = surroundings
+        self._back_off = back_off
+        self._on_change = on_change
+        self._orders = Orders(spec)
+        self._orders.lead = lead
+        self._store: ShardStore | None = None
+        self._impatience: asyncio.TimerHandle | None = None
+        threading.Thread(target=self._run, name=f"shard {spec.id}", daemon=True).start()
+
+    @property
+    def spec(self) -> ShardSpec:
+        return self._orders.spec
+
+    @property
+    def leads(self) -> bool:
+        return self._orders.lead
+
+    @property
+    def stopping(self) -> bool:
+        return self._orders.stop
+
+    @property
+    def failure(self) -> Failure | None:
+        return self._back_off.failure
+
+    @property
+    def read_through(self) -> dict[str, int]:
+        return self.committed.read_through
+
+    @property
+    def publish_at(self) -> dict[str, int]:
+        return self.committed.publish_at
+
+    @property
+    def counters(self) -> Counters:
+        return self.committed.counters
+
+    def lead(self) -> None:
+        self._orders.lead, self.role = True, Role.RECOVERING
+        self.wake()
+
+    def update(self, spec: ShardSpec) -> None:
+        self._orders.spec = spec
+        self.wake()
+
+    def wake(self) -> None:
+        self._orders.wake.set()
+
+    def stop(self) -> None:
+        """A primary commits its open transaction first. `ended` says when it is over."""
+        if self._orders.stop:
+            return
+        self._orders.stop = True
+        self.wake()
+        if self.role is not Role.PRIMARY:
+            self._interrupt()
+        self._impatience = self._surroundings.loop.call_later(STOP_SECONDS, self._abandon)
+
+    async def reach(self, offsets: Mapping[str, int]) -> None:
+        """Wait until it has committed up to these offsets. Journals not its own are ignored."""
+        own = self.spec.journals
+        await self.committed.reach({name: at for name, at in offsets.items() if name in own})
+
+    async def ask(self, question: Callable[[Any, Shard], T]) -> T:
+        """Call `question` with the application and its committed state."""
+        if self.ended:
+            raise moved(self.id)
+        if len(self._orders.questions) >= MAX_WAITING_QUERIES:
+            raise UnavailableError(
+                f"{MAX_WAITING_QUERIES} queries are waiting for the shard {self.id!r}. Try later."
+            )
+        answer: Future[T] = Future()
+        self._orders.questions.append((question, answer))
+        self.wake()
+        return await asyncio.wrap_future(answer)
+
+    def _interrupt(self) -> None:
+        if self._store is not None:
+            self._store.interrupt()
+
+    def _abandon(self) -> None:
+        log.warning("shard %s is still busy after %g s, and is left behind", self.id, STOP_SECONDS)
+        self._interrupt()
+        self._end(None)
+
+    def _end(self, error: BaseException | None) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        if self._impatience is not None:
+            self._impatience.cancel()
+        self.committed.end()
+        # A thread that was left behind may wake and take some too.
+        with contextlib.suppress(IndexError):
+            while True:
+                _, answer = self._orders.questions.popleft()
+                if answer.set_running_or_notify_cancel():
+                    answer.set_exception(moved(self.id))
+        if error is not None and not self._orders.stop:
+            self._note(error)
+        self._on_change()
+
+    def _note(self, error: BaseException) -> None:
+        self._surroundings.directory.forget()
+        if isinstance(error, FencedError):
+            log.warning("shard %s: %s", self.id, error, extra={"shard": self.id})
+            self._back_off.fail(None)
+            return
+        cause = error.error if isinstance(error, HandlerError) else error
+        hook = f"{error.hook} raised " if isinstance(error, HandlerError) else ""
+        self._back_off.fail(Failure(hook + describe(cause)))
+        where = "" if isinstance(error, NewsreelError) else "\n" + trace(cause)
+        log.error(
+            "shard %s failed, and tries again in %.2g s: %s",
+            self.id,
+            self._back_off.seconds_left,
+            f"{self.failure}{where}",
+            extra={"shard": self.id},
+        )
+
+    def _become(self, role: Role) -> None:
+        if role is Role.PRIMARY or not self.leads:
+            if role is not self.role:
+                log.info(
+                    "shard %s: this process is now its %s", self.id, role, extra={"shard": self.id}
+                )
+            self.role = role
+        self._on_change()
+
+    # The rest runs on the shard's thread.
+
+    def _tell(self, callback: Callable[..., object], *arguments: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._surroundings.loop.call_soon_threadsafe(callback, *arguments)
+
+    def _run(self) -> None:
+        surroundings, failure = self._surroundings, None
+        name = surroundings.definition.name
+        try:
+            context = HostedContext(
+                shard=f"{name}/{self.id}",
+                folder=surroundings.folder / secrets.token_hex(8),
+                log=RecoveryLog(surroundings.client, surroundings.keys, log_name(self.spec, name)),
+                loop=surroundings.loop,
+            )
+            with contextlib.closing(attach(surroundings.definition.cls.store, context)) as store:
+                self._store = store
+                self._stand_by(store)
+                if not self._orders.stop:
+                    self._lead(store)
+        except BaseException as error:
+            failure = error
+        self._tell(self._end, failure)
+
+    def _stand_by(self, store: ShardStore) -> None:
+        orders, caught_up, told = self._orders, None, False
+        while True:
+            orders.wake.clear()
+            if orders.lead or orders.stop:
+                return
+            if caught_up is None:
+                caught_up = store.stand_by()
+                caught_up.add_done_callback(lambda _: orders.wake.set())
+            if caught_up.done() and not told:
+                caught_up.result()
+                self._tell(self._become, Role.STANDBY)
+                told = True
+            orders.wake.wait()
+
+    def _lead(self, store: ShardStore) -> None:
+        surroundings, orders = self._surroundings, self._orders
+        # A process that wakes from a pause has a stale mirror, and would fence its own successor.
+        claim = surroundings.start(surroundings.keys.get(CLAIMS + self.id)).result()
+        if claim is None or records.decode(claim, Claim).member != surroundings.member:
+            raise FencedError("this process has lost its claim to the shard.")
+        checkpoint = Checkpoint.decode(store.promote(), self.id)
+        transactions = Transactions(
+            surroundings, store, checkpoint, self.committed, orders.wake.set
+        )
+        Primary(
+            surroundings,
+            transactions,
+            orders,
+            self._back_off,
+            lambda: self._tell(self._become, Role.PRIMARY),
+        ).run()

@@ -1,0 +1,225 @@
+"""One instance of an application, and its transactions from a checkpoint on.
+
+The order of a commit is what makes each effect happen once:
+
+1. The output is appended, as uncommitted.
+2. The store commits the state with the checkpoint, which holds the output's ACKs.
+3. The ACKs are appended. A successor sends them again, in case this step never came.
+
+The next transaction consumes meanwhile. It sends and commits nothing before step 3 is done.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from newsreel.client.journals import JournalClient
+from newsreel.consumer.runtime.checkpoint import Checkpoint
+from newsreel.consumer.runtime.context import Surroundings
+from newsreel.consumer.runtime.outputs import Outputs
+from newsreel.consumer.runtime.progress import Committed, Counters
+from newsreel.consumer.shard import Shard
+from newsreel.consumer.spec import ShardSpec
+from newsreel.consumer.state import ShardStore
+from newsreel.consumer.state.base import finished
+from newsreel.messages.position import JournalPosition
+from newsreel.model.errors import JournalNotFoundError, NotAllowedError
+
+T = TypeVar("T")
+
+
+class HandlerError(Exception):
+    """The application raised `error`, so its instance and its transaction are of no more use."""
+
+    def __init__(self, error: BaseException, hook: str) -> None:
+        super().__init__(hook)
+        self.error, self.hook = error, hook
+
+
+class Transactions:
+    """It belongs to the shard's thread. `previous` is done once the last ACKs have landed."""
+
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        store: ShardStore,
+        checkpoint: Checkpoint,
+        committed: Committed,
+        wake: Callable[[], object],
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.previous: Future[None] = finished()
+        # The time on the monotonic clock, while a transaction is open.
+        self.began: float | None = None
+        self._surroundings = surroundings
+        self._store = store
+        self._committed = committed
+        self._wake = wake
+        self._outputs = Outputs(surroundings)
+        self._counters = Counters()
+        self._application: Any = None
+        self._has_opened = False
+        self._shard: Shard
+
+    @property
+    def next_timer(self) -> float | None:
+        return self._shard._next_timer
+
+    def resend_acks(self) -> None:
+        """They commit the last primary's last transaction, and roll back what it wrote after."""
+        surroundings = self._surroundings
+        ends = surroundings.start(_resend_acks(surroundings.client, self.checkpoint)).result()
+        surroundings.loop.call_soon_threadsafe(self._committed.advance, {}, ends)
+
+    def open(self, spec: ShardSpec) -> None:
+        """Make the instance, and commit what its `open` does."""
+        cls, checkpoint = self._surroundings.definition.cls, self.checkpoint
+        if self._has_opened:
+            # This undoes a failed transaction and whatever `close` did, and readies the store.
+            self._store.rollback()
+        self._has_opened = True
+        self._shard = Shard(
+            spec, self._store.db, self._outputs, checkpoint.timers, cls.dead_letters
+        )
+        self._outputs.begin(self.previous)
+        try:
+            with _calling("open"):
+                self._application = cls()
+                self._application.open(self._shard)
+        except HandlerError:
+            self._outputs.abort().result()
+            raise
+        self._store.begin()
+        self.began = time.monotonic()
+        self.commit(checkpoint.sources, checkpoint.read_through)
+        self.previous.result()
+
+    def close(self) -> None:
+        application, self._application = self._application, None
+        if application is not None:
+            with _calling("close"):
+                application.close(self._shard)
+
+    def begin(self) -> None:
+        if self.began is None:
+            self._store.begin()
+            self._outputs.begin(self.previous)
+            self.began = time.monotonic()
+
+    def consume(self, journal: str, batch: Any) -> None:
+        self.begin()
+        self._shard.journal = journal
+        self._counters.messages += len(batch)
+        hook = "consume_arrow" if self._surroundings.definition.arrow else "consume"
+        with _calling(hook):
+            getattr(self._application, hook)(self._shard, batch)
+
+    def set_aside(self, journal: str, offset: int, reason: str, record: Any) -> None:
+        self.begin()
+        with _calling("dead_letters"):
+            self._shard._dead_letter(journal, offset, reason, record)
+
+    def fire_timers(self, now: float) -> None:
+        shard = self._shard
+        for at, name in shard._due_timers(now):
+            # An earlier one's handler may have moved or cancelled it.
+            if shard._timers.get(name) == at:
+                self.begin()
+                del shard._timers[name]
+                with _calling("on_timer"):
+                    self._application.on_timer(shard, name)
+
+    def commit(self, sources: dict[str, JournalPosition], read_through: dict[str, int]) -> None:
+        assert self.began is not None
+        self.previous.result()
+        shard, counters = self._shard, self._counters
+        with _calling("end_transaction"):
+            self._application.end_transaction(shard)
+        written, acks, landed = self._outputs.end()
+        before = self.checkpoint.read_through
+        checkpoint = Checkpoint(sources, read_through, acks, dict(shard._timers), landed)
+        now = time.monotonic()
+        counters.transactions, counters.consuming_seconds = 1, now - self.began
+        counters.dead_letters, shard._set_aside = shard._set_aside, 0
+        counters.read_bytes = sum(end - before.get(name, 0) for name, end in read_through.items())
+        self.began, self._counters = None, Counters()
+        durable = self._store.commit(checkpoint.encode(), written)
+        self.checkpoint = checkpoint
+        finishing = self._finish(durable, acks, read_through, counters, now)
+        self.previous = self._surroundings.start(finishing)
+        self.previous.add_done_callback(lambda _: self._wake())
+
+    def abort(self) -> None:
+        """Give up the open transaction, if there is one. The next `open` undoes it in the store."""
+        self.previous.result()
+        self._outputs.abort().result()
+        self.began, self._counters = None, Counters()
+
+    def read(self, ask: Callable[[Any, Shard], T]) -> T:
+        """Call `ask` with the instance and the shard, between two transactions."""
+        assert self.began is None
+        shard, own = self._shard, self._shard.db
+        try:
+            with self._store.read() as shard._db:
+                shard._read_only = True
+                return ask(self._application, shard)
+        finally:
+            shard._db, shard._read_only = own, False
+
+    async def _finish(
+        self,
+        durable: Future[None],
+        acks: dict[str, bytes],
+        read_through: dict[str, int],
+        counters: Counters,
+        since: float,
+    ) -> None:
+        if not durable.done():
+            await asyncio.shield(asyncio.wrap_future(durable))
+        durable.result()
+        ends = await _append_acks(self._surroundings.client, acks)
+        counters.committing_seconds = time.monotonic() - since
+        self._committed.counters.add(counters)
+        self._committed.advance(read_through, ends)
+
+
+async def _resend_acks(client: JournalClient, checkpoint: Checkpoint) -> dict[str, int]:
+    """A journal that takes no more appends, as a retired partition, must not stop the shard."""
+
+    async def resend(journal: str, ack: bytes) -> dict[str, int]:
+        try:
+            return await _append_acks(client, {journal: ack})
+        except NotAllowedError as error:
+            if journal in checkpoint.landed_acks:
+                return {}
+            raise NotAllowedError(
+                f"the shard's last output to {journal!r} may still lack its acknowledgement. Let "
+                f"it append there until it has started: {error}"
+            ) from None
+
+    acks = checkpoint.landed_acks | checkpoint.acks
+    ends = await asyncio.gather(*(resend(journal, ack) for journal, ack in acks.items()))
+    return {journal: end for one in ends for journal, end in one.items()}
+
+
+async def _append_acks(client: JournalClient, acks: dict[str, bytes]) -> dict[str, int]:
+    """Where each journal now ends. One that was deleted has no readers left to tell."""
+    appends = {journal: client.submit(journal, ack) for journal, ack in acks.items()}
+    if len(appends) > 1:
+        await asyncio.gather(*appends.values(), return_exceptions=True)
+    ends = {}
+    for journal, append in appends.items():
+        with contextlib.suppress(JournalNotFoundError):
+            ends[journal] = (await append).end
+    return ends
+
+
+@contextlib.contextmanager
+def _calling(hook: str) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # Even sys.exit() must not end the shard's thread unseen.
+        raise HandlerError(error, hook) from None

@@ -1,0 +1,96 @@
+"""Keeps a store outside the recovery log, such as a database, from starting empty by accident.
+
+Only the store knows its checkpoint, so the loss of that would pass for a new shard. The first
+commit is therefore noted in two places that fail apart: the keyspace, and the log's journal.
+"""
+
+import asyncio
+import contextlib
+from concurrent.futures import Future
+from typing import Any
+
+from newsreel.consumer.recovery import records
+from newsreel.consumer.recovery.errors import RecoveryError
+from newsreel.consumer.recovery.log import EXTERNAL, Hint, RecoveryLog
+from newsreel.consumer.state.base import ShardStore
+from newsreel.consumer.state.waiting import Waiter
+from newsreel.model.errors import GapError
+
+_START_OVER = records.encode(records.StartOver())
+
+
+class ExternalStore(ShardStore):
+    def __init__(
+        self, store: ShardStore, shard: str, log: RecoveryLog, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self._store = store
+        self._shard = shard
+        self._log = log
+        self._loop = loop
+        self._waiter = Waiter()
+        self._is_noted = False
+
+    @property
+    def db(self) -> Any:
+        return self._store.db
+
+    def stand_by(self) -> Future[None]:
+        return self._store.stand_by()
+
+    def promote(self) -> bytes | None:
+        # Before the store is asked, or a successor's first commit could be taken for a lost one.
+        has_committed = self._waiter.run(self._has_committed(), self._loop)
+        checkpoint = self._store.promote()
+        if checkpoint is None and has_committed:
+            raise RecoveryError(
+                f"the shard {self._shard!r} has committed before, but its store has no checkpoint "
+                "of it. Check the store's settings, such as its DSN. If the store is meant to be "
+                "new, run `newsreel shards retry --rebuild`."
+            )
+        return checkpoint
+
+    def begin(self) -> None:
+        self._store.begin()
+
+    def commit(self, checkpoint: bytes, after: Future[Any]) -> Future[None]:
+        durable = self._store.commit(checkpoint, after)
+        # The first commit is that of `open`, so no input is consumed before the note is made.
+        if not self._is_noted:
+            self._waiter.result(durable)
+            self._waiter.run(self._note(), self._loop)
+        return durable
+
+    def rollback(self) -> None:
+        self._store.rollback()
+
+    def read(self) -> contextlib.AbstractContextManager[Any]:
+        return self._store.read()
+
+    def interrupt(self) -> None:
+        self._waiter.interrupt()
+        self._store.interrupt()
+
+    def close(self) -> None:
+        self._store.close()
+
+    async def _has_committed(self) -> bool:
+        log = self._log
+        if hint := await log.hint():
+            log.check_kind(hint.kind, EXTERNAL)
+            self._is_noted = True
+            return True
+        await log.create()
+        end = (await log.client.head(log.name)).offset
+        if not end:
+            return False
+        try:
+            tail = log.client.read(log.name, max(0, end - len(_START_OVER)), end=end)
+            return b"".join([chunk.data async for chunk in tail]) != _START_OVER
+        except GapError:
+            return True
+
+    async def _note(self) -> None:
+        log = self._log
+        await log.client.append(log.name, records.encode(records.External()))
+        await log.advance_hint(Hint(EXTERNAL))
+        self._is_noted = True

@@ -1,0 +1,1 @@
+"""Avro, by rows and by columns."""

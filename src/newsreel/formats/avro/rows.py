@@ -1,0 +1,192 @@
+"""Avro: each frame is a block of an object container file, holding one record.
+
+A journal has no beginning that every file shares, so it cannot hold the container's header.
+`header()` followed by any of the journal's files is a container that stock tools read.
+"""
+
+import functools
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import fastavro
+
+from newsreel.formats.framing import AVRO, MAX_RECORD_BYTES, UUID_KEY, Framing, register_framing
+from newsreel.formats.json.values import loads, nested_to_text
+from newsreel.model.errors import InvalidInputError
+from newsreel.model.formats import AVRO_FRAME
+from newsreel.model.schema import DataType, Schema
+
+_NAME = b"\xc3newsreel-avro"
+# The version is spelled in two bytes, so that one damaged byte cannot pass for a later one.
+SYNC = _NAME + bytes([AVRO_FRAME.version - 1, AVRO_FRAME.version])
+ONE_RECORD = NOT_NULL = b"\x02"
+NULL = b"\x00"
+
+_SCALARS: dict[str, Any] = {
+    "bigint": "long",
+    "binary": "bytes",
+    "json": "string",
+    "date": {"type": "int", "logicalType": "date"},
+    "timestamp": {"type": "long", "logicalType": "timestamp-micros"},
+    "timestamp_ntz": {"type": "long", "logicalType": "local-timestamp-micros"},
+}
+_AVRO_ERRORS = (EOFError, IndexError, ArithmeticError, TypeError, MemoryError)
+
+
+@register_framing
+class AvroFraming(Framing):
+    content_type = AVRO
+
+    def __init__(
+        self, schema: Schema | None = None, uuid_key: str = UUID_KEY, type: Any = None
+    ) -> None:
+        super().__init__(schema, uuid_key, type)
+        self._holds_json = self._row.holds("json")
+        if self.schema is None:
+            raise InvalidInputError(
+                "Avro records mean nothing without a schema. Add one to the spec."
+            )
+
+    def avro_schema(self) -> dict[str, Any]:
+        """The records' schema: the UUID, then the columns, with names that Avro allows."""
+        stamp = (self.uuid_key, DataType("uuid"))
+        record: dict[str, Any] = _avro_type(
+            DataType("struct", fields=(stamp, *self._row.fields)), itertools.count(), _legal_names
+        )
+        return record
+
+    def header(self) -> bytes:
+        header = io.BytesIO()
+        fastavro.writer(header, self.avro_schema(), [], sync_marker=SYNC)
+        return header.getvalue()
+
+    @functools.cached_property
+    def _columns(self) -> Any:
+        return fastavro.parse_schema(_avro_type(self._row, itertools.count(), list))
+
+    def encode(self, value: Any, uuid: bytes | None = None) -> bytes:
+        record = io.BytesIO()
+        record.write(NULL if uuid is None else NOT_NULL + uuid)
+        row = self._fit_to_write(value)
+        if self._holds_json:
+            row = _map_json(self._row, row, nested_to_text)
+        fastavro.schemaless_writer(record, self._columns, row)
+        return _block(record.getvalue())
+
+    def acknowledgement(self, uuid: bytes) -> bytes:
+        return _block(NOT_NULL + uuid + NULL * len(self._row.fields))
+
+    def split(self, data: bytes) -> Sequence[int]:
+        """Bytes that are no block make one bad frame, up to the end of the next sync marker."""
+        ends = [0]
+        while True:
+            begin = ends[-1]
+            marker = _record_span(data, begin)[1]
+            if marker + len(SYNC) > len(data):
+                return ends[1:]
+            if marker < 0 or not data.startswith(SYNC, marker):
+                marker = data.find(_NAME, begin, len(data) - 2)
+            if marker < 0:
+                return ends[1:]
+            ends.append(marker + len(SYNC))
+
+    def abridge(self, data: bytes) -> bytes:
+        """Block or not, it ends with a sync marker, which its last bytes may begin."""
+        return NULL + data[1 - len(SYNC) :]
+
+    def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
+        begin, end = _record_span(frame, 0)
+        uuid = self.uuid_of(frame)
+        if frame[end:] != SYNC or begin == end or (uuid is None and frame[begin]):
+            if frame[-len(SYNC) : -2] == _NAME and frame[-2] + 1 == frame[-1]:
+                AVRO_FRAME.check(frame[-1], "a record")
+            raise ValueError(
+                f"{len(frame)} bytes lie here that are not an Avro block of one record"
+            )
+        return self._decode_columns(frame[begin + (17 if uuid else 1) : end]), uuid
+
+    def _decode_columns(self, data: bytes) -> Any:
+        # A row from before columns were added is short, and the padding reads as their nulls.
+        source = io.BytesIO(data + NULL * len(self._row.fields))
+        try:
+            row: Any = fastavro.schemaless_reader(source, self._columns, None)
+        except _AVRO_ERRORS as error:
+            raise ValueError(f"it is not a record of this schema ({error!r:.80})") from None
+        padded = source.tell() - len(data)
+        if padded > 0 and any(value is not None for value in list(row.values())[-padded:]):
+            raise ValueError("it ends in the middle of a value")
+        if self._holds_json:
+            row = _map_json(self._row, row, lambda text: loads(text, self.exact))
+        return {name: fit(row[name]) for name, fit in self._fit_to_read.items()}
+
+    def uuid_of(self, frame: bytes) -> bytes | None:
+        begin, end = _record_span(frame, 0)
+        stamped = frame[begin : begin + 1] == NOT_NULL and begin + 17 <= min(end, len(frame))
+        return frame[begin + 1 : begin + 17] if stamped else None
+
+
+def _block(record: bytes) -> bytes:
+    size, digits = len(record) << 1, bytearray()
+    while size > 0x7F:
+        digits.append(size & 0x7F | 0x80)
+        size >>= 7
+    return b"%s%s%c%s%s" % (ONE_RECORD, digits, size, record, SYNC)
+
+
+def _record_span(data: bytes, begin: int) -> tuple[int, int]:
+    """Where the record of the block at `begin` lies, by its size; negative if it has none."""
+    size = 0
+    if data.startswith(ONE_RECORD, begin):
+        for count, byte in enumerate(data[begin + 1 : begin + 5]):
+            size |= (byte & 0x7F) << 7 * count
+            if byte < 0x80:
+                if size & 1 or size >> 1 > MAX_RECORD_BYTES:
+                    break
+                return begin + count + 2, begin + count + 2 + (size >> 1)
+    return -1, -1
+
+
+def _avro_type(
+    kind: DataType, numbers: Iterator[int], rename: Callable[[list[str]], list[str]]
+) -> Any:
+    match kind.kind:
+        case "struct":
+            name, names = f"Record{next(numbers)}", rename([name for name, _ in kind.fields])
+            types = [["null", _avro_type(field, numbers, rename)] for _, field in kind.fields]
+            pairs = zip(names, types, strict=True)
+            fields = [{"name": n, "type": union, "default": None} for n, union in pairs]
+            return {"type": "record", "name": name, "fields": fields}
+        case "array" | "map":
+            inner = ["null", _avro_type(kind.item, numbers, rename)]
+            return {"type": kind.kind, "items" if kind.kind == "array" else "values": inner}
+        case "decimal":
+            digits = {"precision": kind.precision, "scale": kind.scale}
+            return {"type": "bytes", "logicalType": "decimal", **digits}
+        case "uuid":
+            return {"type": "fixed", "name": "Uuid", "size": 16}
+    return _SCALARS.get(kind.kind, kind.kind)
+
+
+def _legal_names(names: list[str]) -> list[str]:
+    legal: list[str] = []
+    for name in names:
+        name = re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII)
+        while name in legal:
+            name += "_"
+        legal.append(name)
+    return legal
+
+
+def _map_json(kind: DataType, value: Any, convert: Callable[[Any], Any]) -> Any:
+    """`value` with `convert` applied to each part that is of type json."""
+    if value is None or not kind.holds("json"):
+        return value
+    if kind.kind == "json":
+        return convert(value)
+    if kind.kind == "array":
+        return [_map_json(kind.item, item, convert) for item in value]
+    fields = dict(kind.fields)
+    return {n: _map_json(kind.element or fields[n], item, convert) for n, item in value.items()}

@@ -1,0 +1,1 @@
+"""CSV, by rows and by columns."""

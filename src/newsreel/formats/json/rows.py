@@ -1,0 +1,257 @@
+"""JSON lines: one value a line, with the UUID as an object's first key."""
+
+import contextlib
+import datetime
+import decimal
+import io
+import re
+import sys
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Annotated, Any
+
+import msgspec
+
+from newsreel.formats import uuids
+from newsreel.formats.errors import RecordError
+from newsreel.formats.framing import (
+    JSON_LINES,
+    NOTHING,
+    PARSE_ERRORS,
+    UUID_KEY,
+    Decoded,
+    Framing,
+    register_framing,
+)
+from newsreel.formats.json.values import (
+    decode_any,
+    decode_exactly,
+    dumps,
+    encode_finite,
+    loads,
+    may_hold,
+)
+from newsreel.formats.values import INTEGER_BITS, NOT_FINITE, as_fields, is_protobuf
+from newsreel.model.schema import DataType, Schema
+
+_NEWLINE = ord("\n")
+_NIL_TEXT = uuids.to_text(uuids.NIL)
+_CALENDAR_EDGE = re.compile(rb"-(?:01-01T(?<=0001-01-01T)|12-31T(?<=9999-12-31T))").search
+_FLOAT_MAX = {"float": 3.4028234e38, "double": sys.float_info.max}
+_CHECKED_AS: dict[str, Any] = {
+    "boolean": bool,
+    "string": str,
+    "binary": bytes,
+    "date": datetime.date,
+    "timestamp": Annotated[datetime.datetime, msgspec.Meta(tz=True)],
+    "timestamp_ntz": Annotated[datetime.datetime, msgspec.Meta(tz=False)],
+    **{k: Annotated[float, msgspec.Meta(ge=-top, le=top)] for k, top in _FLOAT_MAX.items()},
+    **{
+        kind: Annotated[int, msgspec.Meta(ge=-(1 << bits - 1), le=(1 << bits - 1) - 1)]
+        for kind, bits in INTEGER_BITS.items()
+    },
+}
+
+
+@register_framing
+class JsonFraming(Framing):
+    content_type = JSON_LINES
+
+    def __init__(
+        self, schema: Schema | None = None, uuid_key: str = UUID_KEY, type: Any = None
+    ) -> None:
+        super().__init__(schema, uuid_key, type)
+        self._key = dumps(uuid_key)
+        self._stamp = re.compile(rb'\s*\{\s*%s\s*:\s*"([0-9a-fA-F-]{36})"' % re.escape(self._key))
+        self._checked = struct_of(self._row) if self.schema else None
+        self._timed = self._row.holds("timestamp")
+        self._decimals = {name: kind for name, kind in self._row.fields if kind.holds("decimal")}
+        wanted = Any if is_protobuf(type) else type or Any
+        self._decode = msgspec.json.Decoder(wanted).decode
+        # A record with a UUID is decoded before it is typed, and a float between would drop digits.
+        self.exact = _holds_decimal(wanted)
+
+    def encode(self, value: Any, uuid: bytes | None = None) -> bytes:
+        if uuid is None:
+            if type(value) is dict and not self.schema and self.uuid_key not in value:
+                line = dumps(value)
+                if _NEWLINE not in line:
+                    return line + b"\n"
+            return (self._encode_row(value) if self.schema else self._encode_any(value)) + b"\n"
+        line = self.encode_object(value)
+        separator = b"," if len(line) > 2 else b""
+        return b'{%s:"%s"%s%s\n' % (self._key, uuids.to_text(uuid).encode(), separator, line[1:])
+
+    def encode_object(self, value: Any) -> bytes:
+        """A value that can take a UUID, without one and without its line's end."""
+        line = self._encode_row(value) if self.schema else self._encode_any(value)
+        if line[0] != ord("{"):
+            raise RecordError(
+                f"a transaction needs JSON objects to hold its UUIDs, and {line[:40]!r} is not "
+                'one. Wrap the value, as in {"value": ...}.'
+            )
+        return line
+
+    def _encode_row(self, value: Any) -> bytes:
+        if self._checked is not None:
+            try:
+                fields = value if value.__class__ is dict else as_fields(value)
+                line = encode_finite(msgspec.convert(fields, self._checked))
+            except (ValueError, TypeError, msgspec.ValidationError):
+                pass  # The slow check accepts more, and words the refusal.
+            else:
+                # On the calendar's first and last days, a time may not exist in UTC.
+                if not (self._timed and _CALENDAR_EDGE(line)):
+                    return line
+        return dumps(self._fit_to_write(self._without_uuid(value)))
+
+    def _encode_any(self, value: Any) -> bytes:
+        line = dumps(value)
+        if self.uuid_key in value if type(value) is dict else may_hold(line, self._key):
+            line = dumps(self._without_uuid(value))
+        # Only msgspec.Raw can bring a line break, and there it is white space.
+        return line.replace(b"\n", b" ") if _NEWLINE in line else line
+
+    def _without_uuid(self, value: Any) -> Any:
+        fields = as_fields(value)
+        if fields is None or self.uuid_key not in fields:
+            return value
+        if fields[self.uuid_key]:
+            # Readers would take it for a transaction's, and might never show the record.
+            raise RecordError(f"the key {self.uuid_key!r} belongs to transactions. Rename it.")
+        return {name: field for name, field in fields.items() if name != self.uuid_key}
+
+    def acknowledgement(self, uuid: bytes) -> bytes:
+        return b'{%s:"%s"}\n' % (self._key, uuids.to_text(uuid).encode())
+
+    def split(self, data: bytes) -> Sequence[int]:
+        return [match.end() for match in re.finditer(b"\n", data)]
+
+    def abridge(self, data: bytes) -> bytes:
+        return b"x"
+
+    def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
+        if frame.isspace():
+            return NOTHING, None
+        value = loads(frame, self.exact)
+        if not isinstance(value, dict):
+            return value, None
+        if self._decimals and not self.exact:
+            precise = loads(frame, exact=True)
+            for name in self._decimals.keys() & value.keys():
+                value[name] = _with_decimals(self._decimals[name], value[name], precise[name])
+        text = value.pop(self.uuid_key, None)
+        return value, None if text in (None, "") else uuids.from_text(text)
+
+    def _typed(self, value: Any) -> Any:
+        try:
+            return super()._typed(value)
+        except msgspec.ValidationError as error:
+            with contextlib.suppress(msgspec.ValidationError):
+                return super()._typed(_with_not_finite(value))
+            raise error from None
+
+    def uuid_of(self, frame: bytes) -> bytes | None:
+        match = self._stamp.match(frame)
+        with contextlib.suppress(ValueError):
+            return uuids.from_text(match[1].decode()) if match else None
+        return None
+
+    def _unfinished(self, tail: bytes) -> str:
+        return "" if tail.isspace() else "its line does not end with a newline"
+
+    def _decode_all(self, data: bytes) -> Decoded:
+        with contextlib.suppress(TypeError, ArithmeticError, *PARSE_ERRORS):
+            if not (self.type or self._decimals):
+                return self._decode_plain(data)
+            if self.type and not is_protobuf(self.type):
+                return self._decode_typed(data)
+        return super()._decode_all(data)
+
+    def _decode_plain(self, data: bytes) -> Decoded:
+        """Every loop here runs in C. Raises at anything unusual."""
+        lines, sizes = _lines(data)
+        values = list(map(decode_exactly if self.exact else decode_any, lines))
+        try:
+            stamped = any(map(dict.__contains__, values, repeat(self.uuid_key)))
+        except TypeError:
+            stamped = may_hold(data, self._key)
+        if not stamped:
+            return Decoded(sizes, values, b"", True)
+        texts = list(map(dict.pop, values, repeat(self.uuid_key), repeat(_NIL_TEXT)))
+        return Decoded(sizes, values, uuids.from_texts(texts), True)
+
+    def _decode_typed(self, data: bytes) -> Decoded:
+        if not may_hold(data, self._key):
+            lines, sizes = _lines(data)
+            return Decoded(sizes, list(map(self._decode, lines)), b"", True)
+        if self._decimals:
+            return super()._decode_all(data)
+        sizes, values, found, _ = self._decode_plain(data)
+        for index, value in enumerate(values):
+            if value or not uuids.is_acknowledgement(found[16 * index : 16 * index + 16] or None):
+                values[index] = self._typed(value)
+        return Decoded(sizes, values, found, True)
+
+
+def _lines(data: bytes) -> tuple[list[bytes], list[int]]:
+    lines = io.BytesIO(data).readlines()
+    if lines and not lines[-1].endswith(b"\n"):
+        lines.pop()
+    return lines, list(map(len, lines))
+
+
+def _holds_decimal(type: Any) -> bool:
+    with contextlib.suppress(TypeError):
+        return b'"format":"decimal"' in msgspec.json.encode(msgspec.json.schema(type))
+    return False
+
+
+def _with_not_finite(value: Any) -> Any:
+    """`value`, with floats for the words that JSON spells them by."""
+    if isinstance(value, dict):
+        return {name: _with_not_finite(field) for name, field in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_not_finite, value))
+    return float(value) if isinstance(value, str) and value in NOT_FINITE else value
+
+
+def struct_of(row: DataType) -> Any:
+    """A msgspec type that checks a row in C, or None if some column is beyond it."""
+    if row.holds("json", "decimal"):
+        return None
+    try:
+        return _checked_as(row)
+    except ValueError:
+        return None  # msgspec refuses field names that JSON must escape.
+
+
+def _checked_as(kind: DataType) -> Any:
+    if kind.kind == "struct":
+        return msgspec.defstruct(
+            "Row",
+            [
+                (f"f{index}", _checked_as(field) | None, msgspec.UNSET)
+                for index, (_, field) in enumerate(kind.fields)
+            ],
+            rename={f"f{index}": name for index, (name, _) in enumerate(kind.fields)},
+            forbid_unknown_fields=True,
+            gc=False,
+        )
+    if kind.element:
+        item = _checked_as(kind.element) | None
+        return list[item] if kind.kind == "array" else dict[str, item]  # type: ignore[valid-type]
+    return _CHECKED_AS[kind.kind]
+
+
+def _with_decimals(kind: DataType, value: Any, precise: Any) -> Any:
+    """`value`, with the numbers that are decimals taken from `precise`."""
+    if kind.kind == "decimal" and type(value) in (int, float):
+        return decimal.Decimal(precise)
+    if kind.kind == "array" and isinstance(value, list):
+        return [_with_decimals(kind.item, *pair) for pair in zip(value, precise, strict=True)]
+    if kind.kind in ("map", "struct") and isinstance(value, dict):
+        for name, field in kind.fields or zip(value, repeat(kind.item)):
+            if name in value:
+                value[name] = _with_decimals(field, value[name], precise[name])
+    return value

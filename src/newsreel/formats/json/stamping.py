@@ -1,0 +1,101 @@
+"""A transaction's frames for one journal, made quickly from many small values."""
+
+import binascii
+import struct
+from typing import Any
+
+from newsreel.formats import uuids
+from newsreel.formats.framing import MAX_RECORD_BYTES, Framing, record_too_large
+from newsreel.formats.json.rows import JsonFraming
+from newsreel.formats.json.values import dumps, encode_finite
+
+_SMALL_L, _NEWLINE = b"l\n"
+_STEP = uuids.TICK >> 4
+# Room for the UUID that a draft is yet to get.
+_MAX_DRAFT_BYTES = MAX_RECORD_BYTES - 1024
+
+
+class Drafts:
+    """`add` encodes at once, so that a misfit raises there and later changes to it are harmless.
+
+    Between an `add` and the next `take`, nothing else of the producer may go to this journal.
+    """
+
+    def __init__(self, framing: Framing, producer: uuids.Producer) -> None:
+        self.framing = framing
+        self._producer = producer
+        self._drafts: list[bytes] = []
+
+    def add(self, value: Any) -> int:
+        """Returns about how many bytes it takes."""
+        return self._keep(self.framing.encode(value, self._producer.next(uuids.CONTINUE_TXN)))
+
+    def take(self) -> bytes:
+        drafts, self._drafts = self._drafts, []
+        return self._frames(drafts) if drafts else b""
+
+    def _keep(self, draft: bytes) -> int:
+        if len(draft) > _MAX_DRAFT_BYTES:
+            raise record_too_large(len(draft))
+        self._drafts.append(draft)
+        return len(draft)
+
+    def _frames(self, drafts: list[bytes]) -> bytes:
+        return b"".join(drafts)
+
+
+class _JsonDrafts(Drafts):
+    """Keeps bare objects, and gives all of them their UUIDs with no loop in Python."""
+
+    framing: JsonFraming
+
+    def __init__(self, framing: JsonFraming, producer: uuids.Producer) -> None:
+        super().__init__(framing, producer)
+        self._key = framing.uuid_key
+        self._opening = b'\n{%s:"' % dumps(self._key)
+        self._is_plain = not framing.schema
+
+    def add(self, value: Any) -> int:
+        if self._is_plain and value.__class__ is dict and self._key not in value:
+            try:
+                line = encode_finite(value)
+            except Exception:
+                pass  # The framing words the refusal.
+            else:
+                size = len(line)
+                # The framing's own encoder may spell these otherwise. Looking for one byte costs
+                # a tenth of looking for a word, and `rpartition` half of `find`.
+                if not (
+                    (_SMALL_L in line and line.rpartition(b"null")[1])
+                    or _NEWLINE in line
+                    or size > _MAX_DRAFT_BYTES
+                ):
+                    self._drafts.append(line)
+                    return size
+        return self._keep(self.framing.encode_object(value))
+
+    def _frames(self, drafts: list[bytes]) -> bytes:
+        clock, done = self._producer.reserve(len(drafts)), 0
+        parts = [self._opening] * (4 * len(drafts))
+        parts[3::4] = drafts
+        while done < len(drafts):
+            # Only a UUID's first eight digits differ, until they wrap.
+            lows = range(clock >> 4 & 0xFFFFFFFF, 1 << 32, _STEP)[: len(drafts) - done]
+            rest = uuids.to_text(uuids.build(self._producer.id, clock, uuids.CONTINUE_TXN))[8:]
+            first, stop = 4 * done, 4 * (done + len(lows))
+            digits = binascii.hexlify(struct.pack(f">{len(lows)}I", *lows), b" ", 4)
+            parts[first + 1 : stop : 4] = digits.split()
+            parts[first + 2 : stop : 4] = [b'%s",\0' % rest.encode()] * len(lows)
+            done, clock = done + len(lows), clock + len(lows) * uuids.TICK
+        parts[0] = parts[0].lstrip()
+        frames = b"".join([*parts, b"\n"])
+        # JSON never holds a raw NUL, so that marks each draft's own opening brace.
+        if b"{}" in drafts:
+            frames = frames.replace(b",\0{}", b"}")
+        return frames.replace(b"\0{", b"")
+
+
+def drafts_for(framing: Framing, producer: uuids.Producer) -> Drafts:
+    if type(framing) is JsonFraming:
+        return _JsonDrafts(framing, producer)
+    return Drafts(framing, producer)

@@ -1,0 +1,139 @@
+"""The column by which a table is partitioned. It is a label, so that every writer finds it."""
+
+import functools
+import urllib.parse
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from newsreel.formats.errors import RecordError
+from newsreel.formats.values import fitter
+from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.model.labels import escape_value
+from newsreel.model.schema import Schema, parse_type
+from newsreel.model.spec import JournalSpec
+from newsreel.model.values import Journal
+
+KEY_COLUMN = "key-column"
+_SPELLED_AS_TEXT = ("decimal", "binary", "date", "timestamp", "timestamp_ntz")
+
+
+def key_label(column: str | None) -> dict[str, str]:
+    return {} if column is None else {KEY_COLUMN: escape_value(column)}
+
+
+def recorded_keys(specs: Iterable[JournalSpec]) -> list[str]:
+    """The columns that these journals name. One that was added without the label names none."""
+    labelled = ((urllib.parse.unquote(spec.label(KEY_COLUMN)), spec.schema) for spec in specs)
+    return sorted({column_named(name, schema) for name, schema in labelled if name})
+
+
+def recorded_key(specs: Iterable[JournalSpec]) -> str | None:
+    keys = recorded_keys(specs)
+    if len(keys) > 1:
+        raise InvalidInputError(
+            f"the journals are partitioned by different columns: {', '.join(map(repr, keys))}. "
+            f"Select those of one table, or mend the label {KEY_COLUMN} with "
+            "`newsreel journals edit`."
+        )
+    return keys[0] if keys else None
+
+
+def column_named(name: str, columns: Collection[str] | None) -> str:
+    """Like SQL, it takes a column's name in any case."""
+    if not columns or name in columns:
+        return name
+    return next((one for one in columns if one.lower() == name.strip().lower()), name)
+
+
+def agreed_key(
+    recorded: str | None, given: str | None, columns: Collection[str] | None
+) -> str | None:
+    """The column to partition by, as it is spelled among `columns`, if those are known."""
+    if given is not None:
+        given = column_named(given, columns)
+    if recorded is None:
+        return given
+    if given not in (None, key := column_named(recorded, columns)):
+        raise InvalidInputError(
+            f"the table is partitioned by {recorded!r}, so rows keyed by {given!r} would go to "
+            f"the wrong partitions. Leave the key out, use another table, or change its label "
+            f"{KEY_COLUMN} with `newsreel journals edit`."
+        )
+    return key
+
+
+def mapping_for(journals: Iterable[Journal], otherwise: str) -> str:
+    return "modulo" if recorded_keys(one.spec for one in journals) else otherwise
+
+
+def check_mapping_agrees(recorded: str | None, mapping: str) -> None:
+    if recorded is not None and mapping != "modulo":
+        raise InvalidInputError(
+            f"the table is partitioned by {recorded!r}, with the modulo mapping, so {mapping} "
+            "would put rows in the wrong partitions. Leave the mapping out, or take its label "
+            f"{KEY_COLUMN} off with `newsreel journals edit`."
+        )
+
+
+def check_key(key: str | None, schema: Schema | None) -> None:
+    if key is not None and not key.strip():
+        raise InvalidInputError("the key is empty. Name a column, or leave the key out.")
+    if key is not None and schema is not None and key not in schema:
+        raise InvalidInputError(f"the key {key!r} is not a column.{suggestion(key, schema)}")
+
+
+def key_parser(specs: Sequence[JournalSpec]) -> Callable[[Any], Any] | None:
+    """For a key column whose values may be given as text: a function to the value that is meant.
+
+    Otherwise "1.50" and 1.5 would be stored alike, but in different partitions.
+    """
+    column = next(iter(recorded_keys(specs)), "")
+    schemas = (spec.schema or {} for spec in specs)
+    kind = parse_type(next((one[column] for one in schemas if column in one), "string"))
+    if kind.kind not in _SPELLED_AS_TEXT:
+        return None
+    fit = fitter(kind, writing=True, path=column)
+
+    def parse(key: Any) -> Any:
+        try:
+            return fit(key) if isinstance(key, str) else key
+        except RecordError:
+            return key
+
+    return parse
+
+
+def key_getter(column: str) -> Callable[[Any], Any]:
+    """A function from a record to its key."""
+
+    def key_of(value: Any) -> Any:
+        try:
+            if isinstance(value, dict | Mapping):
+                key = value.get(column)
+            else:
+                key = getattr(value, _attribute(value.__class__, column))
+        except AttributeError:
+            raise RecordError(
+                f"the table is partitioned by {column!r}, and a {type(value).__name__} has no "
+                "such field. Add it, or pass the key."
+            ) from None
+        return field_as_key(column, key)
+
+    return key_of
+
+
+@functools.lru_cache(maxsize=1024)
+def _attribute(kind: type, column: str) -> str:
+    """A msgspec struct may store a field under another name."""
+    if issubclass(kind, msgspec.Struct) and column in kind.__struct_encode_fields__:
+        return kind.__struct_fields__[kind.__struct_encode_fields__.index(column)]
+    return column
+
+
+def field_as_key(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        raise RecordError(f"its field {name!r} is an object, which cannot be a key.")
+    # A null key goes where it does in an Arrow column, not to a random journal.
+    return "" if value is None else value

@@ -1,0 +1,1 @@
+"""Protobuf, by rows and by columns."""

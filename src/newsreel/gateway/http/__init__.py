@@ -1,0 +1,1 @@
+"""The HTTP door: journals, and applications' queries."""

@@ -1,0 +1,1 @@
+"""One port for every protocol, and who may come in by it."""

@@ -1,0 +1,1 @@
+"""Appending rows exactly once."""

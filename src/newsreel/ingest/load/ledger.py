@@ -1,0 +1,223 @@
+"""The history of what was ingested into a table, kept in a journal of its own.
+
+Its version also covers what entries rely on: the digests, the names of spellings, the registers.
+"""
+
+import contextlib
+
+import msgspec
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.formats.framing import JSON_LINES, PARSE_ERRORS
+from newsreel.ingest.types.columns import Column
+from newsreel.model.epoch import LOST
+from newsreel.model.errors import (
+    ConflictError,
+    DamagedDataError,
+    JournalNotFoundError,
+    WrongOffsetError,
+)
+from newsreel.model.formats import INGEST_LEDGER
+from newsreel.model.labels import CONTENT_TYPE
+from newsreel.model.spec import Change, FragmentSpec, JournalSpec
+from newsreel.model.values import Head, Journal
+from newsreel.store.bookkeeping import ledger_of
+
+LEDGER_LABEL = "newsreel/ingest-ledger"
+_START = "ingest/start"
+
+
+class _Entry(msgspec.Struct, frozen=True, kw_only=True, tag_field="entry"):
+    version: int = INGEST_LEDGER.version
+
+
+class Load(_Entry, frozen=True, tag="load"):
+    """A promise to append the rows from `first_row` to `rows` of some content.
+
+    It fixes how they are read and where each goes, so that anyone can finish it the same way.
+    """
+
+    id: str
+    origin: str
+    size: int
+    bytes_digest: str
+    first_row: int
+    rows: int
+    first_row_digest: str
+    rows_digest: str
+    # Of all rows but the last, if the content ended in the middle of a line.
+    whole_rows_digest: str | None
+    columns: list[Column]
+    key: str | None
+    journals: list[str]
+    bad_rows_journal: str | None
+    # Where each journal, that of bad rows too, ended before the load's first append.
+    heads: dict[str, int] = {}
+
+    def may_have_lost(self, journal: Journal) -> bool:
+        """Whether the journal has lost bytes, and perhaps its registers, since the load began."""
+        head = self.heads.get(journal.name)
+        return head is not None and any(g.reason == LOST and g.end > head for g in journal.gaps)
+
+
+class _Finished(_Entry, frozen=True, tag="finished"):
+    """All rows of a load are in their journals."""
+
+    id: str
+
+
+class _Restart(_Entry, frozen=True, tag="restart"):
+    """The user chose to start over. The register `_START` points here, past all that is void."""
+
+
+class _Accepted(_Entry, frozen=True, tag="accepted"):
+    """The user chose to go on without the entries that the gaps before this one may have held."""
+
+
+_AnyEntry = Load | _Finished | _Restart | _Accepted
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class Ledger:
+    """What this process has read of the ledger. Entries are only ever added."""
+
+    def __init__(self, client: BlockingJournalClient, table: str, accept_gaps: bool) -> None:
+        self._client = client
+        self._accept_gaps = accept_gaps
+        self._gap: tuple[int, int] | None = None
+        self._table = table
+        self._offset = 0
+        self.name = ledger_of(table)
+        self.loads: list[Load] = []
+        self.finished: set[str] = set()
+
+    def create(self, like: JournalSpec) -> None:
+        """It lies where the table does, is synced whatever the table is, and is never pruned."""
+        spec = JournalSpec(
+            self.name,
+            labels={LEDGER_LABEL: self._table, CONTENT_TYPE: JSON_LINES},
+            replication=like.replication,
+            fragment=FragmentSpec(stores=like.fragment.stores),
+        )
+        with contextlib.suppress(ConflictError):
+            self._client.apply(Change(self.name, spec, revision=0))
+
+    def refresh(self) -> None:
+        try:
+            head = self._client.head(self.name)
+        except JournalNotFoundError:
+            return
+        self._offset = max(self._offset, _start_of(head))
+        if head.offset > self._offset:
+            self._read_to(head.offset)
+        if self._gap and not self._accept_gaps:
+            raise self._doubt(
+                f"offsets {self._gap[0]} to {self._gap[1]} of {self.name} are gone. Pass "
+                "--allow-changed once to go on with the rest of it; a file that only they "
+                "recorded will then be added again."
+            )
+
+    def accept_gaps(self) -> None:
+        if self._gap:
+            self._client.append(self.name, _line(_Accepted()))
+            self.refresh()
+
+    def check_present(self) -> None:
+        """For a table that is known to have been ingested into."""
+        if not self._offset and not self._accept_gaps:
+            raise self._doubt(
+                f"files were ingested into it, but {self.name} is empty. Restore that journal, or "
+                "pass --start-over to treat every file as new."
+            )
+
+    def check_not_newer(self) -> None:
+        """For a run that starts over, which may void damage but not a later release's entries."""
+        pending = b""
+        with contextlib.suppress(JournalNotFoundError):
+            start = _start_of(self._client.head(self.name))
+            for chunk in self._client.read(self.name, start, skip_gaps=True):
+                *lines, pending = (pending + chunk.data).split(b"\n")
+                for line in lines:
+                    with contextlib.suppress(*PARSE_ERRORS):
+                        self._check_version(line)
+
+    def start_over(self) -> None:
+        """Void all entries so far. It reads none of them, so it works on a damaged ledger."""
+        while True:
+            end = self._client.head(self.name).offset
+            with contextlib.suppress(WrongOffsetError):
+                entry = _line(_Restart())
+                self._client.append(self.name, entry, offset=end, set_registers={_START: str(end)})
+                return
+
+    def begin(self, load: Load) -> bool:
+        """False if another entry came first; the caller must then decide again."""
+        try:
+            commit = self._client.append(self.name, _line(load), offset=self._offset)
+        except WrongOffsetError:
+            self.refresh()
+            return False
+        self.loads.append(load)
+        self._offset = commit.end
+        return True
+
+    def finish(self, load: Load) -> None:
+        commit = self._client.append(self.name, _line(_Finished(id=load.id)))
+        self.finished.add(load.id)
+        if commit.begin == self._offset:
+            self._offset = commit.end
+
+    def _read_to(self, end: int) -> None:
+        pending = b""
+        for chunk in self._client.read(self.name, self._offset, end=end, skip_gaps=True):
+            if chunk.offset != self._offset + len(pending):
+                self._gap, self._offset, pending = (self._offset, chunk.offset), chunk.offset, b""
+            *lines, pending = (pending + chunk.data).split(b"\n")
+            for line in lines:
+                match self._decode(line):
+                    case Load() as load:
+                        self.loads.append(load)
+                    case _Finished(id=load_id):
+                        self.finished.add(load_id)
+                    case _Restart():
+                        self.loads, self._gap = [], None
+                    case _Accepted():
+                        self._gap = None
+                self._offset += len(line) + 1
+        if self._offset + len(pending) < end:
+            self._gap, self._offset = (self._offset, end), end
+        elif pending:
+            raise self._damaged("the entry has no end")
+
+    def _decode(self, line: bytes) -> _AnyEntry:
+        try:
+            self._check_version(line)
+            return _ENTRIES.decode(line)
+        except PARSE_ERRORS as error:
+            raise self._damaged(str(error)) from None
+
+    def _check_version(self, line: bytes) -> None:
+        INGEST_LEDGER.check(msgspec.json.decode(line, type=_Versioned).version, self.name)
+
+    def _damaged(self, cause: str) -> DamagedDataError:
+        return self._doubt(
+            f"{self.name} is damaged at offset {self._offset} ({cause}). "
+            "Pass --start-over to treat every file as new."
+        )
+
+    def _doubt(self, reason: str) -> DamagedDataError:
+        return DamagedDataError(f"cannot tell what {self._table} already holds: {reason}")
+
+
+def _start_of(head: Head) -> int:
+    return int(str(head.registers.get(_START, 0)))
+
+
+def _line(entry: _Entry) -> bytes:
+    return msgspec.json.encode(entry) + b"\n"
+
+
+_ENTRIES: msgspec.json.Decoder[_AnyEntry] = msgspec.json.Decoder(_AnyEntry)

@@ -1,0 +1,337 @@
+"""One ingest from start to end: read every file, check every row, and only then append."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from typing import IO
+
+import msgspec
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import Table, table_named
+from newsreel.formats.framing import UUID_KEY, UUID_KEY_LABEL, content_type_of
+from newsreel.formats.key_column import KEY_COLUMN, agreed_key
+from newsreel.ingest.load.delivery import BAD_ROWS_SCHEMA, deliver, was_ingested_into
+from newsreel.ingest.load.history import Start, find_start
+from newsreel.ingest.load.ledger import Ledger, Load
+from newsreel.ingest.options import IngestOptions
+from newsreel.ingest.read.content import scratch_file
+from newsreel.ingest.read.fingerprints import byte_digests
+from newsreel.ingest.read.scan import Survey
+from newsreel.ingest.read.sources import Sources
+from newsreel.ingest.report import FileReport, IngestReport, Progress, refusal
+from newsreel.ingest.types.columns import Column
+from newsreel.ingest.types.plan import Plan, Target, check_rows, make_plans
+from newsreel.ingest.types.rounding import gains_double, rounds_stored
+from newsreel.messages.inference import schema_of
+from newsreel.model.errors import InvalidInputError, NotAllowedError
+from newsreel.model.schema import DataType, Schema, parse_type
+from newsreel.model.spec import Flags
+from newsreel.tables.deletion import how_to_erase
+from newsreel.tables.making import ensure_table, place_for, table_specs
+from newsreel.tables.names import check_table_name
+
+
+def check_destination(table: str, partitions: int | None, options: IngestOptions) -> None:
+    """Refuse a wrong name, count or framing before reading what may be gigabytes."""
+    table_specs(table, None, 1 if partitions is None else partitions)
+    if options.framing is not None:
+        content_type_of(options.framing)
+    if options.bad_rows is not None:
+        check_table_name(options.bad_rows)
+        if options.bad_rows.lower() == table.lower():
+            raise InvalidInputError(f"--bad-rows names {table!r} itself. Name another table.")
+
+
+def run_ingest(
+    client: BlockingJournalClient,
+    files: Sequence[str | os.PathLike[str]],
+    table: str,
+    options: IngestOptions,
+    *,
+    key: str | None = None,
+    partitions: int | None = None,
+    progress: Progress | None = None,
+    dry_run: bool = False,
+) -> IngestReport:
+    """`newsreel.ingest.ingest`, for callers that have checked their options already."""
+    check_destination(table, partitions, options)
+    if not files:
+        raise InvalidInputError("there is nothing to ingest. Name a file, a folder or '-'.")
+    run = _Run(client, table, options, progress or (lambda step, done, total: None))
+    with scratch_file() as scratch:
+        run.report.dry_run = dry_run
+        plans = run.prepare(files, scratch, key, partitions)
+        if not dry_run:
+            run.append(plans, partitions)
+    run.note_losses()
+    return run.report
+
+
+class _Run:
+    def __init__(
+        self, client: BlockingJournalClient, table: str, options: IngestOptions, progress: Progress
+    ) -> None:
+        self._client = client
+        self._name = table
+        self._options = options
+        self._progress = progress
+        self._ledger = Ledger(client, table, accept_gaps=options.allow_changed)
+        # The loads that hold the rows of this run's files, whichever run began them.
+        self._loads: list[Load] = []
+        self.report = IngestReport(table, bad_rows_table=options.bad_rows)
+
+    def prepare(
+        self,
+        files: Sequence[str | os.PathLike[str]],
+        scratch: IO[bytes],
+        key: str | None,
+        partitions: int | None,
+    ) -> list[Plan]:
+        """Everything that can refuse a file. It writes nothing but `scratch`."""
+        table = self._find_table()
+        if table is not None:
+            _check_layout(table, partitions, self._options.framing)
+            if key is not None and table.key is None and len(table.journals) > 1:
+                self.report.warnings.append(
+                    f"{self._name} records no key, so other writers will not partition by {key!r}. "
+                    f"To record it, add the label {KEY_COLUMN} with `newsreel journals edit`."
+                )
+            key = agreed_key(table.key, key, table.schema or [table.key or ""])
+        target = self._target(table)
+        if self._options.start_over:
+            self._ledger.check_not_newer()
+        else:
+            self._ledger.refresh()
+        was_deleted = bool(self._ledger.loads) and table is None and self._find_table() is None
+        if was_deleted:
+            self.report.warnings.append(
+                f"{self._name} was deleted, but rows that were ingested into it are not added "
+                "again: they come back from its stored files. If those are gone too, pass "
+                "--start-over. `newsreel tables delete` removes a table with its rows."
+            )
+        surveys = self._survey(files, scratch, reread=was_deleted or self._options.allow_changed)
+        self.report.schema = target.schema
+        if not surveys:
+            return []
+        self.report.schema, plans = make_plans(surveys, target, key, self._options)
+        if self.report.schema and not target.schema:
+            # Refuses columns that the framing cannot carry.
+            table_specs(self._name, self.report.schema, content_type=target.content_type)
+        for plan in plans:
+            report, rows = plan.survey.report, plan.survey.spill.rows
+            start = find_start(plan.survey, self._ledger.loads, self._options.allow_changed)
+            self._loads += filter(None, [start.load])
+            if not self._options.bad_rows:
+                check_rows(plan, start.row, self._progress)
+            report.added, report.already_there = rows - start.row, start.row
+            if not rows:
+                report.warnings.append("it has no rows.")
+        if table and table.schema is None and self.report.schema:
+            self.report.warnings.append(
+                f"{self._name} had no schema. It gets one, and then refuses other fields."
+            )
+        if table and target.schema:
+            self._check_changes(table, target.schema)
+        return plans
+
+    def append(self, plans: list[Plan], partitions: int | None) -> None:
+        if not plans or not self.report.schema:
+            return
+        inherits = not self._find_table() and place_for(self._client, self._name).old_partitions
+        table = ensure_table(
+            self._client,
+            self._name,
+            self.report.schema,
+            partitions=partitions,
+            content_type=self._options.framing,
+            key=next((plan.key for plan in plans if plan.key), None),
+        )
+        if inherits and self._options.start_over:
+            self.report.warnings.append(
+                f"the rows that {self._name} had when it was deleted have come back from its "
+                f"stored files. {how_to_erase(self._name)}"
+            )
+        self.report.schema = table.schema or {}
+        bad_rows = self._options.bad_rows
+        bad_table = ensure_table(self._client, bad_rows, BAD_ROWS_SCHEMA) if bad_rows else None
+        self._open_ledger(table)
+        for plan in plans:
+            report = plan.survey.report
+            report.added = 0
+            self._append_file(plan, table, bad_table)
+            report.already_there = plan.survey.spill.rows - report.added - report.set_aside
+        for load in self._ledger.loads:
+            if load.id not in self._ledger.finished:
+                self.report.warnings.append(
+                    f"an ingest of {load.origin} into {self._name} is under way or was "
+                    "interrupted. If it was, run it again to add the rest of its rows."
+                )
+
+    def note_losses(self) -> None:
+        table = self._find_table() if self._loads else None
+        for journal in table.journals if table else ():
+            if any(load.may_have_lost(journal) for load in self._loads):
+                self.report.warnings.append(
+                    f"{journal.name} has lost bytes since these files were first ingested, so it "
+                    "may not have each of their rows once. To be sure, ingest into a new table."
+                )
+
+    def _open_ledger(self, table: Table) -> None:
+        ledger = self._ledger
+        ledger.create(like=table.journals[0].spec)
+        if self._options.start_over:
+            ledger.start_over()
+        # Before the refresh, which then shows the entry of any run that this has seen.
+        was_used = was_ingested_into(self._client, table.journal_names[0])
+        ledger.refresh()
+        ledger.accept_gaps()
+        if was_used:
+            ledger.check_present()
+
+    def _find_table(self) -> Table | None:
+        table = table_named(self._client, self._name)
+        for journal in table.journals if table else ():
+            if journal.spec.flags is Flags.O_RDONLY:
+                raise NotAllowedError(
+                    f"{journal.name} is read-only. Change its flags, or use another table."
+                )
+        return table
+
+    def _survey(
+        self, files: Sequence[str | os.PathLike[str]], scratch: IO[bytes], reread: bool
+    ) -> list[Survey]:
+        """Unless `reread`, a file whose very bytes were ingested is not even parsed."""
+        loads = self._ledger.loads
+        sizes = {load.size for load in loads}
+        finished = {load.bytes_digest: load for load in loads if load.id in self._ledger.finished}
+        surveys, empty = [], []
+        sources = Sources(self._options, self.report.warnings, self._progress)
+        for content in sources.contents(files):
+            report = FileReport(content.name)
+            self.report.files.append(report)
+            if not content.size:
+                empty.append(report)
+                report.warnings.append("it is empty.")
+                continue
+            digests = byte_digests(content, sizes)
+            earlier = finished.get(digests[content.size])
+            if earlier and not reread:
+                report.already_there = earlier.rows
+                self._loads.append(earlier)
+            else:
+                survey = Survey(content, digests, scratch, self._options, report, self._progress)
+                surveys.append(survey)
+        if len(empty) == len(self.report.files):
+            raise refusal(empty[0].name, "it is empty. Check how it was exported.")
+        return surveys
+
+    def _target(self, table: Table | None) -> Target:
+        if table is None:
+            return Target(
+                self._name, {}, content_type_of(self._options.framing or "jsonl"), UUID_KEY
+            )
+        schema = table.schema
+        holds_bytes = (self._client.head(one.name).offset > one.first for one in table.journals)
+        if schema is None and any(holds_bytes):
+            schema = schema_of(self._client, table)
+        uuid_key = table.journals[0].spec.label(UUID_KEY_LABEL, UUID_KEY)
+        return Target(self._name, schema or {}, table.content_type, uuid_key, table.key)
+
+    def _check_changes(self, table: Table, old: Schema) -> None:
+        for name, kind in self.report.schema.items():
+            if name not in old:
+                self.report.warnings.append(f"{self._name} gains the column {name!r} ({kind}).")
+            elif kind != old[name]:
+                self._check_widening(table, name, parse_type(old[name]), parse_type(kind))
+
+    def _check_widening(self, table: Table, name: str, old: DataType, new: DataType) -> None:
+        """A widening cannot be undone, so one that changes stored values needs the user's word."""
+        change = f"the column {name!r} widens from {old} to {new}"
+        if gains_double(old, new) and rounds_stored(self._client, table, name, new):
+            change += f", which rounds integers of more than 15 digits that {self._name} holds"
+            if name.lower() not in (given.strip().lower() for given in self._options.types):
+                raise InvalidInputError(
+                    f"to take these rows, {change}. To keep their digits, pass --type with "
+                    f"decimal(38,10) in place of double; to round them, --type '{name}={new}'."
+                )
+        self.report.warnings.append(f"{change}.")
+
+    def _append_file(self, plan: Plan, table: Table, bad_table: Table | None) -> None:
+        """Finish the load that has the file's first rows, then begin one for the rest."""
+        survey = plan.survey
+        while True:
+            start = find_start(survey, self._ledger.loads, self._options.allow_changed)
+            if start.load and start.load.id not in self._ledger.finished:
+                self._note_resumption(plan, start.load, table)
+                self._deliver(start.load, survey, start.row)
+            elif start.row == survey.spill.rows:
+                return
+            elif self._ledger.begin(load := _new_load(self._client, plan, start, table, bad_table)):
+                survey.report.warnings += filter(None, [start.warning])
+                self._deliver(load, survey, load.rows)
+                return
+
+    def _deliver(self, load: Load, survey: Survey, end_row: int) -> None:
+        self._loads.append(load)
+        deliver(
+            self._client,
+            self._ledger,
+            load,
+            survey,
+            self._name,
+            end_row,
+            self._progress,
+            may_repeat=self._options.allow_changed,
+        )
+
+    def _note_resumption(self, plan: Plan, load: Load, table: Table) -> None:
+        def reading(columns: list[Column]) -> list[object]:
+            return [msgspec.structs.replace(column, proven=False) for column in columns]
+
+        if load.bad_rows_journal and not self.report.bad_rows_table:
+            self.report.bad_rows_table = load.bad_rows_journal
+        before = (reading(load.columns), load.key, load.journals)
+        if before != (reading(plan.columns), plan.key, table.journal_names):
+            plan.survey.report.warnings.append(
+                f"an earlier run began rows {load.first_row + 1:,} to {load.rows:,}, so they are "
+                "finished with that run's types, key and partitions."
+            )
+
+
+def _check_layout(table: Table, partitions: int | None, framing: str | None) -> None:
+    if framing is not None and content_type_of(framing) != table.content_type:
+        raise InvalidInputError(
+            f"table {table.name!r} holds {table.content_type}, not {framing}. "
+            "Leave --framing out, or use another table."
+        )
+    if partitions is not None and partitions < len(table.journals):
+        raise InvalidInputError(
+            f"table {table.name!r} has {len(table.journals)} partitions and cannot shrink to "
+            f"{partitions}. Leave --partitions out, or use another table."
+        )
+
+
+def _new_load(
+    client: BlockingJournalClient, plan: Plan, start: Start, table: Table, bad_table: Table | None
+) -> Load:
+    survey, rows = plan.survey, plan.survey.spill.rows
+    digests = survey.row_digests.of([1, rows - 1, rows])
+    bad_rows_journal = bad_table.journal_names[0] if bad_table else None
+    names = [*table.journal_names, *filter(None, [bad_rows_journal])]
+    return Load(
+        id=secrets.token_hex(8),
+        origin=survey.origin,
+        size=survey.size,
+        bytes_digest=survey.byte_digests[survey.size],
+        first_row=start.row,
+        rows=rows,
+        first_row_digest=digests[1],
+        rows_digest=digests[rows],
+        whole_rows_digest=digests[rows - 1] if survey.ends_mid_line else None,
+        columns=plan.columns,
+        key=plan.key,
+        journals=table.journal_names,
+        bad_rows_journal=bad_rows_journal,
+        heads={name: client.head(name).offset for name in names},
+    )

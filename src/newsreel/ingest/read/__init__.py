@@ -1,0 +1,1 @@
+"""From files to blocks of rows that have no types yet."""

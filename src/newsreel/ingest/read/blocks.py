@@ -1,0 +1,95 @@
+"""Rows as read from a file, before their columns have types; and their place on disk."""
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, NamedTuple
+
+import msgspec
+import pyarrow as pa
+
+from newsreel.ingest.read.content import read_range, write_scratch
+
+BLOCK_BYTES = 2 << 20
+# Bounds a block of many short or absent values, which takes far more memory than its bytes.
+BLOCK_CELLS = 1 << 20
+
+
+class Cells(enum.Enum):
+    """What the columns of a block hold."""
+
+    TEXT = "text"
+    JSON = "json"
+    TYPED = "typed"
+
+
+class Fault(NamedTuple):
+    """Why a row cannot be ingested. `column` is a name, a field's number or a character's."""
+
+    column: int | str | None
+    reason: str
+
+
+@dataclass
+class Block:
+    """Consecutive rows. A row that could not be read is null in `columns`, and in `faults`.
+
+    `texts` spells each row the same way however the file was cut into blocks. It tells whether
+    the row was ingested before, and stands for it in a table of bad rows.
+    """
+
+    columns: dict[str, pa.Array]
+    lines: pa.Array
+    texts: pa.Array
+    faults: dict[int, Fault] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def slice(self, begin: int, end: int) -> "Block":
+        return Block(
+            {name: column[begin:end] for name, column in self.columns.items()},
+            self.lines[begin:end],
+            self.texts[begin:end],
+            {row - begin: fault for row, fault in self.faults.items() if begin <= row < end},
+        )
+
+
+class Spill:
+    """The blocks of one file, kept in a temporary file that other spills may share."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._places: list[tuple[int, int, int]] = []
+        self.rows = 0
+
+    def add(self, block: Block) -> None:
+        faults = msgspec.msgpack.encode(block.faults)
+        batch = pa.record_batch(
+            [block.lines, block.texts, *block.columns.values()], ["", "", *block.columns]
+        )
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+        with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
+            writer.write_batch(batch, custom_metadata={"faults": faults})
+        data = sink.getvalue()
+        self._places.append((self._file.tell(), len(data), len(block)))
+        write_scratch(self._file, data)
+        self.rows += len(block)
+
+    def blocks(self, begin: int = 0, end: int | None = None) -> Iterator[tuple[int, Block]]:
+        """The rows from `begin` to `end`; each block comes with the number of its first row."""
+        end = self.rows if end is None else end
+        first = 0
+        for offset, size, rows in self._places:
+            low, high = max(begin - first, 0), min(end - first, rows)
+            if low < high:
+                yield first + low, self._read(offset, size).slice(low, high)
+            first += rows
+
+    def _read(self, offset: int, size: int) -> Block:
+        reader = pa.ipc.open_stream(read_range(self._file, offset, size))
+        batch, metadata = reader.read_next_batch_with_custom_metadata()
+        lines, texts, *columns = batch.columns
+        faults = msgspec.msgpack.decode(metadata[b"faults"], type=dict[int, Fault])
+        return Block(dict(zip(batch.schema.names[2:], columns, strict=True)), lines, texts, faults)

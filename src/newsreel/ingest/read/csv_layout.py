@@ -1,0 +1,311 @@
+"""Works out where the table lies in a CSV file, and what separates its fields."""
+
+import collections
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from newsreel.ingest.options import IngestOptions
+from newsreel.ingest.read.content import Content, pieces, read_range
+from newsreel.ingest.read.encoding import UNDECODABLE_REASON, undecodable_at
+from newsreel.ingest.read.limits import MAX_COLUMNS, MAX_RECORD_BYTES, RECORD_TOO_LONG
+from newsreel.ingest.report import FileReport, Guess, counted, refusal, shown
+from newsreel.ingest.types.text_profile import MISSING_MARKERS
+from newsreel.model.units import format_size
+
+_SEPARATORS = (",", ";", "\t", "|")
+_SAMPLE_BYTES = 256 << 10
+_SAMPLE_ROWS = 200
+_MAX_TITLE_ROWS = 30
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?")
+_YEAR = re.compile(r"(19|20)\d\d")
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totaal|totale|totalt):?", re.I)
+_FENCE = "```"
+
+# The csv module has one limit for the whole process, so only ever raise it.
+csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quote: str
+    padded: bool = False  # a space follows each separator
+
+    def reader(self, lines: Iterator[str], *, strict: bool = True) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            quotechar=self.quote or None,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=self.padded,
+            strict=strict,
+        )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The rows lie from byte `begin`, which is on `line`, to byte `end`."""
+
+    dialect: Dialect
+    names: list[str]
+    begin: int
+    end: int
+    line: int
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    first_line: int  # counted from 0
+    end_line: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    @property
+    def kinds(self) -> list[str]:
+        return [_kind(cell.strip()) for cell in self.cells]
+
+    @property
+    def could_be_header(self) -> bool:
+        values = [cell.strip() for cell in self.cells if _kind(cell.strip()) != "text"]
+        are_years = len(values) > 1 and all(map(_YEAR.fullmatch, values))
+        return self.filled > 0 and (not values or (are_years and values == sorted(set(values))))
+
+
+def split_lines(data: bytes) -> list[str]:
+    """Lines with their ends, which are LF, CRLF or CR. Bytes that are not UTF-8 are kept."""
+    return io.StringIO(data.decode(errors="surrogateescape"), newline="").readlines()
+
+
+def byte_length(lines: list[str]) -> int:
+    return len("".join(lines).encode(errors="surrogateescape"))
+
+
+def find_layout(content: Content, options: IngestOptions, report: FileReport) -> Layout:
+    begin, skipped = _skip_lines(content, 0, options.skip_rows or 0)
+    lines = _sample(content, begin, skipped)
+    declared = re.fullmatch(r'"?sep=([\t -~])"?\s*', lines[0]) if lines else None
+    if declared:
+        begin, skipped, lines = begin + byte_length(lines[:1]), skipped + 1, lines[1:]
+    separator = options.separator or (
+        declared[1] if declared else _guess_separator(content, lines, options)
+    )
+    if options.separator is None:
+        report.guesses.append(Guess(f"separator {separator!r}", "--separator"))
+    dialect = Dialect(separator, options.quote)
+    rows = _rows(lines, dialect)
+    if not any(row.filled for row in rows):
+        raise refusal(content.name, "it has no header and no rows. Check how it was exported.")
+    titles = _count_title_rows(rows) if options.skip_rows is None else 0
+    if titles == 1 and _could_be_one_column(rows):
+        raise refusal(
+            content.name,
+            f"this is a title, or the header of one column whose values hold {separator!r}. Pass "
+            "--skip-rows 1 for a title; else --skip-rows 0, and a --separator that the file lacks.",
+            skipped + 1,
+            1,
+        )
+    if title := next((row for row in rows[:titles] if row.filled), None):
+        report.warnings.append(
+            f"skipped {counted(rows[titles].first_line, 'line')} above the header, starting with "
+            f"{shown(lines[title.first_line].strip())}. To change that, pass --skip-rows."
+        )
+    first = next(row for row in rows[titles:] if row.filled)
+    if separator != " " and all(cell.startswith(" ") for cell in first.cells[1:] or [""]):
+        dialect = Dialect(separator, options.quote, padded=True)
+    rows = [row for row in _rows(lines, dialect) if row.first_line >= first.first_line]
+    names, used = _header(content, [row for row in rows if row.filled], skipped, options, report)
+    try:
+        list(dialect.reader(iter(lines[first.first_line : used])))
+    except csv.Error:
+        reason = "a quote in the header is not closed. Close it, or pass --quote none."
+        raise refusal(content.name, reason, skipped + first.first_line + 1, 1) from None
+    begin, units = _skip_lines(content, begin + byte_length(lines[:used]), options.units_rows or 0)
+    end = _end_of_rows(content, begin, dialect, options, report)
+    return Layout(dialect, names, begin, end, skipped + used + units + 1)
+
+
+def _skip_lines(content: Content, begin: int, count: int) -> tuple[int, int]:
+    skipped = 0
+    while skipped < count and (lines := _sample(content, begin, skipped)[: count - skipped]):
+        begin, skipped = begin + byte_length(lines), skipped + len(lines)
+    return begin, skipped
+
+
+def _sample(content: Content, begin: int, skipped: int) -> list[str]:
+    """Whole lines from `begin` on: at least two, if the file has them."""
+    data = b""
+    for piece in pieces(content.file, begin, size=_SAMPLE_BYTES):
+        data += piece
+        if data.count(b"\n") > 2 or data.count(b"\r") > 2 or len(data) > 2 * MAX_RECORD_BYTES:
+            break
+    lines = split_lines(data)
+    if lines and len(lines[0]) > MAX_RECORD_BYTES:
+        raise refusal(content.name, RECORD_TOO_LONG, skipped + 1, 1)
+    return lines if begin + len(data) == content.size or len(lines) == 1 else lines[:-1]
+
+
+def _rows(lines: list[str], dialect: Dialect) -> list[_Row]:
+    reader = dialect.reader(iter(lines), strict=False)
+    rows: list[_Row] = []
+    for cells in itertools.islice(reader, _SAMPLE_ROWS):
+        rows.append(_Row(cells, rows[-1].end_line if rows else 0, reader.line_num))
+    return rows
+
+
+def _kind(cell: str) -> str:
+    return "date" if _DATE.fullmatch(cell) else "number" if _NUMBER.fullmatch(cell) else "text"
+
+
+def _guess_separator(content: Content, lines: list[str], options: IngestOptions) -> str:
+    """The one that splits the header, and gives the most rows the header's width."""
+    quote, scores = options.quote, {}
+    for separator in _SEPARATORS:
+        rows = _rows(lines, Dialect(separator, quote, padded=True)) if separator != quote else []
+        titles = _count_title_rows(rows) if options.skip_rows is None else 0
+        rows = [row for row in rows[titles:] if row.filled]
+        if rows and len(rows[0].cells) > 1:
+            width = len(rows[0].cells)
+            # Splitting at the wrong character leaves the real quotes inside the cells.
+            clean = not quote or not any(quote in cell for cell in rows[0].cells)
+            scores[separator] = (sum(len(row.cells) == width for row in rows), clean)
+    best = [separator for separator in scores if scores[separator] == max(scores.values())]
+    if content.suffix in (".tsv", ".tab") and (not best or "\t" in scores):
+        return "\t"
+    if len(best) > 1 and "\t" not in best:
+        raise refusal(
+            content.name,
+            f"both {best[0]!r} and {best[1]!r} split it into even columns. "
+            "Say which separates the fields with --separator.",
+        )
+    if best:
+        return "\t" if "\t" in best else best[0]
+    # One column. If its values hold decimal commas, those must not split them.
+    values = [line.strip() for line in lines[1:_SAMPLE_ROWS] if "," in line]
+    return ";" if values and all(map(_NUMBER.fullmatch, values)) else ","
+
+
+def _count_title_rows(rows: list[_Row]) -> int:
+    """How many rows lie above the header: lone cells, or anything that an empty row sets off."""
+    widths = collections.Counter(len(row.cells) for row in rows if row.filled and row.cells[1:])
+    if not widths:
+        return 0
+    width = max(widths, key=lambda width: (widths[width], width))
+    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        above = [title for title in rows[:index] if title.filled]
+        if len(row.cells) != width or row.filled < 2:
+            continue
+        if not above:
+            if row.could_be_header or row.filled == width > 2:
+                return index
+            continue
+        are_lone = all(title.filled == 1 for title in above)
+        are_narrow = all(len(title.cells) < width for title in above)
+        is_set_off = not rows[index - 1].filled
+        are_partial = all(title.filled < row.filled for title in above)
+        if row.could_be_header and (are_lone or (is_set_off and are_partial)):
+            return index
+        if is_set_off and are_lone and are_narrow:
+            return index
+        if row.could_be_header and is_set_off and not above[0].could_be_header:
+            return index
+    return 0
+
+
+def _could_be_one_column(rows: list[_Row]) -> bool:
+    is_lone = len(rows[0].cells) == 1 and re.fullmatch(r"\w+", rows[0].cells[0])
+    return bool(is_lone) and all(set(row.kinds) <= {"text"} for row in rows)
+
+
+def _header(
+    content: Content, rows: list[_Row], skipped: int, options: IngestOptions, report: FileReport
+) -> tuple[list[str], int]:
+    """The names of the columns, and the number of sampled lines that precede the rows."""
+    first = rows[0]
+    line = skipped + first.first_line + 1
+    if len(first.cells) > MAX_COLUMNS:
+        reason = f"it has more than the limit of {MAX_COLUMNS:,} columns. Check --separator."
+        raise refusal(content.name, reason, line, MAX_COLUMNS + 1)
+    if options.header is False:
+        return [f"column_{index + 1}" for index in range(len(first.cells))], first.first_line
+    for index, name in enumerate(first.cells):
+        if undecodable_at(name) is not None:
+            raise refusal(content.name, UNDECODABLE_REASON, line, index + 1)
+    if options.units_rows is None and (field := _second_header_at(rows)):
+        raise refusal(
+            content.name,
+            f"this row looks like a second header. Pass --skip-rows {skipped + rows[1].first_line} "
+            "if it names the columns, --units-rows 1 to leave it out, or --units-rows 0 to "
+            "keep it.",
+            skipped + rows[1].first_line + 1,
+            field,
+        )
+    if options.units_rows is None and rows[1:] and _holds_only_markers(rows[1]):
+        report.warnings.append(
+            f"line {skipped + rows[1].first_line + 1} has no values, and is kept as a row. "
+            "If it is part of the header, pass --units-rows 1."
+        )
+    if options.header is None:
+        if not first.could_be_header and first.kinds == rows[min(1, len(rows) - 1)].kinds:
+            index = next(index for index, kind in enumerate(first.kinds) if kind != "text")
+            raise refusal(
+                content.name,
+                f"{shown(first.cells[index])} looks like a value, not the name of a column. "
+                "Pass --no-header if the file has no header, or --header if this is it.",
+                line,
+                index + 1,
+            )
+        report.guesses.append(Guess(f"header on line {line}", "--skip-rows, --no-header"))
+    return first.cells, first.end_line
+
+
+def _holds_only_markers(row: _Row) -> bool:
+    """As a row of units does, where "-" stands for none."""
+    return len(row.cells) > 1 and {cell.strip() for cell in row.cells} <= {"", *MISSING_MARKERS}
+
+
+def _second_header_at(rows: list[_Row]) -> int | None:
+    """The first field of the second row that has words, above columns of numbers or dates."""
+    if len(rows) < 4 or not rows[1].could_be_header:
+        return None
+    below = zip(*(row.kinds for row in rows[2:]), strict=False)
+    typed = [index for index, kinds in enumerate(below) if "text" not in kinds]
+    cells = [cell.strip() for cell in rows[1].cells] + [""] * len(rows[2].cells)
+    worded = [index for index in typed if cells[index] not in ("", *MISSING_MARKERS)]
+    return worded[0] + 1 if worded and len(typed) > 1 and rows[1].kinds != rows[2].kinds else None
+
+
+def _end_of_rows(
+    content: Content, begin: int, dialect: Dialect, options: IngestOptions, report: FileReport
+) -> int:
+    start = max(begin, content.size - _SAMPLE_BYTES)
+    lines = split_lines(read_range(content.file, start, _SAMPLE_BYTES))
+    blank = f" \t\r\n{dialect.separator}"
+    filled = [index for index, line in enumerate(lines) if line.strip(blank)]
+    footer = options.footer_rows
+    if footer is None and filled:
+        labels = [
+            lines[index].strip(blank).split(dialect.separator)[0].strip(f" {dialect.quote}")
+            for index in filled
+        ]
+        if labels[-1] == _FENCE and read_range(content.file, 0, 3) == _FENCE.encode():
+            report.guesses.append(Guess("the closing code fence is no row", "--footer-rows"))
+            footer = 1
+        elif _TOTAL.fullmatch(labels[-1]) and labels.count(labels[-1]) == 1 < len(labels):
+            raise refusal(
+                content.name,
+                f"the last row, {shown(lines[filled[-1]].strip())}, looks like a total of the "
+                "others. Pass --footer-rows 1 to leave it out, or --footer-rows 0 to keep it.",
+            )
+    if not footer or not filled:
+        return content.size
+    if footer > len(filled) and start > begin:
+        raise refusal(content.name, f"a footer is at most {format_size(_SAMPLE_BYTES)} long.")
+    return start + byte_length(lines[: filled[-min(footer, len(filled))]])

@@ -1,0 +1,212 @@
+"""Reads JSON lines and JSON documents as columns that hold each value's own JSON text."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from newsreel.ingest.read import json_scanner
+from newsreel.ingest.read.blocks import BLOCK_CELLS, Block, Fault
+from newsreel.ingest.read.content import PIECE_BYTES, Content, pieces, read_range
+from newsreel.ingest.read.encoding import UNDECODABLE_REASON, place_of, undecodable_at
+from newsreel.ingest.read.json_scanner import Span
+from newsreel.ingest.read.limits import MAX_COLUMNS, MAX_RECORD_BYTES, RECORD_TOO_LONG
+from newsreel.ingest.report import FileReport, Guess, refusal
+from newsreel.ingest.types.spellings import only
+from newsreel.model.errors import suggestion
+
+# The column for records that are not objects, in an array of plain values.
+VALUE = "value"
+_SPACE = b" \t\r\n"
+# Python's json module writes these words bare. A table's JSON has them in quotes.
+_NOT_FINITE = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|NaN|-?Infinity')
+_NULL = msgspec.Raw(b"null")
+_Rows: TypeAlias = list[dict[str, msgspec.Raw]]
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_decode_object, decode_objects = _OBJECT.decode, _OBJECT.decode_lines
+_decode_any = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+class JsonReader:
+    def __init__(self, content: Content, piece_bytes: int = PIECE_BYTES) -> None:
+        self._content = content
+        self._piece_bytes = piece_bytes
+        self._keys: set[str] = set()
+        self._of_objects: bool | None = None
+        self.position = 0
+
+    def lines(self) -> Iterator[Block]:
+        line, pending = 1, b""
+        for piece in itertools.chain(pieces(self._content.file, size=self._piece_bytes), [b""]):
+            self.position += len(piece)
+            lines = (pending + piece).splitlines(keepends=True)
+            # The last may be cut short, even between a CR and its LF.
+            pending = lines.pop() if piece else b""
+            if decoded := self._decode_clean_lines(lines, line):
+                yield from self._blocks(*decoded)
+            else:
+                placed = [(line + i, 1, text) for i, text in enumerate(lines) if text.strip(_SPACE)]
+                yield from self._blocks(*self._decode_each(placed))
+            line += len(lines)
+            if len(pending) > MAX_RECORD_BYTES:
+                raise refusal(self._content.name, RECORD_TOO_LONG, line, 1)
+
+    def document(self, rows_at: str | None, report: FileReport) -> Iterator[Block]:
+        outline = json_scanner.outline(self._content, self._piece_bytes)
+        if not isinstance(outline.value, dict | list):
+            array = None
+        else:
+            array = self._choose_array(dict(_arrays_by_path(outline)), rows_at, report)
+        line, column = place_of(self._content.file, array.begin + 1 if array else 0)
+        for offset, texts in json_scanner.elements(self._content, array, self._piece_bytes):
+            placed = []
+            for text in texts:
+                placed.append((line, column, text))
+                line, column = _after(line, column, text)
+                column += 1 if array else 0
+            self.position = offset
+            yield from self._blocks(*self._decode_each(placed))
+
+    def _choose_array(
+        self, arrays: dict[str, Span], rows_at: str | None, report: FileReport
+    ) -> Span | None:
+        """None if the whole document is one record."""
+        if "" in arrays or rows_at == ".":
+            return arrays.get("")
+        if rows_at is not None:
+            if rows_at.removeprefix(".") not in arrays:
+                reason = f"it has no array at {rows_at!r}.{suggestion(rows_at, arrays)}"
+                raise refusal(self._content.name, reason)
+            return arrays[rows_at.removeprefix(".")]
+        starts = {
+            path: read_range(self._content.file, array.begin + 1, 4096).lstrip()[:1]
+            for path, array in arrays.items()
+        }
+        paths = [path for path in arrays if starts[path] == b"{"]
+        paths = paths or [path for path in arrays if starts[path] == b"]"]
+        if len(paths) > 1:
+            raise refusal(
+                self._content.name,
+                f"the rows could be in any of {', '.join(map(repr, paths[:10]))}. Name one with "
+                "--rows-at, or pass --rows-at . to make the whole document one row.",
+            )
+        finding = f"only the rows in {paths[0]!r}" if paths else "the document is one row"
+        report.guesses.append(Guess(finding, "--rows-at"))
+        return arrays[paths[0]] if paths else None
+
+    def _decode_clean_lines(self, lines: list[bytes], first: int) -> tuple[_Rows, Block] | None:
+        """All at once, if each line is one object of modest depth."""
+        try:
+            texts = pc.ascii_trim(pa.array(lines, pa.binary()).cast(pa.string()), _SPACE.decode())
+            # No JSON value has } and { around a line break, so these end where their lines do.
+            if pc.and_(pc.starts_with(texts, "{"), pc.ends_with(texts, "}")).false_count:
+                return None
+            if max(map(len, lines)) > MAX_RECORD_BYTES or self._of_objects is False:
+                return None
+            if any(map(json_scanner.is_too_deep, lines)):
+                return None
+            rows = decode_objects(b"".join(lines))
+        except (ValueError, msgspec.DecodeError):
+            return None
+        if len(rows) != len(lines):
+            return None
+        self._of_objects = True
+        return rows, Block({}, pa.array(np.arange(first, first + len(lines))), texts)
+
+    def _decode_each(self, records: list[tuple[int, int, bytes]]) -> tuple[_Rows, Block]:
+        """Each record comes with the line and column at which its text begins."""
+        rows: _Rows = []
+        lines, texts = [], []
+        faults: dict[int, Fault] = {}
+        for line, column, padded in records:
+            text = padded.strip(_SPACE)
+            indent = padded[: padded.find(text[:1])]
+            row = self._decode(text)
+            if isinstance(row, dict):
+                lines.append(line + indent.count(b"\n") if indent else line)
+            else:
+                line, column = _after(line, column, indent + text[: row[0]])
+                faults[len(rows)] = Fault(column, row[1])
+                lines.append(line)
+                row, text = {}, text.decode(errors="backslashreplace").encode()
+            rows.append(row)
+            texts.append(text)
+        return rows, Block({}, pa.array(lines, pa.int64()), pa.array(texts, pa.string()), faults)
+
+    def _blocks(self, rows: _Rows, whole: Block) -> Iterator[Block]:
+        """`whole` with its columns filled in from `rows`, in parts of bounded size."""
+        keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
+        self._keys.update(keys)
+        if len(self._keys) > MAX_COLUMNS:
+            reason = (
+                f"the records have more than the limit of {MAX_COLUMNS:,} different keys. "
+                "Move the keys that vary into a nested object."
+            )
+            raise refusal(self._content.name, reason, whole.lines[-1].as_py(), 1)
+        step = BLOCK_CELLS // max(len(keys), 1)
+        for begin in range(0, len(rows), step):
+            block = whole.slice(begin, begin + step)
+            block.columns = {key: json_column(rows[begin : begin + step], key) for key in keys}
+            yield block
+
+    def _decode(self, text: bytes) -> dict[str, msgspec.Raw] | tuple[int, str]:
+        """A record's values by key; or where its fault lies, and why."""
+        if not text.isascii():
+            decoded = text.decode(errors="surrogateescape")
+            if (at := undecodable_at(decoded)) is not None:
+                return len(decoded[:at].encode()), UNDECODABLE_REASON
+        if len(text) > MAX_RECORD_BYTES:
+            return 0, RECORD_TOO_LONG
+        if json_scanner.is_too_deep(text):
+            return 0, json_scanner.TOO_DEEP
+        try:
+            row = _split(text)
+        except msgspec.DecodeError as error:
+            try:
+                row = _split(_NOT_FINITE.sub(lambda word: word[1] or b'"%s"' % word[0], text))
+            except msgspec.DecodeError:
+                return json_scanner.explain(error, text)
+        is_object = text.startswith(b"{")
+        if self._of_objects is None:
+            self._of_objects = is_object
+        if self._of_objects and not is_object:
+            return 0, "this record is not an object, as the first is."
+        return row
+
+
+def _split(text: bytes) -> dict[str, msgspec.Raw]:
+    if b"\n" in text or b"\r" in text:
+        _decode_any(text)
+        text = msgspec.json.format(text, indent=-1)
+    return _decode_object(text) if text.startswith(b"{") else {VALUE: _decode_any(text)}
+
+
+def _after(line: int, column: int, text: bytes) -> tuple[int, int]:
+    _, newline, last = text.rpartition(b"\n")
+    width = len(last if last.isascii() else last.decode(errors="replace"))
+    return (line + text.count(b"\n"), width + 1) if newline else (line, column + width)
+
+
+def json_column(objects: _Rows, key: str) -> pa.Array:
+    return json_texts(list(map(dict.get, objects, itertools.repeat(key), itertools.repeat(_NULL))))
+
+
+def json_texts(values: list[msgspec.Raw]) -> pa.Array:
+    """A column of JSON texts, which hold no line break, with null for JSON's null."""
+    split = pc.split_pattern(pa.array([b"\n".join(values)], pa.binary()), "\n")
+    texts = split.values[: len(values)].view(pa.string())
+    return only(texts, pc.not_equal(texts, "null"))
+
+
+def _arrays_by_path(outline: json_scanner.Outline) -> Iterator[tuple[str, Span]]:
+    unvisited: list[tuple[tuple[str, ...], object]] = [((), outline.value)]
+    for path, value in unvisited:
+        if isinstance(value, list):
+            yield ".".join(path), outline.arrays[value[0]]
+        elif isinstance(value, dict):
+            unvisited += [((*path, key or '""'), child) for key, child in value.items()]

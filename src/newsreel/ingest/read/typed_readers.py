@@ -1,0 +1,220 @@
+"""Reads Parquet and Avro, whose columns come with their types."""
+
+import contextlib
+import itertools
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from newsreel.formats.arrow.codec import arrow_type, from_arrow_schema
+from newsreel.formats.arrow.types import conform
+from newsreel.formats.json.columns_out import json_text
+from newsreel.formats.json.values import dumps
+from newsreel.ingest.options import IngestOptions
+from newsreel.ingest.read.blocks import BLOCK_BYTES, BLOCK_CELLS, Block
+from newsreel.ingest.read.content import Content
+from newsreel.ingest.read.limits import (
+    MAX_COLUMNS,
+    MAX_RECORD_BYTES,
+    RECORD_TOO_LONG,
+    too_large,
+    unpacked_limit,
+)
+from newsreel.ingest.report import RefusedFileError, refusal
+from newsreel.ingest.types.json_profile import JSON, MAX_STRUCT_DEPTH
+from newsreel.ingest.types.spellings import each_or_null
+from newsreel.model.errors import InvalidInputError
+from newsreel.model.schema import MAX_PRECISION, DataType, parse_type
+
+_AVRO_ROWS = 8192
+_AVRO_TYPES = {
+    **{name: name for name in ("boolean", "int", "float", "double", "string", "date")},
+    **dict.fromkeys(("enum", "null", "uuid", "time-millis", "time-micros"), "string"),
+    **dict.fromkeys(("bytes", "fixed"), "binary"),
+    **dict.fromkeys(("timestamp-millis", "timestamp-micros"), "timestamp"),
+    **dict.fromkeys(("local-timestamp-millis", "local-timestamp-micros"), "timestamp_ntz"),
+    "long": "bigint",
+}
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, LookupError, TypeError, ArithmeticError, MemoryError),
+    *(RecursionError, struct.error, zlib.error, pa.ArrowException),
+)
+
+
+class TypedReader:
+    """Columns are named by position. `fields` has their names and types."""
+
+    def __init__(self, content: Content, format_name: str, options: IngestOptions) -> None:
+        self._content = content
+        self._format = format_name
+        self._limit = unpacked_limit(content.size, options.max_size)
+        self.position = 0
+        content.file.seek(0)
+        with self._reading():
+            opener = self._open_parquet if format_name == "parquet" else self._open_avro
+            self.fields, self._batches = opener()
+        if len(self.fields) > MAX_COLUMNS:
+            raise refusal(content.name, f"it has more than the limit of {MAX_COLUMNS:,} columns.")
+
+    def __iter__(self) -> Iterator[Block]:
+        row = unpacked = 0
+        with self._reading():
+            for columns in self._batches:
+                texts = self._texts(columns)
+                sizes = pc.binary_length(texts).to_numpy()
+                if sizes.max(initial=0) > MAX_RECORD_BYTES:
+                    raise refusal(
+                        self._content.name, RECORD_TOO_LONG, row + int(sizes.argmax()) + 1
+                    )
+                unpacked += int(sizes.sum())
+                if unpacked > self._limit:
+                    raise too_large(self._content.name, self._limit)
+                lines = pa.array(np.arange(row + 1, row + len(texts) + 1))
+                row += len(texts)
+                yield Block({str(i): column for i, column in enumerate(columns)}, lines, texts)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except RefusedFileError:
+            raise
+        except InvalidInputError as error:
+            raise refusal(self._content.name, str(error)) from None
+        except Exception as error:
+            if not isinstance(error, _DAMAGE) and "fastavro" not in type(error).__module__:
+                raise
+            raise refusal(
+                self._content.name,
+                f"cannot read it as {self._format.title()}: {str(error).rstrip('.')[:200]}. "
+                "It may be damaged or cut short; get a new copy.",
+            ) from None
+
+    def _texts(self, columns: list[pa.Array]) -> pa.Array:
+        """Each row as a JSON array."""
+        cells = []
+        for (name, kind), column in zip(self.fields, columns, strict=True):
+
+            def spell(part: pa.Array, name: str = name, kind: DataType = kind) -> pa.Array:
+                return json_text(conform(part, kind, name), kind, name).cast(pa.string())
+
+            text = each_or_null(spell, column, pa.string())
+            if text.null_count > column.null_count and pa.types.is_temporal(column.type):
+                text = pc.coalesce(text, column.cast(pa.string()))
+            cells.append(text.fill_null("null"))
+        return pc.binary_join_element_wise("[", pc.binary_join_element_wise(*cells, ","), "]", "")
+
+    def _open_parquet(self) -> tuple[list[tuple[str, DataType]], Iterator[list[pa.Array]]]:
+        import pyarrow.parquet
+
+        # Spark's INT96 timestamps overflow as nanoseconds outside the years 1677 to 2262.
+        file = pyarrow.parquet.ParquetFile(
+            self._content.file,
+            buffer_size=1 << 16,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit="us",
+        )
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        if sum(group.total_byte_size for group in groups) > self._limit:
+            raise too_large(self._content.name, self._limit)
+        fields = [(field.name, _parquet_type(field)) for field in file.schema_arrow]
+        row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
+        rows = min(BLOCK_BYTES // (row_bytes + 1), BLOCK_CELLS // max(len(fields), 1), 16_384)
+
+        def batches() -> Iterator[list[pa.Array]]:
+            done = 0
+            for batch in file.iter_batches(max(rows, 1), use_threads=False):
+                done += batch.num_rows
+                self.position = self._content.size * done // max(file.metadata.num_rows, 1)
+                yield [_plain(column) for column in batch.columns]
+
+        return fields, batches()
+
+    def _open_avro(self) -> tuple[list[tuple[str, DataType]], Iterator[list[pa.Array]]]:
+        import fastavro
+
+        reader = fastavro.reader(self._content.file)
+        whole = _avro_type(reader.writer_schema, {}, depth=0)
+        fields = list(whole.fields) or [("value", whole)]
+
+        def batches() -> Iterator[list[pa.Array]]:
+            count = 1
+            while records := list(itertools.islice(reader, count)):
+                rows: list[Any] = records if whole.fields else [{"value": r} for r in records]
+                self.position = self._content.file.tell()
+                columns = [
+                    pa.array([_avro_value(row[name], kind) for row in rows], arrow_type(kind))
+                    for name, kind in fields
+                ]
+                yield columns
+                # The file does not say how large its rows are, so go by those so far.
+                row_bytes = sum(column.nbytes for column in columns) // len(rows) + 1
+                count = max(1, min(count * 8, _AVRO_ROWS, BLOCK_BYTES // row_bytes))
+
+        return fields, batches()
+
+
+def _parquet_type(field: pa.Field) -> DataType:
+    if isinstance(field.type, pa.UuidType):
+        return DataType("string")
+    name = field.name.replace("\0", "") or "unnamed"
+    return parse_type(from_arrow_schema(pa.schema([field.with_name(name)]))[name])
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    if isinstance(column.type, pa.UuidType):
+        return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
+    if isinstance(column.type, pa.BaseExtensionType):
+        return _plain(column.storage)
+    if pa.types.is_dictionary(column.type):
+        return _plain(column.dictionary_decode())
+    is_text = column.type in (pa.large_string(), pa.string_view()) or pa.types.is_time(column.type)
+    return column.cast(pa.string()) if is_text else column
+
+
+def _avro_type(schema: Any, named: dict[str, DataType], depth: int) -> DataType:
+    """A union of several types, or a record that holds itself, becomes json."""
+    if isinstance(schema, list):
+        kinds = [_avro_type(branch, named, depth) for branch in schema if branch != "null"]
+        return kinds[0] if len(kinds) == 1 else JSON
+    if isinstance(schema, str):
+        return parse_type(_AVRO_TYPES[schema]) if schema in _AVRO_TYPES else named.get(schema, JSON)
+    base, logical = schema["type"], schema.get("logicalType")
+    if logical == "decimal":
+        kind = DataType("decimal", schema["precision"], schema.get("scale", 0))
+        kind = kind if kind.precision <= MAX_PRECISION else JSON
+    elif base in ("record", "array", "map") and depth > MAX_STRUCT_DEPTH:
+        kind = JSON
+    elif base == "record":
+        fields = [(f["name"], _avro_type(f["type"], named, depth + 1)) for f in schema["fields"]]
+        kind = DataType("struct", fields=tuple(fields)) if fields else JSON
+    elif base in ("array", "map"):
+        inner = schema["items" if base == "array" else "values"]
+        kind = DataType(base, element=_avro_type(inner, named, depth + 1))
+    else:
+        kind = _avro_type(logical if logical in _AVRO_TYPES else base, named, depth)
+    if "name" in schema:
+        named[schema["name"]] = kind
+    return kind
+
+
+def _avro_value(value: Any, kind: DataType) -> Any:
+    if value is None:
+        return None
+    match kind.kind:
+        case "json":
+            return dumps(value).decode()
+        case "string":
+            return str(value)
+        case "array":
+            return [_avro_value(item, kind.item) for item in value]
+        case "map":
+            return [(key, _avro_value(item, kind.item)) for key, item in value.items()]
+        case "struct":
+            return {name: _avro_value(value[name], field) for name, field in kind.fields}
+    return value

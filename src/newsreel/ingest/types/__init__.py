@@ -1,0 +1,1 @@
+"""From a file's values to the types of its columns."""

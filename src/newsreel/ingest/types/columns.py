@@ -1,0 +1,146 @@
+"""Turns the columns of a block into those of the table."""
+
+import contextlib
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from newsreel.formats.arrow.codec import arrow_type
+from newsreel.formats.arrow.types import cast_exactly, conform
+from newsreel.formats.framing import PARSE_ERRORS
+from newsreel.formats.json.values import dumps, loads
+from newsreel.formats.values import fitter
+from newsreel.ingest.read.blocks import Block, Cells, Fault
+from newsreel.ingest.report import shown
+from newsreel.ingest.types.json_profile import from_json, unquoted
+from newsreel.ingest.types.number_range import NUMBER_KINDS
+from newsreel.ingest.types.spellings import SPELLINGS, each_or_null, only
+from newsreel.model.schema import DataType, parse_type
+
+_HINTS = {
+    "timestamp": ", which needs a time zone",
+    "timestamp_ntz": ", which has no time zone",
+}
+
+
+class Column(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How one column of a file becomes the table's column `name`. The ledger stores these.
+
+    `proven` means that every value of the file is known to fit.
+    """
+
+    source: str
+    name: str
+    type: str
+    cells: Cells
+    spelling: str | None = None
+    missing: tuple[str, ...] = ()
+    proven: bool = False
+
+
+def column_names(given: Sequence[str], known: Iterable[str], reserved: str) -> list[str]:
+    """Distinct names that SQL can use. One that the table has keeps the table's letter case."""
+    spelled = {name.lower(): name for name in known}
+    cleaned = [
+        re.sub(r"\s*[\x00-\x1f\x7f-\x9f]+\s*", " ", unicodedata.normalize("NFC", name)).strip()
+        for name in given
+    ]
+    taken = {reserved.lower()}
+    names: dict[int, str] = {}
+    # Names that need no change go first, so that a made-up name never takes one of theirs.
+    order = sorted(
+        range(len(cleaned)),
+        key=lambda i: (not cleaned[i], spelled.get(cleaned[i].lower()) != cleaned[i]),
+    )
+    wanted = {name.lower() for name in cleaned}
+    for index in order:
+        name = base = cleaned[index] or f"column_{index + 1}"
+        count = 1
+        while name.lower() in taken or (name != cleaned[index] and name.lower() in wanted):
+            count += 1
+            name = f"{base}_{count}"
+        taken.add(name.lower())
+        names[index] = spelled.get(name.lower(), name)
+    return [names[index] for index in range(len(cleaned))]
+
+
+def convert(block: Block, columns: Sequence[Column]) -> tuple[pa.RecordBatch, dict[int, Fault]]:
+    """The rows in the table's types, and the faults of those that must be left out."""
+    faults = dict(block.faults)
+    arrays = {}
+    for column in columns:
+        kind = parse_type(column.type)
+        given = block.columns.get(column.source)
+        if given is None:
+            arrays[column.name] = pa.nulls(len(block), arrow_type(kind))
+            continue
+        given = _without_markers(given, column, kind)
+        values = arrays[column.name] = _convert(given, column, kind)
+        if values.null_count > given.null_count:
+            lost = pc.and_(values.is_null(), given.is_valid()).to_numpy(zero_copy_only=False)
+            for row in np.flatnonzero(lost).tolist():
+                faults.setdefault(row, Fault(column.name, _misfit(given[row], kind)))
+    return pa.record_batch(arrays), faults
+
+
+def _misfit(value: pa.Scalar, kind: DataType) -> str:
+    try:
+        text = value.cast(pa.string()).as_py()
+    except (ValueError, pa.ArrowException):
+        text = f"a value of type {value.type}"
+    return (
+        f"{shown(text)} does not fit the column's type, {kind}{_HINTS.get(kind.kind, '')}. "
+        "Correct it, name a marker of missing values with --null, or use another table."
+    )
+
+
+def _without_markers(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
+    if not column.missing:
+        return given
+    if kind.kind != "string":
+        given = pc.utf8_trim_whitespace(given)
+    return only(given, pc.invert(pc.is_in(given, pa.array(column.missing, pa.string()))))
+
+
+def _convert(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
+    if column.cells is Cells.TYPED:
+        return each_or_null(lambda part: conform(part, kind, ""), given, arrow_type(kind))
+    if column.cells is Cells.JSON and (column.spelling or kind.kind == "string"):
+        given = unquoted(given)
+    if kind.kind == "string":
+        return given
+    if column.spelling:
+        encoded = given.dictionary_encode()
+        return _read(encoded.dictionary, column.spelling, kind).take(encoded.indices)
+    if column.cells is Cells.TEXT and kind.kind == "binary":
+        given = pa.array([text and dumps(text) for text in given.to_pylist()], pa.string())
+    if column.proven:
+        # This fails only for what Arrow's reader dislikes, such as a repeated key.
+        with contextlib.suppress(ValueError):
+            return from_json(given, kind)
+    given = pa.array([_fitted(text, kind) for text in given.to_pylist()], pa.string())
+    return each_or_null(lambda part: from_json(part, kind), given, arrow_type(kind))
+
+
+def _read(texts: pa.Array, spelling: str, kind: DataType) -> pa.Array:
+    values = SPELLINGS[spelling].read(pc.utf8_trim_whitespace(texts))
+    if kind.kind not in NUMBER_KINDS:
+        return values
+    if kind.kind in ("int", "bigint") and pc.match_substring(values, ".").true_count:
+        values = pc.replace_substring_regex(values, r"\.0+$", "")
+    return each_or_null(lambda part: cast_exactly(part, kind), values, arrow_type(kind))
+
+
+def _fitted(text: str | None, kind: DataType) -> bytes | None:
+    """The bulk reader skips fields that a struct lacks, so doubtful values are checked singly."""
+    if text is None:
+        return None
+    try:
+        return dumps(fitter(kind, writing=True, path="value")(loads(text, exact=True)))
+    except PARSE_ERRORS:
+        return None

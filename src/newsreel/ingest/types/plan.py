@@ -1,0 +1,182 @@
+"""Chooses the table's schema from all the files of a run, and how each file is read into it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from newsreel.ingest.options import IngestOptions
+from newsreel.ingest.read.blocks import Cells
+from newsreel.ingest.read.scan import Survey
+from newsreel.ingest.report import Guess, Progress, refusal
+from newsreel.ingest.types.columns import Column, column_names, convert
+from newsreel.ingest.types.json_profile import JSON
+from newsreel.ingest.types.profiles import Basis, Profile, TextColumn, warn_of_rounding, widened
+from newsreel.ingest.types.rounding import rounds
+from newsreel.ingest.types.text_profile import STRING
+from newsreel.model.errors import InvalidInputError, InvalidSpecError, suggestion
+from newsreel.model.schema import DataType, Schema, check_evolution, parse_type
+
+
+@dataclass(frozen=True)
+class Target:
+    """The table as it is now. Its `schema` is empty if it is new."""
+
+    name: str
+    schema: Schema
+    content_type: str
+    uuid_key: str
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    survey: Survey
+    columns: list[Column]
+    key: str | None
+
+
+def make_plans(
+    surveys: Sequence[Survey], target: Target, key: str | None, options: IngestOptions
+) -> tuple[Schema, list[Plan]]:
+    by_name: dict[str, list[Profile]] = {name: [] for name in target.schema}
+    named = []
+    for survey in surveys:
+        names = _names(survey, target, list(by_name))
+        named.append(names)
+        for name, profile in names.items():
+            by_name.setdefault(name, []).append(profile)
+    forced = {
+        _find_column("--type", name, list(by_name)): parse_type(text)
+        for name, text in (options.types.items() if by_name else ())
+    }
+    types = {
+        name: _choose(name, profiles, forced.get(name), target)
+        for name, profiles in by_name.items()
+    }
+    blank = [
+        name
+        for name, profiles in by_name.items()
+        if _basis(name, forced, target) is Basis.VALUES and not any(p.type(None) for p in profiles)
+    ]
+    if blank:
+        surveys[0].report.warnings.append(
+            f"no values tell the type of {', '.join(map(repr, blank))}, so it is string. "
+            "For another, pass --type."
+        )
+    plans = [
+        _plan(
+            survey, names, {n: (types[n], _basis(n, forced, target)) for n in names}, key, options
+        )
+        for survey, names in zip(surveys, named, strict=True)
+    ]
+    return {name: str(kind) for name, kind in types.items()}, plans
+
+
+def _plan(
+    survey: Survey,
+    profiles: dict[str, Profile],
+    types: dict[str, tuple[DataType, Basis]],
+    key: str | None,
+    options: IngestOptions,
+) -> Plan:
+    report = survey.report
+    columns = [profile.column(name, *types[name], report) for name, profile in profiles.items()]
+    for column in columns:
+        kind = types[column.name][0]
+        if column.cells is Cells.TYPED and profiles[column.name].type(kind) != kind:
+            values = (block.columns[column.source] for _, block in survey.spill.blocks(0))
+            if kind.holds("float", "double") and any(rounds(part, kind) for part in values):
+                warn_of_rounding(column.name, kind, report)
+    markers = {m for column in columns if column.cells is Cells.TEXT for m in column.missing if m}
+    if markers and options.null is None:
+        report.guesses.append(Guess(f"{', '.join(sorted(markers))} for missing values", "--null"))
+    if key is None or not survey.spill.rows:
+        return Plan(survey, columns, None)
+    whose = "the key (--key, or the table's own)"
+    try:
+        return Plan(survey, columns, _find_column(whose, key, list(profiles)))
+    except InvalidInputError as error:
+        raise refusal(report.name, str(error)) from None
+
+
+def check_rows(plan: Plan, first_row: int, progress: Progress) -> None:
+    """Refuse the file for the first of its values that does not fit."""
+    doubtful = [column for column in plan.columns if not column.proven]
+    if not doubtful:
+        return
+    for first, block in plan.survey.spill.blocks(first_row):
+        if faults := convert(block, doubtful)[1]:
+            raise plan.survey.refusal_of(block, faults)
+        progress(f"Checking {plan.survey.report.name}", first, plan.survey.spill.rows)
+
+
+def _find_column(flag: str, name: str, names: list[str]) -> str:
+    for candidate in names:
+        if candidate.lower() == name.strip().lower():
+            return candidate
+    hint = suggestion(name, names) or f" The columns are {', '.join(names[:30])}."
+    raise InvalidInputError(f"{flag} names {name!r}, but there is no such column.{hint}")
+
+
+def _basis(name: str, forced: dict[str, DataType], target: Target) -> Basis:
+    return Basis.FLAG if name in forced else Basis.TABLE if name in target.schema else Basis.VALUES
+
+
+def _names(survey: Survey, target: Target, known: list[str]) -> dict[str, Profile]:
+    labels = [profile.label for profile in survey.profiles]
+    # A table with no columns yet may have a key, whose spelling its other writers use.
+    names = column_names(labels, [*filter(None, [target.key]), *known], target.uuid_key)
+    if not names and survey.spill.rows and not known:
+        raise refusal(survey.report.name, "none of its records has a value that could be read.")
+    if names and target.schema and target.schema.keys().isdisjoint(names):
+        raise refusal(
+            survey.report.name,
+            f"it has none of the columns of {target.name} ({', '.join(list(target.schema)[:10])}), "
+            f"but {', '.join(names[:10])}. Check its header, or use another table.",
+        )
+    for label, name in zip(labels, names, strict=True):
+        if label.strip().lower() != name.lower():
+            survey.report.warnings.append(f"the column {label!r} is named {name!r}.")
+    return dict(zip(names, survey.profiles, strict=True))
+
+
+def _choose(
+    name: str, profiles: list[Profile], forced: DataType | None, target: Target
+) -> DataType:
+    if name not in target.schema:
+        return forced or _common_type(profiles)
+    kind = parse_type(target.schema[name])
+    if forced:
+        check_evolution({name: str(kind)}, {name: str(forced)}, target.content_type)
+        return forced
+    for profile in profiles:
+        wider = widened(kind, profile.type(kind) or kind)
+        if wider and _may_change(kind, wider, target):
+            kind = wider
+    return kind
+
+
+def _may_change(old: DataType, new: DataType, target: Target) -> bool:
+    try:
+        check_evolution({"c": str(old)}, {"c": str(new)}, target.content_type)
+    except InvalidSpecError:
+        return False
+    return True
+
+
+def _common_type(profiles: list[Profile]) -> DataType:
+    """Text, or json, if the files disagree."""
+    kind: DataType | None = None
+    # Twice, since a later file may widen the type to one that rounds an earlier file's numbers.
+    for profile in profiles * 2:
+        own = profile.type(None)
+        if own and kind and own != STRING:
+            own = profile.type(kind) if kind.kind != "json" else own
+        if own is None or kind == JSON:
+            continue
+        kind = widened(kind, own) if kind else own
+        if kind is None:
+            kinds = [profile.type(None) or STRING for profile in profiles]
+            is_text = any(isinstance(profile, TextColumn) for profile in profiles)
+            is_nested = any(kind.holds("struct", "array", "map", "json") for kind in kinds)
+            return JSON if is_nested and not is_text else STRING
+    return kind or STRING

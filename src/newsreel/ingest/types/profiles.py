@@ -1,0 +1,198 @@
+"""What a file's values say about each of its columns, whatever the file's format."""
+
+import abc
+import enum
+
+import pyarrow as pa
+
+from newsreel.ingest.options import IngestOptions
+from newsreel.ingest.read.blocks import Cells
+from newsreel.ingest.report import FileReport, Guess, refusal
+from newsreel.ingest.types.columns import Column
+from newsreel.ingest.types.json_profile import JSON, JsonProfile, unquoted
+from newsreel.ingest.types.number_range import NUMBER_KINDS
+from newsreel.ingest.types.spellings import TIME_KINDS, ZERO_PADDED
+from newsreel.ingest.types.text_profile import MISSING_MARKERS, STRING, Reading, TextProfile
+from newsreel.model.errors import InvalidInputError
+from newsreel.model.schema import DataType, merge_schemas, parse_type
+
+_PLAIN_SPELLINGS = {
+    "number": "number point",
+    "boolean": "boolean",
+    **{kind: f"{kind} ymd" for kind in TIME_KINDS},
+}
+_STYLE_GUESSES = {
+    "comma": ("a decimal comma", "--decimal"),
+    "dmy": ("the day before the month", "--date-order"),
+    "mdy": ("the month before the day", "--date-order"),
+}
+
+
+class Basis(enum.Enum):
+    """Where a column's type comes from."""
+
+    VALUES = enum.auto()
+    TABLE = enum.auto()
+    FLAG = enum.auto()
+
+
+def widened(old: DataType, new: DataType) -> DataType | None:
+    """A type that holds both, if a table may change to it from `old`."""
+    try:
+        return parse_type(merge_schemas({"c": str(old)}, {"c": str(new)})["c"])
+    except InvalidInputError:
+        return None
+
+
+class Profile(abc.ABC):
+    """`source` is the column's key in blocks, and `label` its name in the file."""
+
+    def __init__(self, source: str, label: str) -> None:
+        self.source = source
+        self.label = label
+
+    @abc.abstractmethod
+    def add(self, column: pa.Array, lines: pa.Array) -> None: ...
+
+    @abc.abstractmethod
+    def type(self, near: DataType | None) -> DataType | None:
+        """A type for its values, as like `near` as may be. None if it has no values."""
+
+    @abc.abstractmethod
+    def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
+        """How to read it as `kind`."""
+
+
+class TextColumn(Profile):
+    def __init__(self, source: str, label: str, options: IngestOptions) -> None:
+        super().__init__(source, label)
+        self._options = options
+        markers = MISSING_MARKERS if options.null is None else options.null
+        self.text = TextProfile(options, markers)
+        # NA is also Namibia, so it is missing among text only if it is so among numbers.
+        self.markers_of_file: set[str] = set()
+
+    def add(self, column: pa.Array, lines: pa.Array) -> None:
+        self.text.add(column, lines)
+
+    def type(self, near: DataType | None) -> DataType | None:
+        if self._options.all_text and near is None:
+            return STRING
+        return self.text.reading(near).type if self.text.has_values else None
+
+    def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
+        if kind == STRING:
+            if basis is Basis.VALUES and not self._options.all_text:
+                _explain_text(name, self.text.reading(None), report)
+            return Column(self.source, name, "string", Cells.TEXT, None, self._missing(), True)
+        reading = self.text.reading(kind)
+        spelling = _spelling(name, kind, reading, self._options, report)
+        proven = self.text.reads_all(reading.spelling) and widened(kind, reading.type) == kind
+        if basis is Basis.FLAG and not proven and spelling == "number point":
+            spelling = ZERO_PADDED.name
+        if self.text.rounds(kind, reading.spelling):
+            warn_of_rounding(name, kind, report)
+        missing = ("", *sorted(self.text.markers_seen))
+        proven = proven and spelling is not None and kind.kind != "float"
+        return Column(self.source, name, str(kind), Cells.TEXT, spelling, missing, proven)
+
+    def _missing(self) -> tuple[str, ...]:
+        if self._options.all_text:
+            return self._options.null or ()
+        return ("", *(self._options.null or sorted(self.markers_of_file & self.text.markers_seen)))
+
+
+class JsonColumn(Profile):
+    """JSON has no dates, so its strings are tried as dates and times. They are never numbers."""
+
+    def __init__(self, key: str, options: IngestOptions) -> None:
+        super().__init__(key, key)
+        self._options = options
+        self._values = JsonProfile()
+        self.text = TextProfile(options, (), TIME_KINDS)
+
+    def add(self, column: pa.Array, lines: pa.Array) -> None:
+        self._values.add(column)
+        if self._values.kinds == {"string"} and self.text.may_be_typed:
+            self.text.add(unquoted(column), lines)
+
+    def type(self, near: DataType | None) -> DataType | None:
+        if not self._values.kinds:
+            return None
+        if self._is_text(near):
+            return self.text.reading(near).type
+        return self._values.type(near)
+
+    def _is_text(self, near: DataType | None) -> bool:
+        may_be_time = near.kind in TIME_KINDS if near else not self._options.all_text
+        return may_be_time and self._values.kinds == {"string"}
+
+    def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
+        if kind.kind in TIME_KINDS and self._is_text(kind):
+            reading = self.text.reading(kind)
+            spelling = _spelling(name, kind, reading, self._options, report)
+            proven = self.text.reads_all(reading.spelling) and reading.type == kind
+            return Column(self.source, name, str(kind), Cells.JSON, spelling, ('""',), proven)
+        kinds = " and ".join(sorted(self._values.kinds - {"json"}))
+        if kind == STRING and self._is_text(None) and basis is Basis.VALUES:
+            _explain_text(name, self.text.reading(None), report)
+        elif kind == STRING and self._values.kinds - {"string"}:
+            report.warnings.append(f"column {name!r} is text, so its {kinds} values become text.")
+        elif kind == JSON and basis is Basis.VALUES and " and " in kinds:
+            report.warnings.append(f"column {name!r} mixes {kinds} values, so its type is json.")
+        if self._values.rounds(kind):
+            warn_of_rounding(name, kind, report)
+        proven = kind == STRING or widened(kind, self._values.type(kind)) == kind
+        # Only where a flag or the table asks for numbers is "12" one.
+        is_quoted_number = not proven and kind.kind in NUMBER_KINDS
+        spelling = "number point" if is_quoted_number else None
+        missing = tuple(f'"{marker}"' for marker in self._options.null or ())
+        proven = proven and not kind.holds("float")
+        return Column(self.source, name, str(kind), Cells.JSON, spelling, missing, proven)
+
+
+class TypedColumn(Profile):
+    def __init__(self, source: str, label: str, kind: DataType) -> None:
+        super().__init__(source, label)
+        self._kind = kind
+        self._has_values = False
+
+    def add(self, column: pa.Array, lines: pa.Array) -> None:
+        self._has_values |= column.null_count < len(column)
+
+    def type(self, near: DataType | None) -> DataType | None:
+        return self._kind if self._has_values or self._kind != STRING else None
+
+    def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
+        if self._kind == STRING and kind != STRING and kind.kind != "binary":
+            spelling = _PLAIN_SPELLINGS.get("number" if kind.kind in NUMBER_KINDS else kind.kind)
+            return Column(self.source, name, str(kind), Cells.TEXT, spelling)
+        return Column(self.source, name, str(kind), Cells.TYPED)
+
+
+def _spelling(
+    name: str, kind: DataType, reading: Reading, options: IngestOptions, report: FileReport
+) -> str | None:
+    if reading.doubt:
+        raise refusal(report.name, f"{reading.doubt}.", column=name)
+    if reading.spelling is None:
+        return None
+    style = reading.spelling.style
+    if style in _STYLE_GUESSES and style not in (options.decimal, options.date_order):
+        finding, flag = _STYLE_GUESSES[style]
+        report.guesses.append(Guess(f"{name!r} has {finding}", flag))
+    return f"{kind.kind} {style}" if kind.kind in TIME_KINDS else reading.spelling.name
+
+
+def warn_of_rounding(name: str, kind: DataType, report: FileReport) -> None:
+    report.warnings.append(f"column {name!r} is {kind}, which rounds its longest numbers.")
+
+
+def _explain_text(name: str, reading: Reading, report: FileReport) -> None:
+    if reading.remark:
+        report.warnings.append(
+            f"column {name!r} is kept as text: {reading.remark}. "
+            "To change that, see --type, --null and --bad-rows."
+        )
+    elif reading.doubt:
+        report.warnings.append(f"column {name!r} is kept as text: {reading.doubt}.")

@@ -1,0 +1,50 @@
+"""Finds the numbers that would change if they were read as a float or a double."""
+
+import pyarrow as pa
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import Table
+from newsreel.formats.arrow.buffers import list_parts
+from newsreel.formats.arrow.codec import arrow_type
+from newsreel.ingest.types.number_range import NumberRange
+from newsreel.messages.blocking import Subscription
+from newsreel.messages.options import SubscribeOptions
+from newsreel.model.schema import DataType
+
+
+def rounds(values: pa.Array, kind: DataType) -> bool:
+    """Whether `kind` has too few digits for a number anywhere in `values`."""
+    given = values.type
+    if not kind.holds("float", "double") or given == arrow_type(kind):
+        return False
+    if pa.types.is_dictionary(given):
+        return rounds(values.dictionary_decode(), kind)
+    if kind.fields and pa.types.is_struct(given):
+        parts = dict(zip(given.names, values.flatten(), strict=True))
+        return any(rounds(parts[name], field) for name, field in kind.fields if name in parts)
+    if kind.element and (pa.types.is_map(given) or hasattr(given, "value_field")):
+        items = list_parts(values)[1]
+        return rounds(items.field(1) if pa.types.is_map(given) else items, kind.element)
+    if not (pa.types.is_integer(given) or pa.types.is_decimal(given) or given == pa.float64()):
+        return False
+    numbers = NumberRange()
+    numbers.add(values.cast(pa.string()))
+    return numbers.rounds(kind)
+
+
+def rounds_stored(client: BlockingJournalClient, table: Table, column: str, kind: DataType) -> bool:
+    """Whether widening the column to `kind` would change how some row of the table reads."""
+    options = SubscribeOptions(follow=False, skip_gaps=True, on_bad=lambda error: None)
+    with Subscription(client, table.selector, options) as subscription:
+        return any(rounds(batch[column], kind) for batch in subscription.arrow([column]))
+
+
+def gains_double(old: DataType, new: DataType) -> bool:
+    """Whether a bigint anywhere in `old` is a double in `new`, which widens it."""
+    if old.element:
+        return gains_double(old.element, new.item)
+    if old.fields:
+        return any(
+            gains_double(a, b) for (_, a), (_, b) in zip(old.fields, new.fields, strict=False)
+        )
+    return (old.kind, new.kind) == ("bigint", "double")

@@ -1,0 +1,209 @@
+"""Learns, over a whole file, how a column of text can be read."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from newsreel.ingest.options import IngestOptions
+from newsreel.ingest.report import shown
+from newsreel.ingest.types.number_range import NUMBER_KINDS, NumberRange
+from newsreel.ingest.types.spellings import INFERRED, Spelling, matches, read_each
+from newsreel.model.schema import DataType
+
+STRING = DataType("string")
+MISSING_MARKERS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N", "-", "?")
+# Pairs of styles that can read one text as two values, and the flag that chooses.
+RIVALS = {"point": "comma", "comma": "point", "dmy": "mdy", "mdy": "dmy"}
+_FLAGS = {
+    "point": "--decimal point or --decimal comma",
+    "dmy": "--date-order dmy or --date-order mdy",
+}
+_CLEARLY_TEXT = 20
+# Text that its owner probably thinks of as numbers or times.
+_NEARLY_TYPED = {
+    r"^-?[$€£¥] ?-?\d[\d.,]*$|^-?\d[\d.,]* ?[%$€£¥]$": "has a unit beside its number",
+    r"^\d\d?[-/]\d\d?[-/]\d\d( |$)": "has a year of two digits",
+    r"^\d{4}-\d\d-\d\d[T ]\d\d:": "is not a time to the microsecond in a known zone",
+}
+
+
+@dataclass
+class _Candidate:
+    spelling: Spelling
+    fits: int = 0
+    misses: int = 0
+    first_miss: tuple[int, str] | None = None
+    numbers: NumberRange = field(default_factory=NumberRange)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`type` holds every value. With a `doubt`, `spelling` is only one of two that might do."""
+
+    type: DataType
+    spelling: Spelling | None = None
+    doubt: str = ""
+    remark: str = ""
+
+
+class TextProfile:
+    def __init__(
+        self, options: IngestOptions, markers: Sequence[str], kinds: Iterable[str] | None = None
+    ) -> None:
+        ruled_out = {RIVALS[style] for style in (options.decimal, options.date_order) if style}
+        self._spellings = [
+            spelling
+            for spelling in INFERRED
+            if spelling.style not in ruled_out and (kinds is None or spelling.kind in kinds)
+        ]
+        self._candidates = [_Candidate(spelling) for spelling in self._spellings]
+        self._markers = pa.array(["", *markers], pa.string())
+        self._read_two_ways: dict[str, str] = {}
+        self._has_comma = self._like_telephone = False
+        self.markers_seen: set[str] = set()
+        self.has_values = False
+        self._remark = ""
+        # Styles that the rest of the file, or a flag, speaks for.
+        self.favoured = {style for style in (options.decimal, options.date_order) if style}
+
+    @property
+    def may_be_typed(self) -> bool:
+        return bool(self._candidates)
+
+    def add(self, column: pa.Array, lines: pa.Array) -> None:
+        distinct = pc.unique(column).drop_null()
+        values = pc.utf8_trim_whitespace(distinct)
+        is_marker = pc.is_in(values, self._markers)
+        if is_marker.true_count:
+            self.markers_seen.update(filter(None, values.filter(is_marker).to_pylist()))
+            distinct, values = (part.filter(pc.invert(is_marker)) for part in (distinct, values))
+        if not len(values):
+            return
+        if not self.has_values:
+            self._remark = _why_not_typed(values[0].as_py()[:200])
+        self.has_values = True
+
+        @functools.cache
+        def place(index: int) -> tuple[int, str]:
+            return lines[pc.index(column, distinct[index]).as_py()].as_py(), distinct[index].as_py()
+
+        readings = read_each([candidate.spelling for candidate in self._candidates], values)
+        for candidate in self._candidates:
+            read = readings.get(candidate.spelling.name)
+            misses = len(values) if read is None else read.null_count
+            candidate.fits += len(values) - misses
+            candidate.misses += misses
+            if misses and candidate.first_miss is None:
+                first_null = 0 if read is None else pc.index(read.is_null(), True).as_py()
+                candidate.first_miss = place(first_null)
+            if read is not None and candidate.spelling.kind == "number":
+                candidate.numbers.add(read)
+        self._compare_rivals(values, readings)
+        self._drop_hopeless()
+
+    def _compare_rivals(self, values: pa.Array, readings: dict[str, pa.Array]) -> None:
+        for candidate in self._candidates:
+            kind, style = candidate.spelling.kind, candidate.spelling.style
+            own, rival = (readings.get(f"{kind} {one}") for one in (style, RIVALS.get(style)))
+            if own is not None and rival is not None and kind not in self._read_two_ways:
+                differ = pc.not_equal(own, rival)
+                if differ.true_count:
+                    self._read_two_ways[kind] = values.filter(differ)[0].as_py()
+        if any(candidate.spelling.kind == "number" for candidate in self._candidates):
+            self._has_comma |= bool(pc.match_substring(values, ",").true_count)
+            self._like_telephone |= bool(matches(values, r"^\+|\d \d").true_count)
+
+    def _drop_hopeless(self) -> None:
+        best = max((candidate.fits for candidate in self._candidates), default=0)
+        self._candidates = [
+            candidate
+            for candidate in self._candidates
+            if 2 * candidate.fits >= best and (best or candidate.misses < _CLEARLY_TEXT)
+        ]
+
+    def proven_style(self) -> str | None:
+        """The style that reads all of this column, if its rival does not."""
+        styles = [c.spelling.style for c in self._candidates if not c.misses and c.fits]
+        style = styles[0] if styles else ""
+        if style not in RIVALS or RIVALS[style] in styles:
+            return None
+        return style if style != "comma" or self._has_comma else None
+
+    def reading(self, near: DataType | None) -> Reading:
+        """How to read the column, for a type like `near` if that is given."""
+        kind = "number" if near and near.kind in NUMBER_KINDS else near.kind if near else None
+        kinds = ("date", "timestamp_ntz") if kind == "date" else (kind,)
+        fallback = next((s for s in self._spellings if s.kind == kind), None)
+        if not self.has_values:
+            return Reading(near or STRING, fallback)
+        candidates = [c for c in self._candidates if kind is None or c.spelling.kind in kinds]
+        if not candidates:
+            return Reading(STRING, fallback, remark=self._remark)
+        best = min(candidates, key=lambda c: (c.misses, self._is_outvoted(c.spelling.style)))
+        doubt = self._doubt(best, candidates)
+        if best.first_miss and (near is None or not best.fits):
+            line, value = best.first_miss
+            noun = best.spelling.kind.removesuffix("_ntz")
+            remark = f"line {line} has {shown(value)}, which is not a {noun} like the others"
+            remark = remark if best.fits >= best.misses and not value.isdigit() else self._remark
+            return Reading(STRING, best.spelling, doubt, remark)
+        if doubt:
+            return Reading(STRING, best.spelling, doubt)
+        if best.spelling.kind != "number":
+            return Reading(DataType(best.spelling.kind), best.spelling)
+        if near is None and self._is_identifier(best):
+            return Reading(STRING, best.spelling)
+        if number_type := best.numbers.type(near):
+            return Reading(number_type, best.spelling)
+        return Reading(STRING, best.spelling, remark="no type of number keeps all its digits")
+
+    def rounds(self, kind: DataType, spelling: Spelling | None) -> bool:
+        return any(c.numbers.rounds(kind) for c in self._candidates if c.spelling is spelling)
+
+    def reads_all(self, spelling: Spelling | None) -> bool:
+        return not self.has_values or any(
+            candidate.spelling is spelling and not candidate.misses
+            for candidate in self._candidates
+        )
+
+    def _is_outvoted(self, style: str) -> bool:
+        return style not in self.favoured and RIVALS.get(style) in self.favoured
+
+    def _doubt(self, best: _Candidate, candidates: list[_Candidate]) -> str:
+        kind, style = best.spelling.kind, best.spelling.style
+        example = self._read_two_ways.get(kind)
+        rival = f"{kind} {RIVALS.get(style)}"
+        is_tied = any(c.spelling.name == rival and c.misses == best.misses for c in candidates)
+        if example is None or not is_tied or self._is_outvoted(RIVALS[style]):
+            return ""
+        if style == "point" and "." in example and "plain point" in self.favoured:
+            return ""
+        return f"{shown(example)} can be read in two ways. Pass {_FLAGS[style]}"
+
+    def _is_identifier(self, best: _Candidate) -> bool:
+        """Such as +47, 912 345 678 and 192.168.100.200."""
+        if best.numbers.has_point or best.numbers.has_negative:
+            return False
+        return self._like_telephone or (
+            best.spelling.style == "comma" and "comma" not in self.favoured
+        )
+
+
+def _why_not_typed(value: str) -> str:
+    causes = (cause for pattern, cause in _NEARLY_TYPED.items() if re.match(pattern, value))
+    return next((f"{shown(value)} {cause}" for cause in causes), "")
+
+
+def settle_styles(profiles: Sequence[TextProfile], separator: str) -> None:
+    """A file writes numbers and dates one way, so a clear column settles the unclear ones."""
+    styles = {style for profile in profiles if (style := profile.proven_style())}
+    if separator != ";" and "comma" not in styles:
+        styles.add("plain point")  # 1.234 is a fraction, though 1,234 may be either
+    if separator == "," and "comma" in styles:
+        styles.add("point")  # too weak a sign to turn 1.234 into thousands
+    for profile in profiles:
+        profile.favoured |= styles - {RIVALS[style] for style in profile.favoured}

@@ -1,0 +1,1 @@
+"""Tables for other engines: their statements, and exports."""

@@ -1,0 +1,79 @@
+"""From a table's name to the statements that define it for one engine."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import find_table
+from newsreel.formats.framing import CSV
+from newsreel.lake.ddl import duckdb, hadoop, transactions, warehouses
+from newsreel.lake.ddl.dialect import Dialect, Request
+from newsreel.lake.ddl.layout import RefusedError, survey
+from newsreel.messages.inference import schema_of
+from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.model.schema import Schema
+
+DIALECTS: dict[str, type[Dialect]] = {
+    dialect.engine.lower(): dialect
+    for dialect in (
+        *(hadoop.Spark, hadoop.Hive, hadoop.Trino, hadoop.Presto, hadoop.Athena, hadoop.Flink),
+        *(warehouses.BigQuery, warehouses.Snowflake, duckdb.DuckDB),
+    )
+}
+
+
+class Definition(NamedTuple):
+    """Statements to run in order, and sentences for whoever runs them."""
+
+    statements: list[str]
+    notes: list[str]
+
+
+def dialect_named(name: str) -> type[Dialect]:
+    if name.lower() not in DIALECTS:
+        raise InvalidInputError(
+            f"there is no dialect {name!r}.{suggestion(name, DIALECTS)} "
+            f"The dialects are {', '.join(DIALECTS)}."
+        )
+    return DIALECTS[name.lower()]
+
+
+def define(
+    client: BlockingJournalClient,
+    table_name: str,
+    dialect: str,
+    *,
+    name: str | None = None,
+    without: Collection[str] = (),
+    location: str | None = None,
+    connection: str | None = None,
+    scan_bytes: int | None = transactions.SAMPLE_BYTES,
+    progress: Callable[..., None] = lambda **_: None,
+) -> Definition:
+    """Raises RefusedError where the engine would misread the table's files."""
+    kind = dialect_named(dialect)
+    table = find_table(client, table_name)
+    try:
+        transactions.check_labels(table)
+        schema = schema_of(client, table)
+        shown = _leave_out(schema, without, table.content_type)
+        layout = survey(table, schema, client.journals())
+        name = table.name if name is None else name
+        writer = kind(Request(name, shown, table.content_type, layout, location, connection))
+        statements = writer.define()
+        notes = transactions.check_rows(client, table, table.framing(schema), scan_bytes, progress)
+    except RefusedError as error:
+        raise RefusedError(f"cannot define {table.name!r} for {kind.engine}: {error}") from None
+    return Definition(statements, list(dict.fromkeys(writer.notes + notes)))
+
+
+def _leave_out(schema: Schema, without: Collection[str], content_type: str) -> Schema:
+    for column in without:
+        if column not in schema:
+            raise InvalidInputError(f"there is no column {column!r}.{suggestion(column, schema)}")
+        if content_type == CSV:
+            raise RefusedError("CSV columns are read by their place. Remove --without.")
+    shown = {name: type for name, type in schema.items() if name not in without}
+    if not shown:
+        raise RefusedError("no column is left. Remove a --without.")
+    return shown

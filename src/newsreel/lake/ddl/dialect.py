@@ -1,0 +1,192 @@
+"""What all dialects share: checks, quoting, and the walk over a column's type."""
+
+import abc
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+from newsreel.formats.framing import CSV, JSON_LINES
+from newsreel.formats.values import NESTED
+from newsreel.lake.ddl.layout import COPY_REMEDY, Layout, RefusedError
+from newsreel.model.schema import DataType, Schema, parse_type
+
+_CODEC_NAMES = {".raw": "NONE", ".gz": "GZIP", ".zst": "ZSTANDARD"}
+_TEXT = DataType("string")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """`location` stands in for the store's URL. `connection` names the engine's credentials."""
+
+    name: str
+    schema: Schema
+    content_type: str
+    layout: Layout
+    location: str | None = None
+    connection: str | None = None
+
+
+class Dialect(abc.ABC):
+    """One engine's definition of one table. Raises RefusedError where it would misread."""
+
+    engine: ClassVar[str]
+    content_types: ClassVar[tuple[str, ...]] = (JSON_LINES,)
+    extensions: ClassVar[tuple[str, ...]] = tuple(_CODEC_NAMES)
+    # The engine's URL for each kind of store that it reaches.
+    stores: ClassVar[Mapping[str, str]]
+    reaches_any_endpoint: ClassVar[bool] = True
+    takes_connection: ClassVar[bool] = False
+    skips_hidden_folders: ClassVar[bool] = True
+    # Whether it finds key=value folders among others.
+    picks_out_partitions: ClassVar[bool] = False
+    # A format for each kind of type that it can read.
+    types: ClassVar[Mapping[str, str]]
+    field: ClassVar[str] = "{name} {type}"
+    # Kinds that it is given as the text which the files hold, and how to convert that.
+    as_text: ClassVar[Mapping[str, str]] = {}
+    quote: ClassVar[str] = '"'
+    column_names: ClassVar[str] = r".+"
+    table_names: ClassVar[str] = r".+"
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.layout = request.layout
+        self.is_csv = request.content_type == CSV
+        self.notes: list[str] = []
+        regular = self.picks_out_partitions or not self.layout.irregular
+        self.partitions = self.layout.partitions if regular else ()
+        self.keys = [self.identifier(partition.key) for partition in self.partitions]
+        if self.layout.irregular and not self.partitions:
+            self.notes.append(f"The table has no partition columns: {self.layout.irregular}.")
+
+    @abc.abstractmethod
+    def statements(self) -> list[str]: ...
+
+    def define(self) -> list[str]:
+        self._check_files()
+        if self.request.connection is not None and not self.takes_connection:
+            raise RefusedError("--connection is for BigQuery and Snowflake. Leave it out.")
+        return self.statements()
+
+    def string(self, text: str) -> str:
+        return "'" + text.replace("'", "''") + "'"
+
+    def identifier(self, name: str) -> str:
+        return self.quote + name.replace(self.quote, self.quote * 2) + self.quote
+
+    @property
+    def table(self) -> str:
+        name = self.request.name
+        if not (name.isprintable() and re.fullmatch(self.table_names, name)):
+            raise RefusedError(f"it takes no table named {name!r}. Give another with --name.")
+        return self.identifier(name)
+
+    def columns(self) -> list[tuple[str, DataType, str]]:
+        """Each column's name, the type that it is read as, and the engine's name for that."""
+        columns = []
+        for name, text in self.request.schema.items():
+            kind = parse_type(text)
+            if self.is_csv and kind.kind in NESTED:
+                self.notes.append(f"The column {name!r} holds JSON text.")
+                kind = _TEXT
+            self._check_name(name, name)
+            columns.append((name, kind, self.type(kind, name)))
+        return columns
+
+    def column_lines(self) -> list[str]:
+        return [f"{self.identifier(name)} {type}" for name, _, type in self.columns()]
+
+    def key_lines(self) -> list[str]:
+        return [f"{key} {self.types['string']}" for key in self.keys]
+
+    def type(self, kind: DataType, column: str) -> str:
+        if kind.kind in self.as_text:
+            how = self.as_text[kind.kind]
+            self.notes.append(f"The column {column!r} has its {kind} as text: {how}.")
+            return self.types["string"]
+        if kind.kind not in self.types:
+            raise self.column_refused(column, f"it cannot read the type {kind.kind}")
+        fields = []
+        for name, field in kind.fields:
+            self._check_name(name, column)
+            fields.append(
+                self.field.format(name=self.identifier(name), type=self.type(field, column))
+            )
+        return self.types[kind.kind].format(
+            precision=kind.precision,
+            scale=kind.scale,
+            item=self.type(kind.element, column) if kind.element else "",
+            fields=", ".join(fields),
+        )
+
+    def column_refused(self, column: str, reason: str) -> RefusedError:
+        remedy = COPY_REMEDY if self.is_csv else "Leave it out with --without COLUMN."
+        return RefusedError(f"{reason}, in the column {column!r}. {remedy}")
+
+    @functools.cached_property
+    def folder(self) -> str:
+        """The engine's URL for the table's folder, ending in "/"."""
+        given = self.request.location
+        url = (self._store_url() if given is None else given.rstrip("/") + "/") + self.layout.root
+        if not url.isprintable():
+            raise RefusedError(f"the folder {url!r} has a control character. Rename it.")
+        return url
+
+    def _store_url(self) -> str:
+        store = self.layout.store
+        scheme, host, folder, account = store.scheme, store.host, store.folder, ""
+        if scheme == "azure-ad":
+            scheme, (account, host, folder) = "azure", folder.split("/", 2)
+        elif scheme == "azure":
+            account = os.environ.get("AZURE_ACCOUNT_NAME") or os.environ.get(
+                "AZURE_STORAGE_ACCOUNT_NAME", ""
+            )
+        endpoint = store.options.get("endpoint")
+        form = self.stores.get(scheme)
+        if form is None or (endpoint and not self.reaches_any_endpoint):
+            raise RefusedError(
+                f"it cannot reach the store {store.url}. If a copy of that is within its reach, "
+                "give the copy's URL with --location."
+            )
+        if "{account}" in form and not account:
+            raise RefusedError("it needs the storage account's name. Set AZURE_ACCOUNT_NAME.")
+        if endpoint:
+            self.notes.append(f"{self.engine} must be set up to use the endpoint {endpoint}.")
+        return form.format(host=host, account=account) + folder
+
+    def _check_name(self, name: str, column: str) -> None:
+        if not (name.isprintable() and re.fullmatch(self.column_names, name)):
+            raise self.column_refused(column, f"it cannot take the name {name!r}")
+
+    def _check_files(self) -> None:
+        if self.request.content_type not in self.content_types:
+            why = " with its line breaks, nulls and types" if self.is_csv else ""
+            raise RefusedError(f"it cannot read {self.request.content_type}{why}. {COPY_REMEDY}")
+        for extension in sorted(self.layout.extensions - set(self.extensions)):
+            files = f"{extension} files" if extension else "gzip files with no extension"
+            codecs = " or ".join(_CODEC_NAMES[known] for known in self.extensions)
+            raise RefusedError(
+                f"it would misread {files}. Set the journals' compression_codec to {codecs}, "
+                "and if such files are stored already, prune them or copy the rows to a new table."
+            )
+        if self.skips_hidden_folders and self.layout.hidden_folder:
+            raise RefusedError(
+                f"it would skip the folder {self.layout.hidden_folder!r} for its first character. "
+                f"{COPY_REMEDY}"
+            )
+
+
+def block(lines: Iterable[str]) -> str:
+    return "(\n  " + ",\n  ".join(lines) + "\n)"
+
+
+def backslashed(text: str, quote: str = "'") -> str:
+    return quote + text.replace("\\", "\\\\").replace(quote, "\\" + quote) + quote
+
+
+def same_names(*kinds: str) -> dict[str, str]:
+    """Types that SQL spells as a schema does."""
+    return {kind: kind.upper() for kind in kinds} | {"decimal": "DECIMAL({precision}, {scale})"}

@@ -1,0 +1,86 @@
+"""Whether a table's files hold rows that only a read-committed reader may hide."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import Table
+from newsreel.formats.arrow.codec import decode_chunks
+from newsreel.formats.framing import CSV, Framing
+from newsreel.formats.uuids import OUTSIDE_TXN
+from newsreel.lake.ddl.layout import COPY_REMEDY, RefusedError
+from newsreel.model.fragment import Fragment
+from newsreel.model.units import format_size
+
+TRANSACTIONAL = "transactional"
+SAMPLE_BYTES = 256 << 20
+
+_HARM = "Its files keep acknowledgements and rolled-back rows, which would be read as data."
+
+
+def check_labels(table: Table) -> None:
+    if any(TRANSACTIONAL in journal.spec.labels for journal in table.journals):
+        raise RefusedError(f"it is labelled {TRANSACTIONAL}. {_HARM} {COPY_REMEDY}")
+
+
+def check_rows(
+    client: BlockingJournalClient,
+    table: Table,
+    framing: Framing,
+    budget: int | None,
+    progress: Callable[..., None],
+) -> list[str]:
+    """Look for UUIDs in about `budget` bytes, or in all. Returns what the user should know."""
+    fragments = [one for name in table.journal_names for one in client.fragments(name)]
+    chosen = fragments if budget is None else sample(fragments, budget)
+    notes = {}
+    done, total = 0, _size(chosen)
+    for fragment in chosen:
+        for offset, flags in _stamps(client, fragment, framing):
+            where = f"at offset {offset} of {fragment.journal!r}"
+            if flags != OUTSIDE_TXN:
+                raise RefusedError(f"it holds a transaction, {where}. {_HARM} {COPY_REMEDY}")
+            if framing.content_type == CSV:
+                raise RefusedError(f"a UUID shifts the columns of the row {where}. {COPY_REMEDY}")
+            notes["stamped"] = "Rows carry UUIDs. Any that a publisher repeated will show twice."
+        done += fragment.end - fragment.begin
+        progress(completed=done, total=total)
+    if len(chosen) < len(fragments):
+        notes["sampled"] = (
+            f"Only {format_size(total)} of {format_size(_size(fragments))} was searched for "
+            "transactions. Add --scan-all to search the rest."
+        )
+    if unstored := _size([one for one in fragments if not one.stored]):
+        notes["unstored"] = f"The newest {format_size(unstored)} will show once it is stored."
+    return list(notes.values())
+
+
+def sample(fragments: Sequence[Fragment], budget: int) -> list[Fragment]:
+    """Each journal's first and last fragments, and others spread evenly between them."""
+    total = _size(fragments)
+    step = max(1, -(-total // budget))
+    first = {one.journal: one for one in reversed(fragments)}
+    last = {one.journal: one for one in fragments}
+    return [
+        one
+        for place, one in enumerate(fragments)
+        if place % step == 0 or one in (first[one.journal], last[one.journal])
+    ]
+
+
+def _size(fragments: Sequence[Fragment]) -> int:
+    return sum(fragment.end - fragment.begin for fragment in fragments)
+
+
+def _stamps(
+    client: BlockingJournalClient, fragment: Fragment, framing: Framing
+) -> Iterator[tuple[int, int]]:
+    """The offset and flags of a block's most telling UUID, for each block that has any."""
+    name, begin = fragment.journal, fragment.begin
+    with contextlib.closing(client.read(name, begin, end=fragment.end)) as chunks:
+        pieces = (chunk.data for chunk in chunks)
+        for rows in decode_chunks(framing, pieces, journal=name, offset=begin, columns=[]):
+            stamped = rows.clocks.nonzero()[0]
+            if len(stamped):
+                place = stamped[(rows.flags[stamped] != OUTSIDE_TXN).argmax()]
+                yield int(rows.offsets[place]), int(rows.flags[place])

@@ -1,0 +1,1 @@
+"""Copies of a table's committed rows as Parquet."""

@@ -1,1 +1,0 @@
-"""Running a broker or a consumer as a process on this machine."""

@@ -1,1 +1,0 @@
-"""Framings, UUIDs, key mapping, publishing and read-committed sequencing."""

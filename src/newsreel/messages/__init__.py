@@ -1,0 +1,1 @@
+"""Messages over journals: publishing, and read-committed subscriptions."""

@@ -1,0 +1,67 @@
+"""The options of publishers and subscriptions, which both clients' methods describe."""
+
+import contextlib
+import dataclasses
+import datetime
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from newsreel.formats.errors import OnBad
+from newsreel.formats.mapping import check_mapping
+from newsreel.messages.position import Position
+from newsreel.messages.subscribe.feed import REFRESH_SECONDS
+from newsreel.model.errors import InvalidInputError
+from newsreel.model.units import parse_time
+
+BUFFER_BYTES = 16 << 20
+
+Start: TypeAlias = str | datetime.datetime | Mapping[str, int] | Position
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Options:
+    buffer_bytes: int = BUFFER_BYTES
+    refresh_seconds: float = REFRESH_SECONDS
+
+    def __post_init__(self) -> None:
+        if not self.buffer_bytes >= 0:
+            raise InvalidInputError(f"buffer_bytes is {self.buffer_bytes}. Give 0 or more.")
+        if not self.refresh_seconds > 0:
+            raise InvalidInputError(f"refresh_seconds is {self.refresh_seconds}. Give more than 0.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PublishOptions(_Options):
+    mapping: str = "modulo"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_mapping(self.mapping)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SubscribeOptions(_Options):
+    follow: bool = True
+    start: Start = "beginning"
+    type: Any = None
+    exact: bool = False
+    on_bad: OnBad = None
+    skip_gaps: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not _is_start(self.start):
+            raise InvalidInputError(
+                f"cannot start at {self.start!r:.80}. Pass 'beginning', 'head', a datetime, a time "
+                "such as '2024-01-31' or '36h', a mapping from journals to offsets, or a Position."
+            )
+
+
+def _is_start(start: object) -> bool:
+    if isinstance(start, Mapping):
+        return all(isinstance(offset, int) and offset >= 0 for offset in start.values())
+    if isinstance(start, str):
+        with contextlib.suppress(InvalidInputError):
+            parse_time(start)
+            return True
+    return isinstance(start, Position | datetime.datetime) or start in ("beginning", "head")

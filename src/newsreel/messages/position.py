@@ -1,0 +1,57 @@
+"""Where a subscription has got to, in a form that can be saved and resumed."""
+
+from typing import Annotated, Self
+
+import msgspec
+
+from newsreel.messages.sequencer import ProducerState, Replay
+from newsreel.model.errors import InvalidInputError
+from newsreel.model.formats import POSITION
+
+
+class Reread(msgspec.Struct, tag="reread"):
+    """Committed messages that were not handed over yet, by offset, in the order they are due."""
+
+    offsets: Annotated[list[int], msgspec.Meta(min_length=1)]
+
+
+class JournalPosition(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """Everything before `offset` is delivered, rolled back, `owed`, or in an open transaction."""
+
+    offset: Annotated[int, msgspec.Meta(ge=0)]
+    producers: list[ProducerState] = []
+    owed: list[Reread | Replay] = []
+
+
+class Position(msgspec.Struct, forbid_unknown_fields=True):
+    """Pass it to `subscribe` as `start` to get exactly the messages that had not been seen.
+
+    Made by `Subscription.position` and `from_json`.
+    """
+
+    _journals: dict[str, JournalPosition] = msgspec.field(name="journals")
+    _version: int = msgspec.field(name="version", default=POSITION.version)
+
+    @property
+    def offsets(self) -> dict[str, int]:
+        """How far each journal has been read. To resume, pass the whole position instead."""
+        return {name: journal.offset for name, journal in self._journals.items()}
+
+    def to_json(self) -> str:
+        """Text to store, which this and later releases can resume from."""
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """The position that `to_json` gave this text for."""
+        try:
+            POSITION.check(msgspec.json.decode(text, type=_Versioned).version)
+            return msgspec.json.decode(text, type=cls)
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise InvalidInputError(
+                f"this is not a saved position: {error}. Pass what Position.to_json() returned."
+            ) from None
+
+
+class _Versioned(msgspec.Struct):
+    version: int

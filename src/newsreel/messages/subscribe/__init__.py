@@ -1,0 +1,1 @@
+"""From journals' bytes to committed messages."""

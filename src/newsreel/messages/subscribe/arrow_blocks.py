@@ -1,0 +1,98 @@
+"""Blocks for a subscription that yields Arrow batches. An item is a row's offset."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from newsreel.formats.arrow.codec import Rows, decode_batch
+from newsreel.formats.errors import OnBad
+from newsreel.formats.framing import Framing
+from newsreel.formats.undecoded import Undecoded
+from newsreel.formats.uuids import CONTINUE_TXN
+from newsreel.messages.sequencer import Stamps
+from newsreel.messages.subscribe.blocks import LONG_RUN, Block, Blocks
+
+
+class ArrowBlocks(Blocks):
+    def __init__(
+        self, journal: str, framing: Framing, on_bad: OnBad, columns: Sequence[str] | None
+    ) -> None:
+        super().__init__(journal, framing, on_bad)
+        self._columns = columns
+        self._stored: list[Rows] = []
+
+    def decode(self, undecoded: Undecoded, final: bool) -> Block:
+        rows = decode_batch(
+            self.framing,
+            undecoded.data,
+            journal=self.journal,
+            offset=undecoded.offset,
+            columns=self._columns,
+            final=final,
+            after=undecoded.oversized,
+        )
+        offsets = rows.offsets.tolist()
+        if offsets:
+            # These may have been decoded once already, by an older schema.
+            if self._stored and np.array_equal(self._stored[-1].offsets, rows.offsets):
+                self._stored.pop()
+            self._stored.append(rows)
+        if not rows.clocks.any():
+            return Block(offsets, None, rows.end, not rows.bad)
+        sizes = np.diff(rows.offsets, append=rows.end).tolist()
+        fields = (rows.producers.tolist(), rows.clocks.tolist(), rows.flags.tolist())
+        return Block(offsets, Stamps(*fields, offsets, sizes), rows.end, not rows.bad)
+
+    def offsets(self, items: Sequence[Any]) -> list[int]:
+        return list(items)
+
+    def long_runs(self, stamps: Stamps) -> list[tuple[int, int]]:
+        rows = self._stored[-1]
+        pending = rows.flags == CONTINUE_TXN
+        follows = pending[1:] & pending[:-1] & (rows.producers[1:] == rows.producers[:-1])
+        follows &= rows.clocks[1:] > rows.clocks[:-1]
+        edges = [0, *(np.flatnonzero(~follows) + 1).tolist(), len(rows)]
+        return [(first, stop) for first, stop in pairwise(edges) if stop - first >= LONG_RUN]
+
+    def deliver(self, items: list[Any]) -> tuple[Any, int]:
+        wanted = np.array(items, np.int64)
+        last = self._stored[-1]
+        if not last.bad and np.array_equal(wanted, last.offsets):
+            return last.take(), len(wanted)
+        if self.on_bad is None:
+            bad = [error.offset for rows in self._stored for error in rows.bad.values()]
+            if len(hits := np.flatnonzero(np.isin(wanted, bad))):
+                wanted = wanted[: max(1, hits[0])]
+        unfound = np.ones(len(wanted), bool)
+        batches, places = [], []
+        # A replay decodes rows again, so the same offset may be stored twice.
+        for rows in reversed(self._stored):
+            indices = np.searchsorted(rows.offsets, wanted).clip(max=len(rows) - 1)
+            here = np.flatnonzero(unfound & (rows.offsets[indices] == wanted))
+            unfound[here] = False
+            kept = rows.kept(indices[here], self.on_bad)
+            batches.append(rows.take(kept))
+            places.append(here[np.isin(indices[here], kept)] if rows.bad else here)
+            if not unfound.any():
+                break
+        # Rows that were held while a column was widened take the newer type.
+        newest = batches[0].schema
+        batch = pa.concat_batches(
+            [b if b.schema == newest else b.cast(newest) for b in batches[::-1]]
+        )
+        order = np.concatenate(places[::-1])
+        if (np.diff(order) < 0).any() and batch.num_columns:
+            batch = batch.take(np.argsort(order))
+        return batch, len(wanted)
+
+    def keep_only(self, items: Callable[[], list[Any]]) -> None:
+        wanted = np.array(items(), np.int64)
+        if not len(wanted):
+            self._stored.clear()
+        subsets = (
+            rows.subset(np.flatnonzero(np.isin(rows.offsets, wanted))) for rows in self._stored
+        )
+        self._stored = [rows for rows in subsets if len(rows)]

@@ -1,0 +1,145 @@
+"""A journal's bytes as blocks of decoded items, for a subscription to sequence and hand over."""
+
+import abc
+import operator
+import re
+from collections.abc import Callable, Sequence
+from itertools import accumulate, repeat
+from typing import Any, NamedTuple
+
+import msgspec
+
+from newsreel.formats import uuids
+from newsreel.formats.errors import OnBad, bad_record, newer_record
+from newsreel.formats.framing import NOTHING, Framing, Unreadable
+from newsreel.formats.undecoded import Undecoded
+from newsreel.messages.sequencer import Committed, Sequencer, Stamps
+from newsreel.model.errors import NewerFormatError
+
+# A shorter run of one transaction's rows is cheaper in the sequencer's plain loop.
+LONG_RUN = 64
+_UNCOMMITTED_RUN = re.compile(b"%s+" % (bytes([uuids.CONTINUE_TXN]) * LONG_RUN))
+
+
+class Message(msgspec.Struct, frozen=True, gc=False):
+    """A committed record. `offset` is where its frame begins in `journal`."""
+
+    value: Any
+    journal: str
+    offset: int
+
+
+class Block(NamedTuple):
+    """Whole frames up to the offset `end`. It has no `stamps` if none of them has a UUID."""
+
+    items: list[Any]
+    stamps: Stamps | None
+    end: int
+    readable: bool
+
+
+class Blocks(abc.ABC):
+    """One journal's items, in the form that the subscriber asked for."""
+
+    def __init__(self, journal: str, framing: Framing, on_bad: OnBad) -> None:
+        self.journal = journal
+        self.framing = framing
+        self.on_bad = on_bad
+
+    @abc.abstractmethod
+    def decode(self, undecoded: Undecoded, final: bool) -> Block: ...
+
+    @abc.abstractmethod
+    def offsets(self, items: Sequence[Any]) -> list[int]: ...
+
+    @abc.abstractmethod
+    def deliver(self, items: list[Any]) -> tuple[Any, int]:
+        """A batch of the first items, and how many it used.
+
+        Without `on_bad` it ends before a bad record, and raises if that comes first.
+        """
+
+    def sequence(self, sequencer: Sequencer, stamps: Stamps, items: list[Any]) -> Committed:
+        def part(first: int, stop: int) -> tuple[Stamps, list[Any]]:
+            return Stamps(*(field[first:stop] for field in stamps)), items[first:stop]
+
+        committed: Committed = []
+        done = 0
+        for first, stop in self.long_runs(stamps):
+            committed += sequencer.feed(*part(done, first))
+            sequencer.feed_run(*part(first, stop))
+            done = stop
+        return committed + sequencer.feed(*(part(done, len(items)) if done else (stamps, items)))
+
+    @abc.abstractmethod
+    def long_runs(self, stamps: Stamps) -> list[tuple[int, int]]:
+        """Ranges of the last block that `Sequencer.feed_run` can take."""
+
+    @abc.abstractmethod
+    def keep_only(self, items: Callable[[], list[Any]]) -> None:
+        """Release what it stores for any other items."""
+
+
+class MessageBlocks(Blocks):
+    _saw_unreadable = False
+
+    def decode(self, undecoded: Undecoded, final: bool) -> Block:
+        data, offset = undecoded.data, undecoded.offset
+        try:
+            sizes, values, found, clean = self.framing._decode_all(data)
+        except NewerFormatError as error:
+            raise newer_record(self.journal, error) from None
+        if final and (tail := data[sum(sizes) :]):
+            reason = self.framing._unfinished(tail)
+            values.append(Unreadable(reason, tail) if reason else NOTHING)
+            sizes, found, clean = [*sizes, len(tail)], found and found + uuids.NIL, False
+        if (large := undecoded.oversized) is not None:
+            if found or large.uuid:
+                found = (large.uuid or uuids.NIL) + (found or uuids.NIL * len(sizes))
+            values = [Unreadable(large.reason, large.start), *values]
+            sizes, offset, clean = [large.end - large.offset, *sizes], large.offset, False
+        offsets = list(accumulate(sizes, initial=offset))
+        end = offsets.pop()
+        items = list(map(Message, values, repeat(self.journal), offsets))
+        self._saw_unreadable |= not clean
+        readable = clean or Unreadable not in map(type, values)
+        if not found:
+            return Block(items, None, end, readable)
+        stamps = Stamps(*uuids.parse_all(found), offsets, sizes)
+        return Block(items, stamps, end, readable)
+
+    def offsets(self, items: Sequence[Any]) -> list[int]:
+        return [message.offset for message in items]
+
+    def long_runs(self, stamps: Stamps) -> list[tuple[int, int]]:
+        if not isinstance(stamps.flags, bytes):
+            return []
+        runs = []
+        for match in _UNCOMMITTED_RUN.finditer(stamps.flags):
+            first, stop = match.span()
+            producers, clocks = stamps.producers[first:stop], stamps.clocks[first:stop]
+            if producers.count(producers[0]) == stop - first and all(
+                map(operator.lt, clocks, clocks[1:])
+            ):
+                runs.append((first, stop))
+        return runs
+
+    def deliver(self, items: list[Any]) -> tuple[Any, int]:
+        if not self._saw_unreadable:
+            return items, len(items)
+        batch: list[Message] = []
+        for used, message in enumerate(items):
+            if type(message.value) is Unreadable:
+                error = bad_record(self.journal, message.offset, *message.value)
+                if self.on_bad is not None:
+                    self.on_bad(error)
+                elif used:
+                    return batch, used
+                else:
+                    raise error
+            elif message.value is not NOTHING:
+                batch.append(message)
+        return batch, len(items)
+
+    def keep_only(self, items: Callable[[], list[Any]]) -> None:
+        """Messages carry their own values."""

@@ -1,0 +1,99 @@
+"""Read-committed subscriptions for asyncio."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Self
+
+from newsreel.client.journals import JournalClient
+from newsreel.messages.inference import readable_framing
+from newsreel.messages.options import SubscribeOptions
+from newsreel.messages.position import Position
+from newsreel.messages.subscribe.blocks import Message
+from newsreel.messages.subscribe.feed import Ports
+from newsreel.messages.subscribe.reading import END, WAIT, Reading
+from newsreel.model.errors import InvalidInputError
+
+__all__ = ["Message", "Position", "Subscription"]
+
+
+class Subscription:
+    """Made by `Client.subscribe`. Iterate over it, over `batches()` or over `arrow()`.
+
+    It fixes where to start when it is entered or first read. A cancelled wait loses nothing.
+    """
+
+    def __init__(self, client: JournalClient, selector: str, options: SubscribeOptions) -> None:
+        self._client = client
+        self._arrived = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        ports = Ports(client, loop.call_soon_threadsafe, self._arrived.set, options.skip_gaps)
+        self._reading = Reading(ports, selector, options)
+        # Leaving a loop with `break` must not leave reads running.
+        weakref.finalize(self, self._reading.close)
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Message:
+        reading = self._reading
+        for message in reading.unseen:
+            return message
+        if (batch := await self._next_batch()) is END:
+            raise StopAsyncIteration
+        messages: list[Message] = batch
+        reading.unseen = iter(messages)
+        return next(reading.unseen)
+
+    async def batches(self) -> AsyncIterator[list[Message]]:
+        """Lists of messages, each from one journal, as many at a time as have arrived."""
+        while (batch := await self._next_batch()) is not END:
+            yield batch
+
+    async def poll(self, timeout: float) -> list[Message]:
+        """The next batch, or an empty list at the end or after `timeout` seconds."""
+        batch = await self._next_batch(deadline=asyncio.get_running_loop().time() + timeout)
+        return [] if batch is END or batch is WAIT else batch
+
+    async def arrow(self, columns: Sequence[str] | None = None) -> AsyncIterator[Any]:
+        """Arrow record batches, each from one journal, with the table's schema."""
+        await self._open()
+        self._reading.use_arrow(await readable_framing(self._client, self._reading.table), columns)
+        while (batch := await self._next_batch(arrow=True)) is not END:
+            yield batch
+
+    def position(self) -> Position:
+        """The point just after the last message or batch that was handed over."""
+        if not self._reading.journals:
+            raise InvalidInputError("the subscription has not begun. Enter it with `async with`.")
+        return self._reading.position()
+
+    async def close(self) -> None:
+        """Stop reading. Iteration ends, and `position` still answers."""
+        self._reading.close()
+
+    async def _open(self) -> None:
+        if not self._reading.journals:
+            await self._reading.open()
+
+    async def _next_batch(self, arrow: bool = False, deadline: float | None = None) -> Any:
+        await self._open()
+        while True:
+            self._arrived.clear()
+            if (batch := self._reading.poll(arrow)) is not WAIT:
+                return batch
+            if deadline is None:
+                await self._arrived.wait()
+                continue
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._arrived.wait()
+            except TimeoutError:
+                return WAIT

@@ -1,0 +1,1 @@
+"""A data folder: whose it is, how current it is, and which store it writes."""

@@ -1,0 +1,1 @@
+"""Further brokers of one `serve`, as processes that share its keyspace."""

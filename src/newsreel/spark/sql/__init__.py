@@ -1,0 +1,1 @@
+"""Tables by name, for SQL and DataFrames."""

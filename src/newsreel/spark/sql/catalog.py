@@ -1,0 +1,229 @@
+"""SQL over tables by name. A table is loaded only when a query turns out to need it."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Collection
+
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructType
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import list_tables, no_table
+from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
+from newsreel.spark.jvm.catalyst import is_query, names_in_subqueries, parse
+from newsreel.spark.options import SourceOptions
+from newsreel.spark.source.columns import is_path
+from newsreel.spark.source.gaps import report_gaps
+from newsreel.spark.sql.frames import batch_frame, columns_of
+from newsreel.spark.sql.needs import Need, needs_of, stand_in
+
+# These would act on Spark's own catalog, which ends with the command, and look as if they worked.
+_CHANGES = re.compile(
+    "Create|Drop|Alter|Rename|Replace|Truncate|AddCol|Delete|Update|Merge|InsertIntoStatement"
+)
+_TEMPORARY = (
+    "CreateViewCommand",
+    "CreateTempViewUsing",
+    "DropView",
+    "CreateVariable",
+    "DropVariable",
+)
+_LISTINGS = ("ShowTables", "ShowViews")
+_DESCRIPTIONS = ("DescribeRelation", "DescribeColumn", "ShowColumns")
+_ALL_PATHS = "*"
+# A table's view may hold only what one query needs, so no other thread may see it.
+_views = threading.RLock()
+
+Analyse = Callable[[str], DataFrame]
+
+
+def query(
+    spark: SparkSession,
+    client: BlockingJournalClient,
+    text: str,
+    *,
+    skipping_gaps: contextlib.ExitStack | None = None,
+    lasting: bool = False,
+    analyse: Analyse | None = None,
+) -> DataFrame:
+    """The result of one statement, over the tables as they are now.
+
+    With `skipping_gaps`, a gap does not stop the query, and is reported when that stack closes.
+    A session that is `lasting` may have temporary views and variables.
+    """
+    statement = _Statement(spark, client, text, skipping_gaps, analyse or spark.sql)
+    kind = (parsed := parse(spark, text)).nodeName()
+    if _CHANGES.match(kind) and not (lasting and kind in _TEMPORARY):
+        raise InvalidInputError(
+            "SQL cannot make, change or drop a table. Make one with `newsreel ingest` or "
+            "`newsreel run`, and change one with `newsreel journals edit`."
+        )
+    if kind in _LISTINGS:
+        return statement.over(lambda _: spark.range(0), preloaded=statement.tables)
+    if kind in _DESCRIPTIONS:
+        statement.paths.add(_ALL_PATHS)
+    # A subquery would not miss its table's path column, but take the outer query's of that name.
+    statement.paths.update(map(str.casefold, names_in_subqueries(spark, parsed)))
+    if kind in (*_DESCRIPTIONS, "CreateViewCommand"):
+        return statement.over(statement.stand_in)
+    if not is_query(spark, text):
+        return statement.over(statement.load)
+    draft = statement.over(statement.stand_in, statement.likely_tables())
+    if not statement.used:
+        return draft
+    paths = {name: set(statement.path_columns(name)) for name in statement.used}
+    needs = needs_of(draft, paths)
+    return statement.over(lambda name: statement.load(name, needs.get(name)), needs)
+
+
+class _Statement:
+    """A table has a path column only if the statement names one that it would otherwise lack."""
+
+    def __init__(
+        self,
+        spark: SparkSession,
+        client: BlockingJournalClient,
+        text: str,
+        skipping_gaps: contextlib.ExitStack | None,
+        analyse: Analyse,
+    ) -> None:
+        self.tables = {table.name: table for table in list_tables(client)}
+        self.paths: set[str] = set()
+        self.used: dict[str, StructType] = {}
+        self._spark = spark
+        self._client = client
+        self._text = text
+        self._skipping_gaps = skipping_gaps
+        self._analyse = analyse
+
+    def over(
+        self, frame_of: Callable[[str], DataFrame], preloaded: Collection[str] = ()
+    ) -> DataFrame:
+        while True:
+            try:
+                return with_views(
+                    self._spark, self._text, self.tables, frame_of, list(preloaded), self._analyse
+                )
+            except AnalysisException as error:
+                about = error.getMessageParameters() or {}
+                missing = about.get("objectName") or about.get("colName") or ""
+                key = missing.rpartition(".")[2].strip("`").casefold()
+                fields = (field for columns in self.used.values() for field in columns)
+                if key in self.paths or not any(
+                    is_path(field) and field.name.casefold() == key for field in fields
+                ):
+                    raise
+                self.paths.add(key)
+
+    def likely_tables(self) -> list[str]:
+        """Those that the text seems to name and that cost nothing to describe.
+
+        Each that is known beforehand saves an analysis that fails.
+        """
+        words = set(re.findall(r"[\w.-]+", self._text.casefold()))
+        named = [name for name in self.tables if name.casefold() in words]
+        likely = []
+        for name in named:
+            with contextlib.suppress(NewsreelError):
+                if self.tables[name].schema and table_named(name, named) and self._columns(name):
+                    likely.append(name)
+        return likely
+
+    def path_columns(self, name: str) -> list[str]:
+        return [field.name for field in self._columns(name) if is_path(field)]
+
+    def stand_in(self, name: str) -> DataFrame:
+        return stand_in(self._spark, name, self._columns(name))
+
+    def load(self, name: str, need: Need | None = None) -> DataFrame:
+        table, shown = self.tables[name], self._columns(name)
+        if self._skipping_gaps is not None:
+            self._skipping_gaps.callback(report_gaps, self._client, table.selector)
+        with_paths = bool(self.path_columns(name))
+        # With every key known, Spark reads all the folders in one scan.
+        columns = self.used[name] if with_paths else shown
+        frame = batch_frame(
+            self._spark,
+            table,
+            self._options(name, with_paths),
+            columns,
+            needed=need.columns if need else None,
+            choose=need.choose if need else None,
+        )
+        hidden = set(columns.names) - set(shown.names)
+        return frame.drop(*hidden) if hidden else frame
+
+    def _columns(self, name: str) -> StructType:
+        if name not in self.used:
+            self.used[name] = columns_of(self._spark, self.tables[name], self._options(name, True))
+        return StructType(
+            [
+                field
+                for field in self.used[name]
+                if not is_path(field) or self.paths & {field.name.casefold(), _ALL_PATHS}
+            ]
+        )
+
+    def _options(self, name: str, with_paths: bool) -> SourceOptions:
+        return SourceOptions(
+            self._client.url,
+            self.tables[name].selector,
+            skip_gaps=self._skipping_gaps is not None,
+            path_columns=with_paths,
+        )
+
+
+def with_views(
+    spark: SparkSession,
+    text: str,
+    names: Collection[str],
+    frame_of: Callable[[str], DataFrame],
+    preloaded: Collection[str] = (),
+    analyse: Analyse | None = None,
+) -> DataFrame:
+    """Analyse `text`, with a view for each of `names` that Spark finds missing.
+
+    Spark's own analysis decides what is a table, so CTEs, subqueries and comments cannot mislead.
+    The views are gone afterwards; the result holds their plans.
+    """
+    loaded: dict[str, DataFrame] = {name: frame_of(name) for name in preloaded}
+    while True:
+        try:
+            with _views, contextlib.ExitStack() as views:
+                for name, frame in loaded.items():
+                    # One that the user made comes before a table of its name, and must stay.
+                    if not has_view(spark, name):
+                        frame.createTempView(f"`{name}`")
+                        views.callback(spark.catalog.dropTempView, name)
+                return (analyse or spark.sql)(text)
+        except AnalysisException as error:
+            if error.getCondition() != "TABLE_OR_VIEW_NOT_FOUND":
+                raise
+            name = table_named((error.getMessageParameters() or {})["relationName"], names)
+            if name in loaded:
+                raise
+        loaded[name] = frame_of(name)
+
+
+def has_view(spark: SparkSession, name: str) -> bool:
+    with _views:
+        return bool(spark._jsparkSession.sessionState().catalog().getRawTempView(name).isDefined())
+
+
+def table_named(identifier: str, names: Collection[str]) -> str:
+    """The table that an SQL identifier means. SQL ignores case."""
+    parts = identifier.removeprefix("`").removesuffix("`").split("`.`")
+    written = ".".join(parts)
+    matches = [name for name in names if name.casefold() == written.casefold()]
+    if not matches:
+        raise no_table(written, sorted(names))
+    if len(parts) > 1:
+        raise TableNotFoundError(f"a table's name with a dot needs backticks: `{written}`.")
+    if len(matches) > 1:
+        raise InvalidInputError(
+            f"SQL cannot tell the tables {' and '.join(map(repr, matches))} apart. "
+            "Change the table label of one."
+        )
+    return matches[0]

@@ -1,0 +1,123 @@
+"""A table as a batch DataFrame: plain files through Spark's reader, and all else through ours."""
+
+import functools
+import pickle
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession, functions
+from pyspark.sql.types import BooleanType, StructField, StructType
+
+from newsreel.client.tables import Table
+from newsreel.spark.options import SourceOptions
+from newsreel.spark.schemas import arrow_schema
+from newsreel.spark.source.batch_plan import BatchPlan, Choose, plan_batch
+from newsreel.spark.source.columns import framing_for, source_columns
+from newsreel.spark.source.journal_bytes import heads_of
+from newsreel.spark.source.path_columns import has_postfixes
+from newsreel.spark.source.survey import Survey
+from newsreel.spark.source.tasks import Task, read_task
+from newsreel.spark.sql.files import FileReader
+from newsreel.spark.workers.connections import client_for
+from newsreel.spark.workers.driver import run_job
+
+_NOT_READ = "a column is used that the SQL query did not select. Select it there."
+
+
+def columns_of(spark: SparkSession, table: Table, options: SourceOptions) -> StructType:
+    return source_columns(table, options, functools.partial(run_job, spark))
+
+
+def batch_frame(
+    spark: SparkSession,
+    table: Table,
+    options: SourceOptions,
+    columns: StructType | None = None,
+    *,
+    needed: Collection[str] | None = None,
+    choose: Choose | None = None,
+) -> DataFrame:
+    """The rows committed so far. Using a column that is not `needed` is an error."""
+    if columns is None:
+        columns = columns_of(spark, table, options)
+    framing = framing_for(table, options, columns)
+    files = FileReader(spark, framing)
+    heads = heads_of(client_for(options.broker), table)
+
+    def planned(*, with_files: bool) -> BatchPlan:
+        survey = Survey(
+            options.broker,
+            framing,
+            functools.partial(run_job, spark),
+            judge_as=files.judge_as if with_files else lambda _: "",
+            # Spark's reader repays the check only by the columns that it skips.
+            judges_in_jobs=needed is None or 2 * len(needed) <= len(columns),
+            probe=options.skip_gaps,
+            postfixes=options.path_columns and has_postfixes(table),
+        )
+        return plan_batch(survey, table, options, heads, choose)
+
+    # Spark's reader cannot tell a row's offset.
+    plan = planned(with_files=not options.added_fields)
+    if files.are_scattered(plan.files, columns):
+        plan = planned(with_files=False)
+    frames = files.frames(plan.files, columns)
+    if plan.tasks or not frames:
+        frames.append(_our_frame(spark, plan.tasks, columns, needed, options.keep_bad))
+    return _union(frames)
+
+
+def _our_frame(
+    spark: SparkSession,
+    tasks: Sequence[Task],
+    columns: StructType,
+    needed: Collection[str] | None,
+    keep_bad: bool,
+) -> DataFrame:
+    """Unlike the format, this starts no process to plan what is planned already."""
+    fields = [field for field in columns if needed is None or field.name in needed]
+    target = arrow_schema(StructType(fields))
+    # mapInArrow parses each name, and so trips over a dot or a backtick. It needs one column.
+    numbered = {field.name: f"c{place}" for place, field in enumerate(fields)}
+    result = [StructField(numbered[field.name], field.dataType) for field in fields]
+    names = list(numbered.values())
+
+    def read(batches: Iterable[Any]) -> Iterator[Any]:
+        for pickled in (each for batch in batches for each in batch.column(0).to_pylist()):
+            for rows in read_task(pickle.loads(pickled), target, keep_bad=keep_bad):
+                if names:
+                    yield rows.rename_columns(names)
+                else:
+                    yield pa.record_batch({"c": pa.nulls(rows.num_rows, pa.bool_())})
+
+    frame = _one_a_partition(spark, list(map(pickle.dumps, tasks))).mapInArrow(
+        read, StructType(result or [StructField("c", BooleanType())])
+    )
+    unread = functions.raise_error(_NOT_READ)
+    return frame.select(
+        [
+            (
+                frame[numbered[field.name]]
+                if field.name in numbered
+                else unread.cast(field.dataType)
+            ).alias(field.name, metadata=field.metadata)
+            for field in columns
+        ]
+    )
+
+
+def _one_a_partition(spark: SparkSession, values: list[bytes]) -> DataFrame:
+    """Spark knows no size for such rows, and so does not broadcast what is made of them."""
+    jvm: Any = spark._jvm
+    rows = spark.sparkContext._jsc.parallelize(values, max(1, len(values))).rdd()
+    binary = jvm.org.apache.spark.sql.Encoders.BINARY()
+    return DataFrame(spark._jsparkSession.createDataset(rows, binary).toDF(), spark)
+
+
+def _union(frames: Sequence[DataFrame]) -> DataFrame:
+    """In halves, since Spark analyses the whole plan again at every step."""
+    if len(frames) == 1:
+        return frames[0]
+    middle = len(frames) // 2
+    return _union(frames[:middle]).union(_union(frames[middle:]))

@@ -1,0 +1,120 @@
+"""Which columns and path partitions a query needs of each table.
+
+A Python source learns neither safely. So a query is first optimised over stand-ins, and what is
+then left directly above each of them shows all that it uses.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from py4j.protocol import Py4JError
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructType
+
+from newsreel.spark.jvm.catalyst import items
+
+_MARK = "newsreel.table"
+_CATALYST = "org.apache.spark.sql.catalyst"
+
+
+def stand_in(spark: SparkSession, name: str, columns: StructType) -> DataFrame:
+    """It has no rows, but the optimiser does not know that."""
+    return spark.read.option(_MARK, name).schema(columns).format("json").load()
+
+
+@dataclasses.dataclass
+class Need:
+    """`scans` has, for each scan of the table, the conditions on path columns that it applies."""
+
+    spark: SparkSession
+    spellings: dict[str, str]
+    columns: set[str] = dataclasses.field(default_factory=set)
+    scans: list[list[Any]] = dataclasses.field(default_factory=list)
+
+    def names(self, attributes: Any) -> list[str]:
+        """As the table spells them. Spark keeps the case that the query wrote."""
+        written = (attribute.name() for attribute in items(attributes))
+        return [self.spellings.get(name.casefold(), name) for name in written]
+
+    def choose(self, paths: Sequence[dict[str, str]]) -> list[bool]:
+        if not all(self.scans):
+            return [True] * len(paths)
+        verdicts = [[self._passes(each, paths) for each in scan] for scan in self.scans]
+        by_scan = (map(all, zip(*scan, strict=True)) for scan in verdicts)
+        return list(map(any, zip(*by_scan, strict=True)))
+
+    def _passes(self, condition: Any, paths: Sequence[dict[str, str]]) -> list[bool]:
+        """Spark itself evaluates the condition, so that its casts and nulls are the query's."""
+        attributes = condition.references().toList()
+        keys = self.names(attributes)
+        rows = [tuple(map(values.get, keys)) for values in paths]
+        columns = [pa.array(column, pa.string()) for column in zip(*set(rows), strict=True)]
+        if not columns:
+            return []
+        spark, jvm = self.spark, self.spark._jvm
+        assert jvm is not None
+        logical = getattr(jvm, f"{_CATALYST}.plans.logical")
+        try:
+            given = spark.createDataFrame(pa.table(columns, keys))._jdf.collectAsList()
+            relation = logical.LocalRelation.fromExternalRows(
+                attributes, jvm.PythonUtils.toSeq(given)
+            )
+            plan = logical.Filter(condition, relation)
+            frame = jvm.org.apache.spark.sql.classic.Dataset.ofRows(spark._jsparkSession, plan)
+            passed = set(map(tuple, DataFrame(frame, spark).collect()))
+        except (PySparkException, Py4JError):
+            return [True] * len(paths)  # The query meets the same error, if it meets that value.
+        return [row in passed for row in rows]
+
+
+def needs_of(frame: DataFrame, path_columns: dict[str, set[str]]) -> dict[str, Need]:
+    """By the names of the stand-ins that the query scans."""
+    spark, execution = frame.sparkSession, frame._jdf.queryExecution()
+    patterns = getattr(spark._jvm, f"{_CATALYST}.trees.TreePattern")
+    # The clock will have moved when the query itself is optimised, perhaps to another day.
+    timeless = not execution.analyzed().containsPattern(patterns.CURRENT_LIKE())
+    root = execution.optimizedPlan()
+    needs: dict[str, Need] = {}
+    for plan in (root, *items(root.subqueriesAll())):
+        for name, columns, used, condition in _scans(plan, ()):
+            need = needs.setdefault(name, Need(spark, {each.casefold(): each for each in columns}))
+            need.columns.update(*map(need.names, used))
+            conditions = []
+            if timeless and condition is not None and condition.deterministic():
+                conditions = [
+                    each
+                    for each in _conjuncts(condition)
+                    if set() < set(need.names(each.references().toList())) <= path_columns[name]
+                    and not each.containsPattern(patterns.PLAN_EXPRESSION())
+                ]
+            need.scans.append(conditions)
+    return needs
+
+
+def _scans(node: Any, above: tuple[Any, ...]) -> Iterator[tuple[str, list[str], list[Any], Any]]:
+    """Each stand-in's name, its columns, lists of those that are used, and the filter on it."""
+    for child in items(node.children()):
+        yield from _scans(child, (node, *above[:1]))
+    if node.nodeName() != "LogicalRelation":
+        return
+    relation = node.relation()
+    is_files = relation.getClass().getSimpleName() == "HadoopFsRelation"
+    if not (is_files and relation.options().contains(_MARK)):
+        return
+    condition, used = None, []
+    if above and above[0].nodeName() == "Filter":
+        condition, used = above[0].condition(), [above[0].references().toList()]
+        above = above[1:]
+    is_narrowed = above and above[0].nodeName() == "Project"
+    used.append(above[0].references().toList() if is_narrowed else node.output())
+    columns = [attribute.name() for attribute in items(node.output())]
+    yield relation.options().apply(_MARK), columns, used, condition
+
+
+def _conjuncts(condition: Any) -> list[Any]:
+    if condition.nodeName() != "And":
+        return [condition]
+    return [*_conjuncts(condition.left()), *_conjuncts(condition.right())]

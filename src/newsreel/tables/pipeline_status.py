@@ -1,0 +1,113 @@
+"""How far behind the tables that pipelines compute are, for those who must not import Spark."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+
+import msgspec
+
+from newsreel.client.journals import JournalClient
+from newsreel.model import envelope
+from newsreel.model.errors import GapError, HeadUnknownError, JournalNotFoundError, NotAllowedError
+from newsreel.model.values import Journal
+from newsreel.tables.names import builds_of
+
+CONTROL_FOLDER = "newsreel-spark"
+PIPELINES = "pipelines"
+# The register of a table's control journal that has the offset of its latest Progress.
+PROGRESS = "progress"
+# The one that has the number of the table's build.
+BUILD = "build"
+
+
+class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`sources` has the selector of each table that is read incrementally."""
+
+    sources: dict[str, str]
+    offsets: dict[str, int] = {}
+    committed_at: float | None = None
+    error: str | None = None
+
+
+class PipelineStatus(msgspec.Struct, frozen=True):
+    """`lag_bytes` of the `sources` are not in `table` yet.
+
+    `committed_at` is the Unix time of its last batch. `error` is what stopped its last run.
+    """
+
+    table: str
+    sources: list[str]
+    lag_bytes: int
+    committed_at: float | None
+    error: str | None
+
+
+class _Record(msgspec.Struct):
+    progress: Progress
+
+
+async def pipeline_statuses(client: JournalClient) -> list[PipelineStatus]:
+    """One for each table that a pipeline computes, by name, as far as the client may read."""
+    prefix = f"{CONTROL_FOLDER}/{PIPELINES}/"
+    names = [log.name.removeprefix(prefix) for log in await client.journals(f"prefix={prefix}")]
+
+    async def status_if_readable(name: str) -> PipelineStatus | None:
+        with contextlib.suppress(NotAllowedError, HeadUnknownError):
+            return await _status(client, prefix + name, name)
+        return None
+
+    return list(filter(None, await asyncio.gather(*map(status_if_readable, names))))
+
+
+def is_of_build(table: str, journals: list[Journal], registers: Mapping[str, object]) -> bool:
+    """Whether these are the journals that the pipeline with these registers has been writing."""
+    builds = builds_of(table, (one.name for one in journals))
+    return str(registers.get(BUILD, 1)) in map(str, builds)
+
+
+async def read_progress(client: JournalClient, log: str) -> Progress | None:
+    try:
+        head = await client.head(log)
+        if PROGRESS not in head.registers:
+            return None
+        line = await read_line(client, log, int(str(head.registers[PROGRESS])), head.offset)
+    except (JournalNotFoundError, GapError):
+        return None
+    return envelope.decode(line, _Record, f"the progress in {log}").progress
+
+
+async def read_line(client: JournalClient, journal: str, offset: int, end: int) -> bytes:
+    pieces = []
+    async with contextlib.aclosing(client.read(journal, offset, end=end)) as chunks:
+        async for chunk in chunks:
+            piece, newline, _ = chunk.data.partition(b"\n")
+            pieces.append(piece)
+            if newline:
+                break
+    return b"".join(pieces)
+
+
+async def _status(client: JournalClient, log: str, table: str) -> PipelineStatus | None:
+    progress = await read_progress(client, log)
+    # The log outlives a deleted table.
+    if progress is None or not is_of_build(
+        table, await client.journals(f"table={table}"), (await client.head(log)).registers
+    ):
+        return None
+    listings = await asyncio.gather(*map(client.journals, progress.sources.values()))
+    read_to = {
+        journal.name: max(journal.first, progress.offsets.get(journal.name, 0))
+        for journals in listings
+        for journal in journals
+    }
+    lags = await asyncio.gather(*(_lag(client, *each) for each in read_to.items()))
+    return PipelineStatus(
+        table, list(progress.sources), sum(lags), progress.committed_at, progress.error
+    )
+
+
+async def _lag(client: JournalClient, journal: str, offset: int) -> int:
+    try:
+        return max(0, (await client.head(journal)).offset - offset)
+    except JournalNotFoundError:
+        return 0

@@ -1,0 +1,177 @@
+import asyncio
+import json
+import urllib.parse
+
+import pytest
+
+import newsreel
+from newsreel import Codec, FragmentSpec, JournalSpec
+from newsreel.model.fragment import fragment_path
+from newsreel.testing import BrokerProcess
+from tests.support.browser import Firefox
+from tests.system.ops.site import ODD_NAME, SPELT_OUT
+
+JOURNALS = "#journals tbody td:first-child"
+
+
+@pytest.fixture(scope="module")
+def firefox(tmp_path_factory):
+    with Firefox(tmp_path_factory.mktemp("firefox")) as browser:
+        yield browser
+
+
+@pytest.fixture
+async def page(firefox):
+    async with firefox.new_page() as page:
+        await page.resize(1280, 1400)
+        yield page
+        assert await page.evaluate("window.broken") is None
+        origin = await page.evaluate("location.origin")
+        assert page.requests
+        assert [url for url in page.requests if not url.startswith(f"{origin}/")] == []
+        assert page.errors == []
+
+
+async def sign_in(page, site, address="", token=None):
+    await page.go(f"{site.url}/{address}")
+    await page.type("#sign-in input", token or site.secrets.token())
+    await page.until("#status", ["Live"].__eq__)
+
+
+def journal_address(name):
+    return f"#/journal?name={urllib.parse.quote(name, safe='')}"
+
+
+async def test_from_the_cluster_to_a_table_to_a_journal_s_timeline(page, site):
+    await sign_in(page, site)
+    assert await page.texts("#brokers tbody td:first-child") == ["a", "b", "c"]
+    assert await page.texts("#tables tbody td:first-child") == ["late", "odd", "rides", "secret"]
+
+    await page.type("#filter input", "table in (rides, secret)")
+    await page.until(JOURNALS, ["rides/part=000", "rides/part=001", "secret/part=000"].__eq__)
+    await page.click("#tables a", "rides")
+    await page.until(JOURNALS, ["rides/part=000", "rides/part=001"].__eq__)
+    await page.click("#journals a", "rides/part=000")
+    legend = ["Stored 3.7 KiB", "In spool 1.9 KiB", "Pruned 1.9 KiB"]
+    await page.until(".legend > span", legend.__eq__)
+    assert await page.texts(".title .chip") == ["table=rides", "content-type=application/x-ndjson"]
+    kinds = "[...document.querySelectorAll('.strip rect')].map(each => each.classList[0])"
+    assert await page.evaluate(kinds) == ["pruned", "stored", "stored", "spool"]
+
+    await page.type("#filter input", "table rides")
+    await page.until("#problem", lambda texts: "Cannot read the selector" in "".join(texts))
+
+
+async def test_a_token_decides_what_shows_and_stays_out_of_urls(page, site):
+    await page.go(site.url)
+    await page.type("#sign-in input", site.secrets.token(seconds=-60))
+    await page.until("#problem", lambda texts: "expired" in "".join(texts))
+    token = site.secrets.token("list", "table=secret")
+    await page.type("#sign-in input", f" {token} ")
+    await page.until(JOURNALS, ["secret/part=000"].__eq__)
+    await page.click("#journals a", "secret")
+    await page.until("main p", lambda texts: "may not read" in "".join(texts))
+    await page.click("#forget")
+    await page.until("#sign-in")
+    assert await page.texts("main *") == []
+    assert not any(token in url for url in page.requests)
+
+
+async def test_markup_and_escapes_show_as_text(page, site):
+    async def holds_no_markup():
+        assert await page.evaluate("document.querySelectorAll('main :is(img, script)').length") == 0
+
+    await sign_in(page, site)
+    assert {"kind=%3Cb%3E", "kind=שלום"} <= {*await page.texts(".chip")}
+    host = await page.evaluate("document.querySelector('#brokers [title]').title")
+    assert host.endswith(SPELT_OUT)
+    await page.click("#journals a", ODD_NAME)
+    assert await page.until("h1") == [ODD_NAME]
+    assert await page.until(".column") == [f"{SPELT_OUT} string"]
+    await holds_no_markup()
+
+    await page.go(f"{site.url}/{journal_address('raw/text')}")
+    await page.until(".lines div div", [SPELT_OUT].__eq__)
+    await holds_no_markup()
+
+    await page.click("nav a", "Shards")
+    errors = await page.until("td.error", lambda texts: sum(map(bool, texts)) == 2)
+    shard_error, pipeline_error = filter(None, errors)
+    assert SPELT_OUT.partition("\\")[0] in shard_error
+    assert shard_error.isprintable()
+    assert pipeline_error == SPELT_OUT
+    await page.until("#pipelines td.steady", ["10 B"].__eq__)
+    await holds_no_markup()
+
+    await page.go(f"{site.url}/{journal_address('<img src=x onerror=window.broken=1>')}")
+    await page.until("#problem", lambda texts: "<img src=x" in "".join(texts))
+    # Even a bug in the console could not turn text into markup.
+    attempt = "Promise.resolve().then(() => document.body.innerHTML = '<b>').catch(e => e.name)"
+    assert await page.evaluate(attempt) == "TypeError"
+    await page.until("body", lambda _: page.errors)
+    assert "require-trusted-types-for" in page.errors.pop()
+
+
+async def test_appends_show_live_and_a_dead_broker_is_noticed(page, tmp_path):
+    with BrokerProcess(tmp_path / "broker") as broker, newsreel.connect(broker.url) as client:
+        client.apply(JournalSpec("live/text"))
+        client.append("live/text", "first\nsplit: Ø".encode()[:-1])
+        await page.go(f"{broker.url}/{journal_address('live/text')}")
+        await page.until(".lines div div", lambda lines: lines[:1] == ["first"])
+        client.append("live/text", "Ø".encode()[1:] + b"\r\n" + b"x" * 3000 + b"\n")
+        await page.until(".lines div div", ["first", "split: Ø", "x" * 2000 + "…"].__eq__)
+
+        async def flood():
+            while True:
+                client.append("live/text", b"y" * 99_999 + b"\nlast\n")
+                await asyncio.sleep(0.2)
+
+        flooding = asyncio.create_task(flood())
+        await page.until(".skipped")
+        await page.until(".tile:first-child strong", lambda texts: "KiB/s" in texts[0])
+        flooding.cancel()
+
+        broker.kill()
+        await page.until("#status", ["Unreachable"].__eq__)
+        assert "What you see is from" in (await page.texts("#problem"))[0]
+        broker.start()
+        await page.until("#status", ["Live"].__eq__)
+        assert await page.texts("#problem") == []
+
+
+async def test_many_journals_and_fragments_make_a_small_page(page, newsreel_broker, tmp_path):
+    """More than one page of each, with a hole in the fragments that nothing explains."""
+    for begin in (*range(2000), *range(2100, 4500)):
+        path = tmp_path / fragment_path("many/000", "", begin, begin + 1, "0" * 40, Codec.NONE)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    mounted = JournalSpec(
+        "many/000", flags="O_RDONLY", fragment=FragmentSpec(stores=[tmp_path.as_uri()])
+    )
+    with newsreel.connect(newsreel_broker.url) as client:
+        client.apply(mounted, *(JournalSpec(f"many/{number:03}") for number in range(1, 60)))
+    await page.go(f"{newsreel_broker.url}/#/?selector=prefix%3Dmany/")
+    await page.click(".pager a", "Last")
+    await page.until(JOURNALS, [f"many/{number:03}" for number in range(50, 60)].__eq__)
+
+    await page.go(f"{newsreel_broker.url}/{journal_address('many/000')}")
+    await page.until("#timeline .heading span", ["4,400 fragments"].__eq__)
+    assert await page.texts(".legend > span") == ["Stored 4.3 KiB", "Lost 100 B"]
+    assert await page.evaluate("document.querySelectorAll('main *').length") < 600
+    await page.click(".strip .lost")
+    await page.until(
+        "#fragments tr",
+        lambda rows: any(row.split()[:3] == ["lost", "2,000", "2,100"] for row in rows),
+    )
+
+
+async def test_dark_and_light_both_have_contrast(page, site):
+    await sign_in(page, site)
+    for scheme, dark_page in (("light", False), ("dark", True)):
+        await page.evaluate(f"document.documentElement.style.colorScheme = {json.dumps(scheme)}")
+        text, ground = await page.evaluate(
+            """["color", "backgroundColor"].map(property =>
+            getComputedStyle(document.body)[property].match(/\\d+/g).slice(0, 3).map(Number))"""
+        )
+        light, dark = (text, ground) if dark_page else (ground, text)
+        assert min(light) > 200 > 60 > max(dark)

@@ -1,0 +1,138 @@
+import asyncio
+import base64
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+from aiohttp.test_utils import make_mocked_request
+
+import newsreel
+from newsreel import JournalSpec
+from newsreel.broker.server.activity import Led
+from newsreel.gateway.console import pages
+from newsreel.gateway.console.heads import Reading, rates_since
+from newsreel.gateway.console.journal import TAIL_BYTES
+from newsreel.model.errors import UnavailableError
+from newsreel.testing import wait_until
+from tests.system.ops.site import RIDE, get
+
+PAGES = (
+    "overview?",
+    "lag?",
+    *(f"{page}?name=secret/part=000" for page in ("journal", "fragments", "tail")),
+)
+
+
+def test_one_broker_knows_the_heads_that_all_of_them_lead(site):
+    def heads():
+        return {row["name"]: row["head"] for row in site.data("overview")["journals"]}
+
+    open_journals = [one for one in site.client.journals() if not one.name.startswith("recovery/")]
+    assert len({one.route[0] for one in open_journals}) > 1
+    expected = {one.name: site.client.head(one.name).offset for one in open_journals}
+    wait_until(lambda: expected.items() <= heads().items())
+
+
+def test_rates_are_growth_over_time_but_not_a_reset_or_an_old_average():
+    def at(**heads):
+        return {name: Led(name, head, 0, "") for name, head in heads.items()}
+
+    earlier = Reading(10.0, at(busy=100, reset=5, down=None, stale=50))
+    now = at(busy=700, reset=2 << 40, down=9, stale=40, new=999)
+    assert rates_since(earlier, 12.0, now) == {"busy": 300.0}
+    assert rates_since(earlier, 600.0, now) is None
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_data_needs_a_good_token(site, page):
+    for token in ("", site.secrets.token(seconds=-60), site.secrets.forged_token()):
+        assert site.get(f"/~console/api/{page}", token)[0] == 401
+    assert site.get(f"/~console/api/{page}", site.secrets.token("append"))[0] == 403
+    assert site.get(f"/~console/api/{page}")[0] == 200
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_narrow_token_sees_nothing_beyond_its_selector(site, page):
+    status, body = site.get(f"/~console/api/{page}", site.secrets.token("all", "table=rides"))
+    if "name=" in page:
+        assert status == 404
+    else:
+        assert status == 200
+        assert not any(word in body for word in ("secret", "late", "Counts", "odd"))
+
+
+def test_a_narrow_token_s_totals_count_only_its_journals(site):
+    def with_its_head():
+        seen = site.data("overview", token, selector="table")
+        # A page does not wait long for the primary's answer.
+        return seen if seen["totals"]["written"] else None
+
+    token = site.secrets.token("list,read", "table=secret")
+    seen = wait_until(with_its_head)
+    assert (seen["totals"]["journals"], seen["totals"]["written"]) == (1, 13)
+    assert sum(broker["replicas"] for broker in seen["brokers"]) == 3
+
+
+def test_a_token_that_only_lists_sees_no_offsets_or_content(site):
+    token = site.secrets.token("list")
+    assert {row["head"] for row in site.data("overview", token)["journals"]} == {None}
+    assert site.data("journal", token, name="secret/part=000")["row"]["head"] is None
+    assert site.get("/~console/api/tail?name=secret/part=000", token)[0] == 403
+    assert site.data("lag", token)["pipelines"] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "says"),
+    [
+        ("api/overview?selector=a+b", 400, "cannot read the selector"),
+        ("api/overview?order=size", 400, "Choose from name"),
+        ("api/overview?page=-1", 400, "whole number"),
+        ("api/tail?name=raw/text&from=99999999999999999999", 400, "whole number"),
+        ("api/journal", 400, "journal name"),
+        ("api/journal?name=raw/test", 404, "Did you mean 'raw/text'"),
+        ("../pages.py", 404, "no such file"),
+        ("%2e%2e/pages.py", 404, "no such file"),
+    ],
+)
+def test_a_bad_request_is_told_why(site, path, status, says):
+    answer = site.get(f"/~console/{path}")
+    assert (answer[0], says in answer[1]) == (status, True), answer
+
+
+def test_the_tail_skips_what_is_too_old_or_pruned(newsreel_broker):
+    def tail(**parameters):
+        query = "".join(f"&{key}={value}" for key, value in parameters.items())
+        page = json.loads(get(f"{newsreel_broker.url}/~console/api/tail?name={name}{query}")[1])
+        return page["begin"], page["torn"], base64.b64decode(page["data"])
+
+    name = "console/tail"
+    with newsreel.connect(newsreel_broker.url) as client:
+        client.apply(JournalSpec(name))
+        assert tail() == (0, False, b"")
+        content = RIDE * 5000
+        head = client.append(name, content).end
+        assert tail() == tail(**{"from": 1}) == (head - TAIL_BYTES, True, content[-TAIL_BYTES:])
+        assert tail(**{"from": head - 3}) == (head - 3, False, content[-3:])
+        assert tail(**{"from": head + 99}) == (head, False, b"")
+        client.flush(name)
+        client.prune(name, end=head)
+        client.append(name, b"new")
+        assert tail() == (head, False, b"new")
+
+
+async def test_requests_are_bounded_in_number_and_in_time(monkeypatch):
+    monkeypatch.setattr(pages, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(pages, "MAX_REQUESTS", 1)
+    doors = SimpleNamespace(enter=lambda *_: contextlib.nullcontext())
+    console = pages.Console(SimpleNamespace(context=None), doors)
+
+    async def refusal():
+        with pytest.raises(UnavailableError) as caught:
+            await console._answer(lambda *_: asyncio.Future(), 0, make_mocked_request("GET", "/"))
+        return str(caught.value)
+
+    first, second = await asyncio.gather(refusal(), refusal())
+    assert "no answer came" in first
+    assert "answering 1 requests" in second
+    assert "no answer came" in await refusal()
