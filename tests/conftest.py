@@ -8,8 +8,17 @@ import pytest
 
 pytest_plugins = ["newsreel.testing"]
 
-# Each of these starts servers or a JVM once for all its files.
-_KEPT_TOGETHER = ("spark", "store", "lake", "ops", "security", "state", "gazette")
+_TESTS = Path(__file__).parent
+# Each of these folders starts servers or a JVM once for all the files below it.
+_KEPT_TOGETHER = (
+    "consumer/state",
+    "gateway/gazette",
+    "lake",
+    "spark",
+    "store",
+    "system/ops",
+    "system/security",
+)
 # A test's JVM runs start-up code, on which profiling and optimising cost more than they save.
 _BRIEF_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
 
@@ -34,7 +43,7 @@ def pytest_configure():
 def _steady_brokers():
     from newsreel.testing import BrokerProcess
 
-    BrokerProcess._entry_point = ("-P", str(Path(__file__).parent / "support/steady_broker.py"))
+    BrokerProcess._entry_point = ("-P", str(_TESTS / "support/steady_broker.py"))
 
 
 def pytest_collection_finish():
@@ -47,6 +56,6 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """Tells pytest-xdist what must run in one worker: a file, or one of those folders."""
     for item in items:
-        folder = item.path.parent.name
-        group = folder if folder in _KEPT_TOGETHER else f"{folder}/{item.path.stem}"
+        file = item.path.relative_to(_TESTS).with_suffix("").as_posix()
+        group = next((folder for folder in _KEPT_TOGETHER if file.startswith(f"{folder}/")), file)
         item.add_marker(pytest.mark.xdist_group(group))
