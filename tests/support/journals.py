@@ -18,6 +18,11 @@ async def make_journal(client, *, length=None, fragment=None, **fields):
     return name
 
 
+def append_unchecked(client, journal, data):
+    """Appends bytes that need not fit the journal's table. Await it if the client is async."""
+    return client.append(journal, data)
+
+
 async def read_all(client, name, offset=0, **options):
     return b"".join([chunk.data async for chunk in client.read(name, offset, **options)])
 
