@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from newsreel import ingest as ingest
     from newsreel import spark as spark
     from newsreel.blocking import Client, connect
+    from newsreel.formats.avro import avro_header
     from newsreel.formats.errors import BadRecordError, RecordError
-    from newsreel.formats.framing import Framing, avro_header, register_framing
+    from newsreel.formats.framing import Framing, register_framing
     from newsreel.messages.blocking import Publisher, Subscription
     from newsreel.messages.subscribe.subscriber import Message, Position
     from newsreel.model.epoch import Gap
@@ -115,8 +116,9 @@ _LAZY_MODULES = ("aio", "consumer", "export", "ingest", "spark")
 _LAZY_NAMES = {
     "blocking": ("Client", "connect"),
     "messages.blocking": ("Publisher", "Subscription"),
+    "formats.avro": ("avro_header",),
     "formats.errors": ("BadRecordError", "RecordError"),
-    "formats.framing": ("Framing", "avro_header", "register_framing"),
+    "formats.framing": ("Framing", "register_framing"),
     "messages.subscribe.subscriber": ("Message", "Position"),
     "model.epoch": ("Gap",),
     "model.fragment": ("Codec", "Fragment"),

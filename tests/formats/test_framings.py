@@ -23,12 +23,12 @@ from newsreel.formats import uuids
 from newsreel.formats.arrow import codec as arrow
 from newsreel.formats.arrow.codec import decode_batch, decode_chunks, encode_batch, to_arrow_schema
 from newsreel.formats.arrow.uuids import next_uuids
+from newsreel.formats.avro import avro_header
 from newsreel.formats.errors import BadRecordError, RecordError
 from newsreel.formats.framing import (
     NOTHING,
     Framing,
     Unreadable,
-    avro_header,
     content_type_of,
     framing_for,
     register_framing,

@@ -6,7 +6,7 @@ import importlib
 import importlib.metadata
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import msgspec
 
@@ -18,9 +18,6 @@ from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.labels import CONTENT_TYPE
 from newsreel.model.schema import AVRO, PROTOBUF, Schema, check_schema, row_type
 from newsreel.model.spec import JournalSpec
-
-if TYPE_CHECKING:
-    from newsreel.formats.avro.rows import AvroFraming
 
 __all__ = ["AVRO", "CSV", "JSON_LINES", "NOTHING", "PROTOBUF", "Framing", "register_framing"]
 
@@ -209,15 +206,6 @@ def framing_for(spec: JournalSpec, type: Any = None) -> Framing:
         return kind(spec.schema, spec.label(UUID_KEY_LABEL, UUID_KEY), type)
     except InvalidInputError as error:
         raise InvalidInputError(f"journal {spec.name!r}: {error}") from None
-
-
-def avro_header(spec: JournalSpec) -> bytes:
-    """What to put in front of an Avro journal's bytes to make them a file for any Avro tool."""
-    if spec.label(CONTENT_TYPE) != AVRO:
-        raise InvalidInputError(
-            f"journal {spec.name!r} does not hold Avro: its label {CONTENT_TYPE} is not {AVRO}."
-        )
-    return cast("AvroFraming", framing_for(spec)).header()
 
 
 def record_too_large(size: int) -> RecordError:
