@@ -45,15 +45,15 @@ def isolated(monkeypatch, tmp_path, metadata_service):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    patience = remote.Patience(
+def short_retries(monkeypatch):
+    policy = remote.RetryPolicy(
         retries=3,
         overloaded_seconds=0.05,
         first_pause_seconds=0.005,
         longest_pause_seconds=0.02,
         silence_seconds=10,
     )
-    monkeypatch.setattr(remote, "PATIENCE", patience)
+    monkeypatch.setattr(remote, "RETRY_POLICY", policy)
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,7 @@ from newsreel.testing.ports import free_port
 from tests.support import s3_server
 from tests.support.scripted_http import Reply, ScriptedServer, forward
 
-pytestmark = pytest.mark.usefixtures("impatient")
+pytestmark = pytest.mark.usefixtures("short_retries")
 MIB = 1 << 20
 SECRET = "c2VjcmV0LXRoYXQtbXVzdC1ub3Qtc2hvdw=="
 
@@ -117,8 +117,8 @@ def test_nothing_listens(s3):
 
 
 def test_a_silent_server_is_given_up_on(s3, monkeypatch):
-    patience = dataclasses.replace(remote.PATIENCE, silence_seconds=0.1, retries=1)
-    monkeypatch.setattr(remote, "PATIENCE", patience)
+    policy = dataclasses.replace(remote.RETRY_POLICY, silence_seconds=0.1, retries=1)
+    monkeypatch.setattr(remote, "RETRY_POLICY", policy)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         assert_fails(

@@ -22,7 +22,7 @@ from newsreel.store.urls import open_store
 from tests.support.gcs_server import LARGE_BYTES
 from tests.support.scripted_http import Reply
 
-pytestmark = pytest.mark.usefixtures("impatient")
+pytestmark = pytest.mark.usefixtures("short_retries")
 
 
 @pytest.fixture

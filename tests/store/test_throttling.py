@@ -25,10 +25,10 @@ SLOW_DOWN = Reply(503, b"<Error><Code>SlowDown</Code></Error>")
 
 
 @pytest.fixture
-def brisk(impatient, monkeypatch):
+def brisk(short_retries, monkeypatch):
     """Short pauses, and all the time in the world for a store that is overloaded."""
-    patience = dataclasses.replace(remote.PATIENCE, overloaded_seconds=600)
-    monkeypatch.setattr(remote, "PATIENCE", patience)
+    policy = dataclasses.replace(remote.RETRY_POLICY, overloaded_seconds=600)
+    monkeypatch.setattr(remote, "RETRY_POLICY", policy)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def failure_of(url):
 
 
 @pytest.mark.parametrize("kind", ["s3", "gcs"])
-def test_only_a_store_that_is_reached_and_fails_is_temporary(signed_in, impatient, kind):
+def test_only_a_store_that_is_reached_and_fails_is_temporary(signed_in, short_retries, kind):
     signed_in(kind)
     start = f"{'gs' if kind == 'gcs' else kind}://lake/?endpoint="
     for status, temporary in [(403, False), (400, False), (503, True), (429, True)]:
@@ -117,8 +117,8 @@ def test_a_store_that_cannot_be_reached_is_not_waited_for(signed_in, brisk, monk
     start = f"{'gs' if kind == 'gcs' else kind}://lake/?endpoint=http://127.0.0.1:"
     error = failure_of(f"{start}{free_port()}")
     assert ("connection was refused" in str(error), error.temporary) == (True, False)
-    patience = dataclasses.replace(remote.PATIENCE, connect_seconds=0.1, retries=1)
-    monkeypatch.setattr(remote, "PATIENCE", patience)
+    policy = dataclasses.replace(remote.RETRY_POLICY, connect_seconds=0.1, retries=1)
+    monkeypatch.setattr(remote, "RETRY_POLICY", policy)
     # A full backlog drops packets, as a firewall does.
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full, contextlib.ExitStack() as held:
         held.enter_context(socket.create_connection(full.getsockname()))

@@ -121,7 +121,7 @@ class Broker:
         journals = list(self.journals.values())
         owing = [journal for journal in journals if journal.uploader.may_hold_only_copy]
         for journal in journals:
-            await journal.steward.chore.stop()
+            await journal.reconciler.chore.stop()
             await journal.uploader.chore.stop()
             for epoch in list(journal.spools):
                 journal.fence(epoch, f"broker {self.context.id!r} is stopping")
@@ -153,7 +153,7 @@ class Broker:
             await asyncio.sleep(0.05)
 
     def _needs_more_time(self, journal: HostedJournal) -> bool:
-        chores = (journal.steward.chore, journal.uploader.chore)
+        chores = (journal.reconciler.chore, journal.uploader.chore)
         working = any(not one.idle and one.error is None for one in chores)
         return working or journal.uploader.owes or journal.uploader.waiting
 
@@ -202,14 +202,14 @@ class Broker:
 
     def _on_peer_notice(self, link: Link, notice: Any) -> None:
         if isinstance(notice, NewsreelError):
-            for leader in [one.leader for one in self.journals.values()]:
-                if leader is not None:
-                    leader.on_notice(link, notice)
+            for primary in [one.primary for one in self.journals.values()]:
+                if primary is not None:
+                    primary.on_notice(link, notice)
             return
         journal = self.journals.get(notice.journal)
-        leader = None if journal is None else journal.leader
-        if leader is not None and leader.spool.epoch == notice.epoch:
-            leader.on_notice(link, notice)
+        primary = None if journal is None else journal.primary
+        if primary is not None and primary.spool.epoch == notice.epoch:
+            primary.on_notice(link, notice)
 
     async def _check_keyspace(self) -> None:
         while True:
@@ -231,9 +231,13 @@ class Broker:
                 # Live readers must learn that their journals may have gone on elsewhere.
                 self._reconsider_all()
             async for name, journal in in_turns(list(self.journals.items())):
-                if journal.leader and self.context.draining and not self.context.keyspace_reachable:
+                if (
+                    journal.primary
+                    and self.context.draining
+                    and not self.context.keyspace_reachable
+                ):
                     # With no hand-over to be had, the bytes can at least be stored.
-                    journal.leader.flush(journal.leader.spool.replica.known)
+                    journal.primary.flush(journal.primary.spool.replica.known)
                 if journal.spools or journal.busy or journal.uploader.waiting:
                     journal.tick(now)
                 elif now - journal.last_used_at > _FORGET_SECONDS:
@@ -245,7 +249,7 @@ def _unfinished(owing: list[HostedJournal]) -> StoreError:
     size = sum(spool.size for journal in owing for spool in journal.spools.values())
     context = owing[0].context
     errors = (
-        context.why_unreadable(one.name) or one.uploader.chore.error or one.steward.chore.error
+        context.why_unreadable(one.name) or one.uploader.chore.error or one.reconciler.chore.error
         for one in owing
     )
     late = any(journal.uploader.owes for journal in owing)

@@ -62,7 +62,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 NEVER_OPENED = EpochRecord()
-_PATIENCE_SECONDS = 2.0
+_CATCH_UP_SECONDS = 2.0
 _WARN_AGAIN_SECONDS = 10.0
 # Comparing a name with every other one is slow; beyond this many, only its neighbours are tried.
 _MAX_SUGGESTION_CANDIDATES = 500
@@ -232,7 +232,7 @@ class Context:
         """For a client that waits, and might do better at another broker than wait for long."""
         if self.keyspace_reachable:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_CATCH_UP_SECONDS):
                     return await self.mirror.catch_up()
         raise UnavailableError(
             f"broker {self.id!r} gets no answer from its keyspace. Check that etcd is healthy."

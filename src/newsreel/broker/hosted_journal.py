@@ -1,4 +1,4 @@
-"""A journal with its steward and uploader, and the requests that need them together."""
+"""A journal with its reconciler and uploader, and the requests that need them together."""
 
 import time
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from newsreel.broker.context import Context
-from newsreel.broker.journal import Journal
+from newsreel.broker.journal import JournalState
 from newsreel.broker.replication.core import old_spools
-from newsreel.broker.replication.leader import Leader
 from newsreel.broker.replication.opening import check_history
-from newsreel.broker.replication.reconciler import Steward
+from newsreel.broker.replication.primary import Primary
+from newsreel.broker.replication.reconciler import Reconciler
 from newsreel.broker.scheduling import turns
 from newsreel.broker.server.reads import check_readable
 from newsreel.broker.storage.calls import Work
@@ -31,49 +31,49 @@ CLOSE_WHEN_IDLE_SECONDS = 600.0
 _OTHERS_UPLOAD_SECONDS = 0.5
 
 
-class HostedJournal(Journal):
+class HostedJournal(JournalState):
     def __init__(self, context: Context, name: str) -> None:
         super().__init__(context, name, lambda: self.uploader.wake())
-        self.steward = Steward(self)
-        self.uploader: Uploader = Uploader(self, self.steward)
+        self.reconciler = Reconciler(self)
+        self.uploader: Uploader = Uploader(self, self.reconciler)
         self.last_used_at = time.monotonic()
 
     @property
-    def leader(self) -> Leader | None:
-        return self.steward.leader
+    def primary(self) -> Primary | None:
+        return self.reconciler.primary
 
     @property
     def busy(self) -> bool:
-        return not (self.steward.chore.idle and self.uploader.chore.idle)
+        return not (self.reconciler.chore.idle and self.uploader.chore.idle)
 
     @property
     def stall(self) -> str:
-        if (leader := self.leader) is not None:
-            return leader.stall
+        if (primary := self.primary) is not None:
+            return primary.stall
         failures = map(self.context.peers.failure, self.context.route(self.name))
-        error = self.steward.chore.error or next(filter(None, failures), None)
+        error = self.reconciler.chore.error or next(filter(None, failures), None)
         return "" if error is None else str(error)
 
     def reconsider(self) -> None:
         """Take in a change of the keyspace."""
         record = self.record
         for spool in list(self.spools.values()):
-            deposed = self.leader is not None and self.leader.spool is spool
+            deposed = self.primary is not None and self.primary.spool is spool
             over = old_spools.is_over(record, spool.epoch, spool.number)
             if not spool.replica.fenced and (over or (deposed and record.id != spool.epoch)):
                 self.fence(spool.epoch, "its epoch is over")
-        if self.leader is not None:
-            self.leader.reconsider()
-        self.steward.wake()
+        if self.primary is not None:
+            self.primary.reconsider()
+        self.reconciler.wake()
         self.uploader.wake()
         self.announce_change()
 
     def tick(self, now: float) -> None:
         self.uploader.wake_if_waiting()
-        leader = self.leader
-        idle = leader is not None and now - leader.last_append_at > CLOSE_WHEN_IDLE_SECONDS
-        if leader is not None and idle and not leader.spool.size:
-            self.steward.close()
+        primary = self.primary
+        idle = primary is not None and now - primary.last_append_at > CLOSE_WHEN_IDLE_SECONDS
+        if primary is not None and idle and not primary.spool.size:
+            self.reconciler.close()
 
     async def open(self) -> wire.Opened:
         if self.context.is_mounted(self.name):
@@ -81,11 +81,11 @@ class HostedJournal(Journal):
                 f"{self.name!r} is mounted read-only from a store. Append in the cluster that "
                 "writes it or, if that is gone, take it over with `newsreel journals restore`."
             )
-        leader = await self.steward.lead(open_if_closed=True)
-        assert leader is not None
-        if leader.refusal is not None:
-            raise leader.refusal.with_traceback(None)
-        return wire.Opened(leader.primary.position, leader.pacing.batch_bytes)
+        primary = await self.reconciler.find_primary(open_if_closed=True)
+        assert primary is not None
+        if primary.refusal is not None:
+            raise primary.refusal.with_traceback(None)
+        return wire.Opened(primary.state.position, primary.pacing.batch_bytes)
 
     async def head(self) -> Head:
         try:
@@ -96,16 +96,16 @@ class HostedJournal(Journal):
             raise HeadUnknownError(str(error), **vars(error) | {"known": known}) from None
 
     async def _head(self) -> Head:
-        if (leader := await self.steward.leader_for_reads()) is not None:
-            return await leader.head()
+        if (primary := await self.reconciler.primary_for_reads()) is not None:
+            return await primary.head()
         record, spec = self.record, self.context.require_spec(self.name)
         if spec.flags == Flags.O_RDONLY:
             # Another cluster may be writing these files.
             await self.listing.follow(spec.fragment.refresh_interval)
-            return Head(self.listed_head, record.ledger.registers)
+            return Head(self.listed_head, record.append_state.registers)
         if not record.number:
             await check_history(self, thorough=False)
-        return Head(record.start, record.ledger.registers)
+        return Head(record.start, record.append_state.registers)
 
     async def fragments(
         self,
@@ -117,19 +117,19 @@ class HostedJournal(Journal):
         """One page of those that end beyond `offset`, and whether more may follow."""
         check_readable(self.context.require_spec(self.name))
         try:
-            leader = await self.steward.leader_for_reads()
+            primary = await self.reconciler.primary_for_reads()
         except HeadUnknownError:
-            leader = None
-        record, running = self.record, self.leader
-        stored_end = record.start if leader is None else leader.spool.files[0].begin
+            primary = None
+        record, running = self.record, self.primary
+        stored_end = record.start if primary is None else primary.spool.files[0].begin
         await self.listing.find_from(offset, stored_end, with_pruned=expire)
         await turns().wait()
-        if self.record != record or self.leader is not running:
+        if self.record != record or self.primary is not running:
             return await self.fragments(offset, sign_seconds, limit, expire)
         index = self.listing.index
         held = [(span.begin, span.end) for span in record.unstored]
-        if leader is not None:
-            held += intersect(leader.spool.ranges, (0, leader.spool.replica.known))
+        if primary is not None:
+            held += intersect(primary.spool.ranges, (0, primary.spool.replica.known))
         held = subtract(held, pruned_ranges(record.gaps))
         parts = (part for one in held for part in index.missing(*one))
         unstored = [fragment for part in parts for fragment in self._unstored(*part)]
@@ -161,20 +161,20 @@ class HostedJournal(Journal):
             yield Fragment(self.name, begin, end)
 
     async def flush(self, end: int) -> None:
-        leader = await self.steward.lead(open_if_closed=False)
-        end = min(end, self.record.start if leader is None else leader.spool.replica.known)
-        if leader is not None:
-            leader.flush(end)
+        primary = await self.reconciler.find_primary(open_if_closed=False)
+        end = min(end, self.record.start if primary is None else primary.spool.replica.known)
+        if primary is not None:
+            primary.flush(end)
         asked_at = time.monotonic()
         self.uploader.chore.wake()
         while True:
             self.context.require_readable(self.name)
             record = self.record
-            in_epoch = leader is not None and max(record.start, leader.spool.files[0].begin) < end
+            in_epoch = primary is not None and max(record.start, primary.spool.files[0].begin) < end
             spans = [span for span in record.unstored if span.begin < end]
             if not (in_epoch or spans):
                 return
-            if in_epoch and self.leader is not leader:
+            if in_epoch and self.primary is not primary:
                 raise UnavailableError(f"{self.name!r} is changing brokers.")
             chore = self.uploader.chore
             if chore.error is not None and chore.failed_at > asked_at:
@@ -198,20 +198,20 @@ class HostedJournal(Journal):
     async def reset_head(self) -> int:
         # A mounted journal's head is its own cluster's to reset.
         if not self.context.is_mounted(self.name):
-            await self.steward.reset_head()
+            await self.reconciler.reset_head()
             self.uploader.chore.wake()
             while self.may_salvage(0) and self.upload_error is None:
                 await self.changed.wait()
         return (await self.head()).offset
 
     async def suspend(self, force: bool) -> bool:
-        leader = await self.steward.lead(open_if_closed=False)
-        if leader is not None:
-            if leader.spool.size and not force:
+        primary = await self.reconciler.find_primary(open_if_closed=False)
+        if primary is not None:
+            if primary.spool.size and not force:
                 return False
-            self.steward.close()
-            while self.record.id == leader.spool.epoch:
-                if (error := self.steward.chore.error) is not None:
+            self.reconciler.close()
+            while self.record.id == primary.spool.epoch:
+                if (error := self.reconciler.chore.error) is not None:
                     raise error.with_traceback(None)
                 await self.changed.wait()
         if await self.update_record(lambda r: None if r.members else replace(r, suspended=True)):

@@ -11,7 +11,7 @@ from typing import Protocol
 from newsreel.broker.context import Context
 from newsreel.broker.replication.core.old_spools import is_over
 from newsreel.broker.scheduling import Signal
-from newsreel.broker.spool.group_commit import Voucher
+from newsreel.broker.spool.group_commit import Acknowledger
 from newsreel.broker.spool.recovery import recover
 from newsreel.broker.spool.spool import Spool
 from newsreel.broker.storage.listing import Listing
@@ -43,14 +43,14 @@ def new_epoch_id() -> str:
     return secrets.token_hex(12)
 
 
-class Journal:
-    """What the journal's leader, uploader and readers share. It knows none of them."""
+class JournalState:
+    """What the journal's primary, uploader and readers share. It knows none of them."""
 
     def __init__(self, context: Context, name: str, wake_uploader: Callable[[], None]) -> None:
         self.context = context
         self.name = name
         self.spools: dict[str, Spool] = {}
-        self.vouchers: dict[str, Voucher] = {}
+        self.acknowledgers: dict[str, Acknowledger] = {}
         # For each spool whose epoch this process led, the links to the other members.
         self.followers: dict[str, tuple[Link, ...]] = {}
         self.listing = Listing(context, name)
@@ -114,11 +114,13 @@ class Journal:
                 return True
             await mirror.catch_up()
 
-    def add_spool(self, spool: Spool) -> Voucher:
+    def add_spool(self, spool: Spool) -> Acknowledger:
         self.spools[spool.epoch] = spool
-        voucher = Voucher(spool, self.context.commits, self.changed.fire, self.write_failed)
-        self.vouchers[spool.epoch] = voucher
-        return voucher
+        acknowledger = Acknowledger(
+            spool, self.context.commits, self.changed.fire, self.write_failed
+        )
+        self.acknowledgers[spool.epoch] = acknowledger
+        return acknowledger
 
     def remove_spool(self, spool: Spool, *, keep_evidence: bool = False) -> None:
         if self.spools.get(spool.epoch) is spool:
@@ -131,8 +133,8 @@ class Journal:
         if spool is None:
             return None
         testimony = spool.testify()
-        voucher = self.vouchers[epoch]
-        on_fenced, voucher.on_fenced = voucher.on_fenced, None
+        acknowledger = self.acknowledgers[epoch]
+        on_fenced, acknowledger.on_fenced = acknowledger.on_fenced, None
         if on_fenced is not None:
             on_fenced(reason)
         self.announce_change()
@@ -194,7 +196,7 @@ class Journal:
             for epoch, spool in self.spools.items():
                 replica = spool.replica
                 if replica.known < replica.end and not (replica.fenced or epoch in self.followers):
-                    self.vouchers[epoch].on_vouched()
+                    self.acknowledgers[epoch].on_acked()
 
     def committed(self, spool: Spool, before: int) -> None:
         """The spool's watermark has moved on from `before`."""
@@ -210,7 +212,7 @@ class Journal:
             tail.offer(before, data if whole else b"")
 
     def _forget(self, spool: Spool) -> None:
-        del self.spools[spool.epoch], self.vouchers[spool.epoch]
+        del self.spools[spool.epoch], self.acknowledgers[spool.epoch]
         self.followers.pop(spool.epoch, None)
 
 

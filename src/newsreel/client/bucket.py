@@ -34,7 +34,7 @@ from newsreel.wire import messages as wire
 T = TypeVar("T")
 
 # A follower waits this share of the time since its last news, up to `refresh_interval`.
-_PATIENCE = 0.5
+_POLL_SHARE_OF_IDLE = 0.5
 _LEAST_POLL_SECONDS = 1.0
 _MAX_REMEMBERED_JOURNALS = 4096
 # After a failover, the old brokers' last file may land after the new ones' first.
@@ -57,7 +57,7 @@ class _Journal(Listing):
     def head(self) -> int:
         """A closed journal's end is noted only once it is stored, so a missing last file shows."""
         note = self.note
-        noted = note.start if note.ledger is not None and note.stored else 0
+        noted = note.start if note.append_state is not None and note.stored else 0
         return max([noted, self.index.end, *(gap.end for gap in note.gaps)])
 
     def layout(self) -> Layout:
@@ -74,7 +74,7 @@ class _Journal(Listing):
     async def is_at_rest(self) -> bool:
         """Whether it was closed and not opened since. To read that costs a twelfth of a listing."""
         note = self.note
-        if note.ledger is None or not note.stored or not note.number:
+        if note.append_state is None or not note.stored or not note.number:
             return False
         with contextlib.suppress(ArchivedError, DamagedDataError, NewerFormatError):
             claim = await asyncio.to_thread(notes.read_head_claim, self._stores()[0], self._journal)
@@ -111,8 +111,8 @@ class Bucket:
         match call:
             case wire.Stat():
                 found = await self._look(call.journal)
-                ledger = found.note.ledger
-                return cast(T, Head(found.head, ledger.registers if ledger else {}))
+                append_state = found.note.append_state
+                return cast(T, Head(found.head, append_state.registers if append_state else {}))
             case wire.ListFragments():
                 return cast(T, await self._fragments(call))
         return cast(T, await asyncio.to_thread(self._answer, call))
@@ -127,9 +127,9 @@ class Bucket:
             pruned = pruned_ranges(note.gaps)
             if intersect(pruned, here):
                 raise gap_error(name, note.gaps, offset, head)
-            patient = end > head and wait and journal.may_fill(offset)
+            may_wait = end > head and wait and journal.may_fill(offset)
             if offset < head:
-                await journal.find([here], thorough=not patient)
+                await journal.find([here], thorough=not may_wait)
             index = journal.index
             holes = [*index.missing(offset, head), *intersect(pruned, (offset, head))]
             stop = min([end, head, *(begin for begin, _ in holes)])
@@ -147,11 +147,11 @@ class Bucket:
                     relisted_at = offset
                     await journal.refresh()
                 news_at = time.monotonic()
-            elif offset < head and not patient:
+            elif offset < head and not may_wait:
                 following = index.after(offset)
                 raise gap_error(name, note.gaps, offset, following.begin if following else head)
             elif wait:
-                pause = max(_LEAST_POLL_SECONDS, (time.monotonic() - news_at) * _PATIENCE)
+                pause = max(_LEAST_POLL_SECONDS, (time.monotonic() - news_at) * _POLL_SHARE_OF_IDLE)
                 pause = min(pause, note.spec.fragment.refresh_interval)
                 await asyncio.sleep(pause * journal.pages_per_poll())
             else:

@@ -38,7 +38,7 @@ _HARMLESS = (PRUNED, "unstored", "overlap")
 _THREADS = 8
 _JOURNALS_AT_ONCE = 8
 # How long each journal waits for brokers that may never return.
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -82,7 +82,7 @@ async def verify(
     pool = ThreadPoolExecutor(_THREADS, "newsreel-verify")
     try:
         async with JournalClient(
-            client.url, timeout=_PATIENCE_SECONDS, credentials=client._credentials
+            client.url, timeout=_TIMEOUT_SECONDS, credentials=client._credentials
         ) as hasty:
             verifier = _Verifier(client, hasty, pool, read, progress)
             return await _each(verifier.journal, names, _JOURNALS_AT_ONCE)

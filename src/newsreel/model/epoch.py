@@ -16,7 +16,7 @@ PRUNED = "pruned"
 Outcome = tuple[int, int, int]
 
 
-class LedgerState(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class AppendSnapshot(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A journal's registers, and what it remembers of its writers.
 
     `position` counts the requests decided so far. Each writer, least recent first, has the
@@ -76,7 +76,7 @@ class EpochRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A journal's entry in the keyspace. It outlives the spec, so that no offset is reused.
 
     Bytes from `start` on are with `members`, primary first. An epoch with no members is closed:
-    the journal ends at `start`, and `ledger` holds what the members' spools otherwise would.
+    the journal ends at `start`, and `append_state` holds what the members' spools otherwise would.
     A journal that was never appended to has the number 0. `stores` are those of the spec, kept
     for the uploads that follow its deletion.
     """
@@ -89,7 +89,7 @@ class EpochRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     start: int = 0
     sync: bool = False
     stores: tuple[str, ...] = ()
-    ledger: LedgerState = LedgerState()
+    append_state: AppendSnapshot = msgspec.field(default=AppendSnapshot(), name="ledger")
     unstored: tuple[Span, ...] = ()
     gaps: tuple[Gap, ...] = ()
     suspended: bool = False
@@ -104,7 +104,7 @@ class Testimony(msgspec.Struct, frozen=True):
 
     known: int
     end: int
-    ledger: LedgerState
+    append_state: AppendSnapshot = msgspec.field(name="ledger")
 
 
 class Handover(msgspec.Struct, frozen=True):
@@ -116,5 +116,5 @@ class Handover(msgspec.Struct, frozen=True):
     sync: bool
     start: int
     end: int
-    ledger: LedgerState
+    append_state: AppendSnapshot = msgspec.field(name="ledger")
     witness: str

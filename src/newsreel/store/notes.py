@@ -12,7 +12,7 @@ from typing import ClassVar, TypeVar
 import msgspec
 
 from newsreel.model import envelope
-from newsreel.model.epoch import Gap, LedgerState
+from newsreel.model.epoch import AppendSnapshot, Gap
 from newsreel.model.errors import (
     ArchivedError,
     BlobNotFoundError,
@@ -81,7 +81,7 @@ class HeadClaim(msgspec.Struct, frozen=True):
 
 
 class JournalNote(msgspec.Struct, frozen=True):
-    """A journal's spec, and its epoch record as of `number`. `ledger` is None if that was open.
+    """A journal's spec, and its epoch record as of `number`, with no `append_state` if open.
 
     `stored` says that every byte before `start` had been uploaded, or recorded as a gap.
     `elsewhere` says that the journal writes its files to another store than this note's.
@@ -93,7 +93,7 @@ class JournalNote(msgspec.Struct, frozen=True):
     spec: JournalSpec
     number: int = 0
     start: int = 0
-    ledger: LedgerState | None = None
+    append_state: AppendSnapshot | None = msgspec.field(default=None, name="ledger")
     gaps: tuple[Gap, ...] = ()
     stored: bool = False
     elsewhere: bool = False

@@ -148,7 +148,7 @@ class Append(Call, tag=21):
     """One atomic append, of `data` or else of what was staged under the id `stage`.
 
     It applies only straight after the same writer's append numbered `after`, unless that is 0.
-    `since` is a ledger position from before it was first sent.
+    `since` is a position of the append state from before it was first sent.
     """
 
     journal: str
@@ -349,7 +349,7 @@ class Stored(Message, tag=58):
     fragment: Fragment
 
 
-class Survey(Call, tag=59):
+class ReportActivity(Call, tag=59):
     """The journals that this broker leads, for a peer's console."""
 
 
@@ -396,6 +396,6 @@ ToBroker = (
     | Withdraw
     | Replicate
     | Stored
-    | Survey
+    | ReportActivity
 )
 FromBroker = Pong | Result | Failure | Appended | Data | Held | Refused

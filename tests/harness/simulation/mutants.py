@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from newsreel.broker.journal import Journal
+from newsreel.broker.journal import JournalState
 from newsreel.broker.replication import follower
 from newsreel.broker.replication.cluster_size import ClusterSize
 from newsreel.broker.replication.core import old_spools
-from newsreel.broker.replication.core.ledger import Ledger
-from newsreel.broker.replication.core.primary import Primary
+from newsreel.broker.replication.core.append_state import AppendState
+from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.takeover import Takeover
 from newsreel.broker.spool import recovery, wal
 from newsreel.broker.spool.file import SpoolFile
@@ -18,7 +18,7 @@ from newsreel.model.epoch import TailCopy
 
 def no_fence(monkeypatch):
     """A member testifies, and then goes on taking the old epoch's records."""
-    real = Journal.fence
+    real = JournalState.fence
 
     def fence(journal, epoch, reason):
         spool = journal.spools.get(epoch)
@@ -29,7 +29,7 @@ def no_fence(monkeypatch):
         spool.replica.fenced = fenced
         return testimony
 
-    monkeypatch.setattr(Journal, "fence", fence)
+    monkeypatch.setattr(JournalState, "fence", fence)
 
 
 def no_hand_over(monkeypatch):
@@ -67,19 +67,23 @@ def recorded_before_all_hold_the_tail(monkeypatch):
 
 def no_upload_rule(monkeypatch):
     """A fragment is uploaded as soon as the primary alone knows that it is committed."""
-    monkeypatch.setattr(Primary, "settled", property(lambda primary: primary.replica.known))
+    monkeypatch.setattr(CommitState, "settled", property(lambda primary: primary.replica.known))
 
 
 def no_deduplication(monkeypatch):
-    monkeypatch.setattr(Ledger, "outcomes", lambda ledger, writer: ())
+    monkeypatch.setattr(AppendState, "outcomes", lambda append_state, writer: ())
 
 
 def writers_not_handed_over(monkeypatch):
-    _alter_testimony(monkeypatch, lambda s: replace(s, ledger=replace(s.ledger, writers=())))
+    _alter_testimony(
+        monkeypatch, lambda s: replace(s, append_state=replace(s.append_state, writers=()))
+    )
 
 
 def registers_not_handed_over(monkeypatch):
-    _alter_testimony(monkeypatch, lambda s: replace(s, ledger=replace(s.ledger, registers={})))
+    _alter_testimony(
+        monkeypatch, lambda s: replace(s, append_state=replace(s.append_state, registers={}))
+    )
 
 
 def rebooted_spool_trusted(monkeypatch):

@@ -8,8 +8,8 @@ import sys
 import types
 
 from newsreel.broker import journal, scheduling
-from newsreel.broker.replication.core import ledger
-from newsreel.broker.replication.core.primary import Primary
+from newsreel.broker.replication.core import append_state
+from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.takeover import Takeover
 from newsreel.broker.replication.takeover_driver import TakeoverDriver
 from newsreel.broker.spool import disk_health, group_commit, recovery, wal
@@ -85,8 +85,8 @@ def simulated(world, max_writers):
         put(journal, "set", OrderedSet)
         put(store_calls.Threads, "run", _run_in_thread)
         put(disk_health, "PROBE_BYTES", 64 << 10)
-        put(ledger, "MAX_WRITERS", max_writers)
-        put(ledger, "MAX_WRITERS_WHEN_CLOSED", max(1, max_writers // 2))
+        put(append_state, "MAX_WRITERS", max_writers)
+        put(append_state, "MAX_WRITERS_WHEN_CLOSED", max(1, max_writers // 2))
         put(group_commit, "HALF_BYTES", scheduler.random.choice((500, 5000, 1 << 20)))
         put(wal, "MAX_PENDING_BYTES", scheduler.random.choice((1500, 1 << 20, 1 << 20)))
         watch = functools.partial(_watch, put)
@@ -167,9 +167,9 @@ def _count_paths(scheduler, watch):
         note(f"{kind} hand-over", f"joins {handover.epoch} with {span} from {handover.witness!r}")
 
     def sequenced(record, primary, requests, plan):
-        decided = {(entry.writer, entry.sequence) for entry in record.entries}
+        decided = {(one.writer, one.sequence) for one in record.decisions}
         for _, request in requests:
-            remembered = [one[0] for one in primary.replica.ledger.outcomes(request.writer)]
+            remembered = [one[0] for one in primary.replica.append_state.outcomes(request.writer)]
             if (request.writer, request.sequence) not in decided:
                 hit = request.sequence in remembered
                 note("repeat recognised" if hit else "append out of order or forgotten")
@@ -185,7 +185,7 @@ def _count_paths(scheduler, watch):
 
     watch(Spool, "create", created)
     watch(Spool, "roll", lambda *_: note("roll"))
-    watch(Primary, "part", lambda *_: note("part of a large append"))
-    watch(Primary, "sequence", sequenced)
+    watch(CommitState, "part", lambda *_: note("part of a large append"))
+    watch(CommitState, "sequence", sequenced)
     watch(Takeover, "successor", succeeded)
     watch(recovery, "recover", recovered)

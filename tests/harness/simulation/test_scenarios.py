@@ -1,7 +1,7 @@
 """The primary's and the takeover's decisions, a step at a time."""
 
+from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.old_spools import Keep, is_named, settle_spool
-from newsreel.broker.replication.core.primary import Primary
 from newsreel.broker.replication.core.replica import Replica
 from newsreel.broker.replication.core.takeover import (
     AskToFence,
@@ -12,7 +12,7 @@ from newsreel.broker.replication.core.takeover import (
     Takeover,
     reset,
 )
-from newsreel.model.epoch import LOST, EpochRecord, FilePlan, Gap, LedgerState, Span, TailCopy
+from newsreel.model.epoch import LOST, AppendSnapshot, EpochRecord, FilePlan, Gap, Span, TailCopy
 from newsreel.model.errors import LimitExceededError, RegisterMismatchError, WrongOffsetError
 from newsreel.model.fragment import Codec
 from newsreel.model.registers import make_conditions
@@ -26,9 +26,9 @@ RECORD = EpochRecord(number=1, id="old", members=("a", "b"))
 class Epoch:
     """The primary `a` and its follower `b`, which hears only what the test delivers."""
 
-    def __init__(self, start=0, ledger=None):
-        self.a, self.b = (Replica(start, ledger or LedgerState()) for _ in "ab")
-        self.primary = Primary("journal", self.a, "ab")
+    def __init__(self, start=0, append_state=None):
+        self.a, self.b = (Replica(start, append_state or AppendSnapshot()) for _ in "ab")
+        self.primary = CommitState("journal", self.a, "ab")
         self.unsent = []
 
     def append(self, sequence, data, *, writer=1, after=0, offset=None, check=None, sets=None):
@@ -140,7 +140,7 @@ def test_a_tail_that_only_the_dead_primary_knew_to_be_committed_is_handed_over()
     assert (record.number, record.members, record.start) == (2, ("b", "c"), 4)
     assert record.unstored == (Span("old", ("a", "b"), 0, 4),)
 
-    new = Epoch(handover.end, handover.ledger)
+    new = Epoch(handover.end, handover.append_state)
     new.append(2, b"reel", after=1)
     assert new.deliver() == [(4, 8)]
     assert (new.a.end, new.primary.registers) == (8, {"owner": "one"})
@@ -188,7 +188,11 @@ def test_an_epoch_with_no_tail_closes_at_once():
     takeover, effects = take_over({"b": old.b.fence()}, members=())
     assert effects == [RecordEpoch()]
     record = takeover.successor(RECORD)
-    assert (record.members, record.start, record.ledger.registers) == ((), 4, {"owner": "one"})
+    assert (record.members, record.start, record.append_state.registers) == (
+        (),
+        4,
+        {"owner": "one"},
+    )
 
 
 def test_an_epoch_closes_with_a_tail_only_once_the_store_has_a_copy():
@@ -199,7 +203,11 @@ def test_an_epoch_closes_with_a_tail_only_once_the_store_has_a_copy():
     assert effects == [CopyTail(Span("old", ("b",), 0, 4))]
     assert takeover.copied(copy := TailCopy("sha1", PLAN)) == [RecordEpoch()]
     record = takeover.successor(RECORD)
-    assert (record.members, record.start, record.ledger.registers) == ((), 4, {"owner": "one"})
+    assert (record.members, record.start, record.append_state.registers) == (
+        (),
+        4,
+        {"owner": "one"},
+    )
     assert record.unstored == (Span("old", ("b",), 0, 4, copy),)
 
 
@@ -220,7 +228,7 @@ def test_with_no_witness_only_a_reset_goes_on_and_it_forgets_every_writer():
     record = reset(RECORD, "reset", highest_seen=100)
     assert record.start >= 1 << 40
     assert record.gaps == (Gap(0, record.start, LOST, "old"),)
-    epoch = Epoch(record.start, record.ledger)
+    epoch = Epoch(record.start, record.append_state)
     epoch.append(1, b"perhaps a repeat")
     assert epoch.deliver() == [ForgottenError]
 

@@ -7,12 +7,12 @@ import random
 import pytest
 
 from newsreel.broker.replication.core import records
-from newsreel.broker.replication.core.primary import Primary
+from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.replica import Replica
 from newsreel.broker.spool.recovery import recover_all
 from newsreel.broker.spool.spool import Spool
 from newsreel.broker.spool.wal import NAMES, WriteAheadLog
-from newsreel.model.epoch import FilePlan, Handover, LedgerState
+from newsreel.model.epoch import AppendSnapshot, FilePlan, Handover
 from newsreel.model.fragment import Codec
 from newsreel.model.gaps import subtract
 from newsreel.wire.messages import Append
@@ -28,33 +28,33 @@ def new_log(disk):
     return log
 
 
-def vouch(spool, log):
+def acknowledge(spool, log):
     if spool.is_logged:
         point = spool.begin_sync()
         log.active.append(log.take()[1])
-        spool.vouch(point)
+        spool.acknowledge(point)
     else:
-        spool.vouch(spool.point())
+        spool.acknowledge(spool.point())
 
 
 class Written:
-    """A follower's disk after some appends and rolls, the last few of them not vouched for."""
+    """A follower's disk after some appends and rolls, the last few of them not acknowledged."""
 
     def __init__(self, seed, sync):
         self.random = random.Random(seed)
         self.disk = MemoryDisk(self.random)
         self.content = b""
         self.boundaries = {START}
-        self.vouched_end = self.watermark = START
-        handover = Handover("epoch", 1, "", sync, START, START, LedgerState(), "")
+        self.acked_end = self.watermark = START
+        handover = Handover("epoch", 1, "", sync, START, START, AppendSnapshot(), "")
         self.log = new_log(self.disk)
         self.spool = Spool.create(self.log, "journal", handover)
-        self._primary = Primary("journal", Replica(START, LedgerState()), ["primary"])
-        vouched = self.random.randint(2, 6)
-        for sequence in range(1, vouched + self.random.randint(1, 3)):
+        self._primary = CommitState("journal", Replica(START, AppendSnapshot()), ["primary"])
+        acknowledged = self.random.randint(2, 6)
+        for sequence in range(1, acknowledged + self.random.randint(1, 3)):
             self._append(sequence)
-            if sequence == vouched or (sequence < vouched and self.random.random() < 0.6):
-                self._vouch()
+            if sequence == acknowledged or (sequence < acknowledged and self.random.random() < 0.6):
+                self._acknowledge()
 
     def recover(self, disk):
         """Whether the spool is trusted. Fails if it gives wrong bytes, or is trusted wrongly."""
@@ -68,7 +68,7 @@ class Written:
         if not spools or spools[0].testify() is None:
             return False
         [spool] = spools
-        assert spool.replica.end >= self.vouched_end
+        assert spool.replica.end >= self.acked_end
         first = spool.files[0].begin
         # It may lack only whole files that it knew to be committed, as it does once they are
         # stored. A takeover does not rest on those.
@@ -88,10 +88,10 @@ class Written:
         return disk
 
     def finish_fragment(self):
-        self._vouch()
-        self.watermark = self.vouched_end
+        self._acknowledge()
+        self.watermark = self.acked_end
         self._follow(self._primary.roll())
-        self._vouch()
+        self._acknowledge()
 
     def _append(self, sequence):
         if self.spool.replica.plan and self.random.random() < 0.4:
@@ -107,12 +107,12 @@ class Written:
 
     def _follow(self, record):
         if self.random.random() < 0.3:
-            self.watermark = self.vouched_end
+            self.watermark = self.acked_end
         assert self.spool.follow(records.encode(record), self.watermark)
 
-    def _vouch(self):
-        vouch(self.spool, self.log)
-        self.vouched_end = self.spool.replica.end
+    def _acknowledge(self):
+        acknowledge(self.spool, self.log)
+        self.acked_end = self.spool.replica.end
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate"])
@@ -143,10 +143,12 @@ def test_a_spool_that_lost_a_whole_file_claims_no_more_than_it_knew():
 def test_a_damaged_tail_is_not_cut_between_the_pieces_that_it_was_handed_over_in():
     disk = MemoryDisk(random.Random(0))
     log = new_log(disk)
-    spool = Spool.create(log, "journal", Handover("epoch", 2, "", False, 0, 8, LedgerState(), "a"))
+    spool = Spool.create(
+        log, "journal", Handover("epoch", 2, "", False, 0, 8, AppendSnapshot(), "a")
+    )
     for piece in (b"news", b"reel"):
         spool.take_tail(piece, PLAN, 8)
-    vouch(spool, log)
+    acknowledge(spool, log)
     disk.truncate(spool.files[0].name, spool.files[0].size - 1)
     assert [one.ranges for one in recover_all(WriteAheadLog(disk))] == [[(0, 0)]]
 
@@ -156,7 +158,7 @@ def test_a_synced_spool_testifies_though_a_power_cut_undid_only_the_earlier_of_t
     for seed in range(300):
         written = Written(seed, sync=True).checkpoint()
         files = written.spool.files
-        if len(files) > 2 and files[1].finished and files[1].end <= written.spool.vouched_known:
+        if len(files) > 2 and files[1].finished and files[1].end <= written.spool.acked_known:
             written.disk.remove(files[1].name)
             assert written.recover(written.disk), seed
             tried += 1

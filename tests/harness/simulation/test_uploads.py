@@ -64,11 +64,11 @@ def test_an_uploader_that_is_stopped_begins_no_upload():
             await world.ask(world.journal.operator, world.journal.operator.append_one)
         [machine] = world.machines
         journal = machine.broker.journals[world.journal.name]
-        journal.leader.flush(world.journal.history.acknowledged_end)
+        journal.primary.flush(world.journal.history.acknowledged_end)
         journal.listing.refresh = asyncio.Event().wait
         await asyncio.sleep(5)
         assert world.journal.history.record.unstored
-        assert journal.leader.spool.files[0].finished
+        assert journal.primary.spool.files[0].finished
         world.weather.uploads_fail = False
         stopping = machine.process.spawn(journal.uploader.chore.stop())
         await world.wait_for("the uploader to stop", stopping.done)

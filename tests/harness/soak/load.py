@@ -12,7 +12,7 @@ import traceback
 import urllib.request
 
 from newsreel import JournalSpec
-from newsreel.broker.replication.core.ledger import MAX_WRITERS
+from newsreel.broker.replication.core.append_state import MAX_WRITERS
 from newsreel.consumer import QueryError
 from newsreel.ingest import ingest
 from tests.harness.soak.servers import BRIEF, PARTITIONS

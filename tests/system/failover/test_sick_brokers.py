@@ -52,13 +52,13 @@ async def test_a_broker_with_a_full_disk_is_replaced_and_taken_back(cluster, cli
     assert (await get(full, "/debug/live"))[0] == 200
     metrics = (await get(healthy, "/debug/metrics"))[1]
     assert f'newsreel_broker_sick{{broker="{full.id}"}} 1.0' in metrics
-    leader = (await replicas(strict, 2))[0]
+    primary = (await replicas(strict, 2))[0]
 
     async def says_stalled():
-        return "with 1 stalled journal" in (await get(leader, "/debug/ready"))[1]
+        return "with 1 stalled journal" in (await get(primary, "/debug/ready"))[1]
 
     await eventually(says_stalled)
-    assert "newsreel_stalled_journals 1.0" in (await get(leader, "/debug/metrics"))[1]
+    assert "newsreel_stalled_journals 1.0" in (await get(primary, "/debug/metrics"))[1]
     console = json.loads((await get(healthy, "/~console/api/overview"))[1])
     assert [one["id"] for one in console["brokers"] if one["state"] == "sick"] == [full.id]
     assert [one["name"] for one in console["journals"] if one["state"] == "stalled"] == [strict]

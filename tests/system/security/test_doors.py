@@ -22,7 +22,7 @@ from newsreel.client.blocking import inner
 from newsreel.client.journals import JournalClient
 from newsreel.cluster.keyspace.base import Put
 from newsreel.consumer.coordination.keys import keys_through
-from newsreel.model.epoch import FilePlan, Handover, LedgerState, Span
+from newsreel.model.epoch import AppendSnapshot, FilePlan, Handover, Span
 from newsreel.model.errors import ForbiddenError, JournalNotFoundError, NewsreelError
 from newsreel.model.fragment import Codec
 from newsreel.model.selector import Selector
@@ -36,7 +36,7 @@ APP = "Vault"
 # Requests name this journal, and nothing else of the vault's. No answer may hold the rest.
 JOURNAL = f"{APP}_in/part=000"
 SECRETS = ("hunter2", f"{APP}_in/part=001", f"{APP}_out")
-HANDOVER = Handover("epoch", 9, "", False, 0, 0, LedgerState(), "")
+HANDOVER = Handover("epoch", 9, "", False, 0, 0, AppendSnapshot(), "")
 
 UNAUTHENTICATED, REFUSED, SERVED = "unauthenticated", "refused", "served"
 
@@ -196,7 +196,7 @@ REPLICATION = [
     wire.Withdraw("vault/unused", "epoch"),
     wire.Replicate(JOURNAL, "epoch", 0, memoryview(b"")),
     wire.Stored("epoch", Fragment("vault/other", 0, 1)),
-    wire.Survey(0),
+    wire.ReportActivity(0),
     wire.CopyTail(0, JOURNAL, Span("epoch", (), 0, 1)),
 ]
 DELETION = [{"delete": JOURNAL, "expect_mod_revision": 1}]

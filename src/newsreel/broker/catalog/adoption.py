@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from newsreel.broker.journal import Journal, new_epoch_id
+from newsreel.broker.journal import JournalState, new_epoch_id
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import PRUNED, Gap
 from newsreel.model.errors import ArchivedError, DamagedDataError, NewerFormatError, StoreError
@@ -13,7 +13,7 @@ from newsreel.store import notes
 _ADOPTED_EPOCH = 2
 
 
-async def adopt(journal: Journal, head: int | None = None, *, emptied: bool = False) -> bool:
+async def adopt(journal: JournalState, head: int | None = None, *, emptied: bool = False) -> bool:
     """Go on at `head`, or at the end of the stored files. False if that might reuse an offset."""
     context, name = journal.context, journal.name
     if journal.record.number or journal.spools or context.is_mounted(name):
@@ -38,7 +38,7 @@ async def adopt(journal: Journal, head: int | None = None, *, emptied: bool = Fa
     )
 
 
-async def adopt_applied(journal: Journal, change: Change) -> None:
+async def adopt_applied(journal: JournalState, change: Change) -> None:
     try:
         await adopt(journal, change.head, emptied=change.emptied)
     except StoreError as error:
@@ -49,7 +49,7 @@ async def adopt_applied(journal: Journal, change: Change) -> None:
         ) from None
 
 
-async def is_gazettes(journal: Journal) -> bool:
+async def is_gazettes(journal: JournalState) -> bool:
     """Whether no newsreel cluster has written it.
 
     One marks the store before its first append, and its spools may hold more than the files show.

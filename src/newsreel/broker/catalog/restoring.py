@@ -134,8 +134,8 @@ def _continuation(
     """The old head is certain only if the epoch was closed, and never opened again."""
     noted = EpochRecord(number=note.number, start=note.start, gaps=note.gaps)
     reopened = any(claim.number >= note.number for claim in claims)
-    if note.ledger is not None and not reopened and stored_end <= note.start:
+    if note.append_state is not None and not reopened and stored_end <= note.start:
         epoch = new_epoch_id() if note.number else ""
-        return replace(noted, id=epoch, ledger=note.ledger), "restored"
+        return replace(noted, id=epoch, append_state=note.append_state), "restored"
     seen = [stored_end, *(claim.start for claim in claims), *(gap.end for gap in note.gaps)]
     return reset(noted, new_epoch_id(), max(seen)), "reset"

@@ -16,7 +16,7 @@ from newsreel.model.selector import Selector
 from newsreel.model.spec import Flags, JournalSpec
 from newsreel.model.values import Broker, ClusterView, DeletedJournal, Journal, Location, Peer
 
-# Less than a client's patience, so that silence means a broker that is stuck.
+# Less than a client's timeout, so that silence means a broker that is stuck.
 _LONGEST_WAIT_SECONDS = 5.0
 _PAGE_BYTES = 1 << 20
 _DELETED_PER_PAGE = 1000

@@ -15,13 +15,13 @@ MAX_QUEUED_BYTES = 256 << 20
 _REQUEST_BYTES = 128
 
 
-class Client(Protocol):
+class Requester(Protocol):
     def send(self, message: wire.Message) -> None: ...
 
     def fail(self, call_id: int, error: NewsreelError) -> None: ...
 
 
-class AppendQueue(collections.deque[tuple[Client, wire.Append, StagedAppend | None, int]]):
+class AppendQueue(collections.deque[tuple[Requester, wire.Append, StagedAppend | None, int]]):
     """Each request with its cost in bytes. Change it only through the methods below.
 
     It is a deque, and does not wrap one, because each commit asks several times if it is empty.
@@ -32,7 +32,7 @@ class AppendQueue(collections.deque[tuple[Client, wire.Append, StagedAppend | No
         self._context = context
         self._bytes = 0
 
-    def add(self, client: Client, request: wire.Append, staged: StagedAppend | None) -> bool:
+    def add(self, client: Requester, request: wire.Append, staged: StagedAppend | None) -> bool:
         """False if it is full. An empty one never is, however busy the other journals are."""
         if self._bytes > MAX_QUEUED_BYTES_PER_JOURNAL or (
             self and self._context.queued_bytes > MAX_QUEUED_BYTES
@@ -56,7 +56,7 @@ class AppendQueue(collections.deque[tuple[Client, wire.Append, StagedAppend | No
             cost += its_cost
         return count, cost
 
-    def take(self) -> tuple[Client, wire.Append]:
+    def take(self) -> tuple[Requester, wire.Append]:
         client, request, staged, cost = self.popleft()
         self._bytes -= cost
         self._context.queued_bytes -= cost
@@ -64,7 +64,7 @@ class AppendQueue(collections.deque[tuple[Client, wire.Append, StagedAppend | No
             staged.close()
         return client, request
 
-    def withdraw(self, client: Client, call_id: int | None, *, keep_first: bool) -> None:
+    def withdraw(self, client: Requester, call_id: int | None, *, keep_first: bool) -> None:
         kept = [self.popleft()] if keep_first else []
         for _ in range(len(self)):
             owner, request, _staged, _cost = self[0]

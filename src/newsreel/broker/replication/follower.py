@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Iterator
 
-from newsreel.broker.journal import Journal
-from newsreel.broker.replication.append_queue import Client
+from newsreel.broker.journal import JournalState
+from newsreel.broker.replication.append_queue import Requester
 from newsreel.broker.spool.spool import Spool
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import FilePlan, Handover, Span, TailCopy
@@ -15,8 +15,8 @@ from newsreel.store.urls import local_folder
 from newsreel.wire import messages as wire
 
 
-async def join_epoch(journal: Journal, handover: Handover, plan: FilePlan) -> None:
-    """Start a spool with the witness's tail, and return once that is vouched for."""
+async def join_epoch(journal: JournalState, handover: Handover, plan: FilePlan) -> None:
+    """Start a spool with the witness's tail, and return once that is acknowledged."""
     context = journal.context
     if handover.epoch in journal.spools:
         raise UnavailableError(f"broker {context.id!r} was already handed this epoch.")
@@ -25,7 +25,7 @@ async def join_epoch(journal: Journal, handover: Handover, plan: FilePlan) -> No
         spool = Spool.create(context.commits.log, journal.name, handover)
     except OSError as error:
         raise context.disk_health.failed(error) from error
-    voucher = journal.add_spool(spool)
+    acknowledger = journal.add_spool(spool)
     try:
         while not spool.replica.fenced and spool.replica.end < handover.end:
             call = wire.Fetch(0, journal.name, handover.parent, spool.replica.written, handover.end)
@@ -36,8 +36,8 @@ async def join_epoch(journal: Journal, handover: Handover, plan: FilePlan) -> No
             if not spool.replica.fenced:
                 spool.take_tail(piece, plan, handover.end)
         if not spool.replica.fenced:
-            voucher.request()
-        while not spool.replica.fenced and spool.vouched_index < 0:
+            acknowledger.request()
+        while not spool.replica.fenced and spool.acked_index < 0:
             await journal.changed.wait()
         if spool.replica.fenced:
             raise journal.overtaken()
@@ -49,12 +49,12 @@ async def join_epoch(journal: Journal, handover: Handover, plan: FilePlan) -> No
         raise
 
 
-def withdraw(journal: Journal, epoch: str) -> None:
+def withdraw(journal: JournalState, epoch: str) -> None:
     if (spool := journal.spools.get(epoch)) is not None and journal.record.id != epoch:
         journal.remove_spool(spool)
 
 
-def fetch(journal: Journal, call: wire.Fetch) -> bytes:
+def fetch(journal: JournalState, call: wire.Fetch) -> bytes:
     spool = journal.spools.get(call.epoch)
     if spool is None or call.offset >= call.end:
         raise journal.overtaken()
@@ -62,7 +62,7 @@ def fetch(journal: Journal, call: wire.Fetch) -> bytes:
     return bytes(journal.read_spool(spool, call.offset, end))
 
 
-async def copy_tail(journal: Journal, span: Span) -> TailCopy:
+async def copy_tail(journal: JournalState, span: Span) -> TailCopy:
     spool = journal.spools.get(span.epoch)
     first = None if spool is None else spool.file_at(span.begin)
     if spool is None or first is None or first.plan is None:
@@ -82,13 +82,13 @@ async def copy_tail(journal: Journal, span: Span) -> TailCopy:
         raise UnavailableError(f"the spool of {journal.name!r} is damaged: {error}") from error
 
 
-def confirm(journal: Journal, epoch: str) -> None:
+def confirm(journal: JournalState, epoch: str) -> None:
     spool = journal.spools.get(epoch)
     if spool is None or spool.replica.fenced:
         raise UnavailableError(f"{journal.name!r} is changing brokers.")
 
 
-def replicate(journal: Journal, primary: Client, message: wire.Replicate) -> None:
+def replicate(journal: JournalState, primary: Requester, message: wire.Replicate) -> None:
     name, epoch = message.journal, message.epoch
     reason = f"broker {journal.context.id!r} has left its epoch"
     spool = journal.spools.get(epoch)
@@ -96,10 +96,10 @@ def replicate(journal: Journal, primary: Client, message: wire.Replicate) -> Non
         before = spool.replica.known
         try:
             if spool.follow(message.record, message.watermark, watched=bool(journal.tails)):
-                voucher = journal.vouchers[epoch]
-                if voucher.on_fenced is None:
+                acknowledger = journal.acknowledgers[epoch]
+                if acknowledger.on_fenced is None:
                     _report_to(primary, journal, spool)
-                voucher.request()
+                acknowledger.request()
                 if spool.replica.known > before:
                     counters = journal.context.counters
                     counters.followed_commits += 1
@@ -115,19 +115,19 @@ def replicate(journal: Journal, primary: Client, message: wire.Replicate) -> Non
     primary.send(wire.Refused(name, epoch, reason))
 
 
-def _report_to(primary: Client, journal: Journal, spool: Spool) -> None:
-    def vouched() -> None:
-        index, known = spool.vouched_index, spool.vouched_known
+def _report_to(primary: Requester, journal: JournalState, spool: Spool) -> None:
+    def acked() -> None:
+        index, known = spool.acked_index, spool.acked_known
         primary.send(wire.Held(journal.name, spool.epoch, index, known, bool(journal.tails)))
 
     def fenced(reason: str) -> None:
         primary.send(wire.Refused(journal.name, spool.epoch, reason))
 
-    voucher = journal.vouchers[spool.epoch]
-    voucher.on_vouched, voucher.on_fenced = vouched, fenced
+    acknowledger = journal.acknowledgers[spool.epoch]
+    acknowledger.on_acked, acknowledger.on_fenced = acked, fenced
 
 
-def note_stored(journal: Journal, message: wire.Stored) -> None:
+def note_stored(journal: JournalState, message: wire.Stored) -> None:
     fragment, context = message.fragment, journal.context
     # Only the default store was checked to be shared when this broker joined.
     folder = None if not journal.fragment_spec.stores else local_folder(fragment.store)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 
-from newsreel.broker.journal import Journal, new_epoch_id
+from newsreel.broker.journal import JournalState, new_epoch_id
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import ArchivedError, DamagedDataError, HeadUnknownError
@@ -13,7 +13,7 @@ from newsreel.store import notes
 _STORE_CHECK_SECONDS = 2.0
 
 
-async def check_history(journal: Journal, *, thorough: bool) -> None:
+async def check_history(journal: JournalState, *, thorough: bool) -> None:
     """Raise if a closed journal has gone further than its record, which was then lost."""
     record = journal.record
     if thorough:
@@ -23,7 +23,7 @@ async def check_history(journal: Journal, *, thorough: bool) -> None:
     await _judge(journal, record, await _read_claims(journal))
 
 
-async def prepare_to_open(journal: Journal) -> int:
+async def prepare_to_open(journal: JournalState) -> int:
     """Returns the number of the closed epoch that may now be opened.
 
     It takes a few requests however long the history is, in threads that nothing else uses.
@@ -55,17 +55,17 @@ async def prepare_to_open(journal: Journal) -> int:
     return claim.number
 
 
-def highest_known(journal: Journal) -> int:
+def highest_known(journal: JournalState) -> int:
     watermarks = (spool.replica.known for spool in journal.spools.values())
     return max([journal.listing.index.end, *watermarks])
 
 
-async def claimed_start(journal: Journal) -> int | None:
+async def claimed_start(journal: JournalState) -> int | None:
     return max((claim.start for claim in await _read_claims(journal) if claim), default=None)
 
 
 async def _judge(
-    journal: Journal, record: EpochRecord, claims: list[notes.HeadClaim | None]
+    journal: JournalState, record: EpochRecord, claims: list[notes.HeadClaim | None]
 ) -> None:
     later = (one.number > record.number or one.start > record.start for one in claims if one)
     claimed = any(later) if record.number else any(claims)
@@ -86,7 +86,7 @@ async def _judge(
         )
 
 
-async def _read_claims(journal: Journal) -> list[notes.HeadClaim | None]:
+async def _read_claims(journal: JournalState) -> list[notes.HeadClaim | None]:
     """One for each store. One that cannot be read shows only that the journal was written."""
     name, stores = journal.name, journal.context.stores(journal.name)
 

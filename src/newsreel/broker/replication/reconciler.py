@@ -11,16 +11,16 @@ import time
 from msgspec.structs import replace
 
 from newsreel.broker.catalog.adoption import adopt
-from newsreel.broker.journal import Journal, new_epoch_id
+from newsreel.broker.journal import JournalState, new_epoch_id
 from newsreel.broker.replication.core import old_spools
 from newsreel.broker.replication.core.takeover import reset
-from newsreel.broker.replication.leader import Leader
 from newsreel.broker.replication.opening import (
     check_history,
     claimed_start,
     highest_known,
     prepare_to_open,
 )
+from newsreel.broker.replication.primary import Primary
 from newsreel.broker.replication.takeover_driver import TakeoverDriver
 from newsreel.broker.scheduling import Chore
 from newsreel.model.errors import (
@@ -36,11 +36,11 @@ _LONGEST_WAIT_SECONDS = 2.0
 _FRESH_ERROR_SECONDS = 0.1
 
 
-class Steward:
-    def __init__(self, journal: Journal) -> None:
-        self.leader: Leader | None = None
+class Reconciler:
+    def __init__(self, journal: JournalState) -> None:
+        self.primary: Primary | None = None
         # It may have stopped. Until its epoch is replaced, it still knows what was acknowledged.
-        self._last_leader: Leader | None = None
+        self._last_primary: Primary | None = None
         self._journal = journal
         self._context = journal.context
         self._open_wanted = False
@@ -52,10 +52,10 @@ class Steward:
 
     def wake(self) -> None:
         if (
-            self._last_leader is not None
-            and self._last_leader.spool.epoch != self._journal.record.id
+            self._last_primary is not None
+            and self._last_primary.spool.epoch != self._journal.record.id
         ):
-            self._last_leader = None
+            self._last_primary = None
         if self.chore.error is not None or self._desired_members() is not None:
             self.chore.wake()
 
@@ -63,25 +63,25 @@ class Steward:
         self._close_wanted = True
         self.wake()
 
-    async def leader_for_reads(self) -> Leader | None:
-        """As `lead`, but reads need not wait while a sick replica holds a takeover up."""
+    async def primary_for_reads(self) -> Primary | None:
+        """As `find_primary`, but reads need not wait while a sick replica holds a takeover up."""
         self._context.require_spec(self._journal.name)
-        last, record = self._last_leader, self._journal.record
-        if self.leader is None and last is not None and last.spool.epoch == record.id:
+        last, record = self._last_primary, self._journal.record
+        if self.primary is None and last is not None and last.spool.epoch == record.id:
             spool = self._journal.spools.get(record.id)
             if spool is not None and spool.intact:
                 return last
-        return await self.lead(open_if_closed=False)
+        return await self.find_primary(open_if_closed=False)
 
-    async def lead(self, *, open_if_closed: bool) -> Leader | None:
-        """This broker's leader of the journal; None if the journal is closed and may stay so."""
+    async def find_primary(self, *, open_if_closed: bool) -> Primary | None:
+        """This broker's primary of the journal; None if the journal is closed and may stay so."""
         journal, context = self._journal, self._context
         asked_at = time.monotonic()
         deadline, caught_up = asked_at + _LONGEST_WAIT_SECONDS, False
         while True:
             spec = context.require_spec(journal.name)
-            if self.leader is not None:
-                return self.leader
+            if self.primary is not None:
+                return self.primary
             record, route = journal.record, context.route(journal.name)
             # Sent to a primary that is down, thousands of clients would only come straight back.
             is_down = record.members and route and context.peers.failure(route[0])
@@ -124,7 +124,7 @@ class Steward:
         """Give up what no live broker can testify to or upload."""
         journal, context = self._journal, self._context
         try:
-            await self.lead(open_if_closed=False)
+            await self.find_primary(open_if_closed=False)
             if not journal.record.members:
                 await check_history(journal, thorough=True)
         except HeadUnknownError as error:
@@ -166,14 +166,14 @@ class Steward:
         if not (is_ours or must_close) or not context.is_readable(journal.name):
             self._open_wanted = self._close_wanted = False
             return None
-        spec, leader = context.spec(journal.name), self.leader
+        spec, primary = context.spec(journal.name), self.primary
         if not record.members:
             self._close_wanted = False
             if spec is None or context.draining or not self._open_wanted:
                 return None
         elif spec is None or not is_ours or self._close_wanted or context.nobody_stays:
             return ()
-        elif leader and set(leader.members) == set(route) and record.sync == spec.sync:
+        elif primary and set(primary.members) == set(route) and record.sync == spec.sync:
             return None
         elif must_close:
             return ()
@@ -217,20 +217,20 @@ class Steward:
             if members and not record.members and record.number != prepared:
                 return False
             if members is not None:
-                leader = await TakeoverDriver(self._journal, members).run(self._on_leader_stop)
-                if leader is not None:
-                    self.leader = self._last_leader = leader
+                primary = await TakeoverDriver(self._journal, members).run(self._on_primary_stop)
+                if primary is not None:
+                    self.primary = self._last_primary = primary
                     self._journal.announce_change()
             return True
 
-    def _on_leader_stop(self) -> None:
-        self.leader = None
+    def _on_primary_stop(self) -> None:
+        self.primary = None
         self.wake()
 
     async def _reset(self, epoch: str) -> None:
         """Only the epoch that was found wanting: a later one may be healthy."""
         journal, before = self._journal, self._journal.record
-        if self.leader is not None or before.id != epoch:
+        if self.primary is not None or before.id != epoch:
             return
         await journal.context.begin_writing(journal.context.stores(journal.name)[:1])
         if await adopt(journal):

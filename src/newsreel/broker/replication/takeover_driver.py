@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from newsreel.broker.journal import Journal, new_epoch_id
+from newsreel.broker.journal import JournalState, new_epoch_id
 from newsreel.broker.replication import follower
 from newsreel.broker.replication.core import old_spools
 from newsreel.broker.replication.core.takeover import (
@@ -18,7 +18,7 @@ from newsreel.broker.replication.core.takeover import (
     NoWitness,
     Takeover,
 )
-from newsreel.broker.replication.leader import Leader
+from newsreel.broker.replication.primary import Primary
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import EpochRecord, TailCopy, Testimony
 from newsreel.model.errors import HeadUnknownError, NewsreelError, UnavailableError
@@ -32,7 +32,7 @@ _SICK_WITNESS_SECONDS = 0.25
 
 
 class TakeoverDriver:
-    def __init__(self, journal: Journal, members: tuple[str, ...]) -> None:
+    def __init__(self, journal: JournalState, members: tuple[str, ...]) -> None:
         self._journal = journal
         self._context = context = journal.context
         self._current = journal.record
@@ -44,8 +44,8 @@ class TakeoverDriver:
         self._links: dict[str, Link] = {}
         self._away: list[str] = []
 
-    async def run(self, on_stop: Callable[[], None]) -> Leader | None:
-        """The new epoch's leader, unless that is closed or lost a race."""
+    async def run(self, on_stop: Callable[[], None]) -> Primary | None:
+        """The new epoch's primary, unless that is closed or lost a race."""
         # Before any fence: an epoch that still works is better than one that cannot start.
         for member in self._takeover.members[1:]:
             self._links[member] = await self._context.peers.link_to(member)
@@ -56,7 +56,7 @@ class TakeoverDriver:
             raise
         # From here a failure leaves the outcome open, so the new spools must stay.
         if await self._journal.update_record(self._successor):
-            return self._lead(on_stop)
+            return self._become_primary(on_stop)
         self._withdraw()
         # The winner may have had another witness, and its copy has the same name.
         if (tail := self._takeover.tail) and not old_spools.is_named(self._journal.record, tail):
@@ -135,7 +135,7 @@ class TakeoverDriver:
             return record
         return replace(record, stores=self._spec.fragment.stores)
 
-    def _lead(self, on_stop: Callable[[], None]) -> Leader | None:
+    def _become_primary(self, on_stop: Callable[[], None]) -> Primary | None:
         journal = self._journal
         spool = journal.spools.get(self._epoch)
         if spool is None or self._spec is None or not self._takeover.members:
@@ -147,7 +147,7 @@ class TakeoverDriver:
                 raise UnavailableError(str(link.error))
         journal.followers[self._epoch] = tuple(self._links.values())
         log.debug("Leading %r from %d with %s", journal.name, spool.replica.end, list(self._links))
-        return Leader(journal, spool, self._spec, self._links, on_stop)
+        return Primary(journal, spool, self._spec, self._links, on_stop)
 
     def _withdraw(self) -> None:
         follower.withdraw(self._journal, self._epoch)

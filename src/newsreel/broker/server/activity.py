@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from newsreel.broker.broker import Broker
-from newsreel.broker.journal import Journal
+from newsreel.broker.journal import JournalState
 
 # Keeps an answer well inside one frame, whatever the names' lengths.
 _MAX_ANSWER_BYTES = 4 << 20
@@ -26,15 +26,17 @@ class Led(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 def led_journals(broker: Broker) -> Iterator[Led]:
     for journal in broker.journals.values():
-        leader = journal.leader
-        error = leader.refusal or journal.upload_error if leader else journal.steward.chore.error
-        if leader or error:
-            head = leader.spool.replica.known if leader else None
+        primary = journal.primary
+        error = (
+            primary.refusal or journal.upload_error if primary else journal.reconciler.chore.error
+        )
+        if primary or error:
+            head = primary.spool.replica.known if primary else None
             problem = str(error)[:_MAX_PROBLEM_CHARACTERS] if error else ""
             yield Led(journal.name, head, spooled_bytes(journal), problem)
 
 
-def survey(broker: Broker) -> list[Led]:
+def report_activity(broker: Broker) -> list[Led]:
     found, size = [], 0
     for led in led_journals(broker):
         size += len(led.name.encode()) + len(led.problem.encode()) + 32
@@ -44,5 +46,5 @@ def survey(broker: Broker) -> list[Led]:
     return found
 
 
-def spooled_bytes(journal: Journal) -> int:
+def spooled_bytes(journal: JournalState) -> int:
     return sum(spool.size for spool in journal.spools.values())

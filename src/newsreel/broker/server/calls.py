@@ -7,7 +7,7 @@ from newsreel.broker.broker import Broker
 from newsreel.broker.catalog.restoring import restore
 from newsreel.broker.replication import follower
 from newsreel.broker.scheduling import in_turns
-from newsreel.broker.server.activity import survey
+from newsreel.broker.server.activity import report_activity
 from newsreel.broker.server.rights import Rights
 from newsreel.broker.storage.checks import check_stores, diagnose
 from newsreel.broker.storage.pruning import prune, prune_deleted
@@ -92,8 +92,8 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
             return await follower.copy_tail(broker.journal(call.journal), call.span)
         case wire.Confirm():
             follower.confirm(broker.journal(call.journal), call.epoch)
-        case wire.Survey():
-            return survey(broker)
+        case wire.ReportActivity():
+            return report_activity(broker)
     return None
 
 

@@ -231,13 +231,13 @@ class Connection(asyncio.Protocol):
         name = request.journal
         journal = self._broker.journals.get(name)
         lost = request.stage and staged is None
-        leader = None if journal is None or lost else journal.steward.leader
-        if leader is not None and (name in self._appendable or self._may_append(request)):
+        primary = None if journal is None or lost else journal.reconciler.primary
+        if primary is not None and (name in self._appendable or self._may_append(request)):
             conditions = request.conditions
             refusal: NewsreelError | None = conditions.excess(name) if conditions else None
             if refusal is None:
                 self._unanswered[request.id] = name
-                leader.submit(self, request, staged)
+                primary.submit(self, request, staged)
                 return
         else:
             # Out of reach or missing, the client asks again with Open, and learns no more.
@@ -345,8 +345,8 @@ class Connection(asyncio.Protocol):
 
     def _withdraw(self, name: str, call_id: int | None) -> None:
         journal = self._broker.journals.get(name)
-        if journal is not None and journal.leader is not None:
-            journal.leader.withdraw(self, call_id)
+        if journal is not None and journal.primary is not None:
+            journal.primary.withdraw(self, call_id)
 
     def _cancel(self, call_id: int) -> None:
         self._reads.pop(call_id, None)

@@ -7,7 +7,7 @@ import random
 from typing import Protocol
 
 from newsreel.broker.catalog.adoption import is_gazettes
-from newsreel.broker.journal import Journal
+from newsreel.broker.journal import JournalState
 from newsreel.broker.scheduling import Signal, turns
 from newsreel.broker.spool.spool import Spool
 from newsreel.broker.storage.calls import Work
@@ -69,7 +69,7 @@ class ReadStream:
         # The offset and record revision for which the stores were last listed in vain.
         self._listed: tuple[int, int] | None = None
         self._turns = turns()
-        self._journal: Journal
+        self._journal: JournalState
 
     def add_credit(self, size: int) -> None:
         self._credit += size
@@ -87,7 +87,7 @@ class ReadStream:
     def nudge(self) -> None:
         self._turns.wake(self._nudged.fire)
 
-    async def run(self, journal: Journal) -> list[Fragment]:
+    async def run(self, journal: JournalState) -> list[Fragment]:
         """Returns the files that the client is to go on with from the store itself, if any."""
         self._journal = journal
         self._prefer_zone()

@@ -1,6 +1,6 @@
 """One spool file: the records of one fragment, after a mark that is rewritten in place.
 
-The mark says how much of the file its broker has vouched for to others. A crash can tear only
+The mark says how much of the file its broker has acknowledged to others. A crash can tear only
 what lies beyond it, so a file that is valid for less than its mark has been damaged.
 """
 
@@ -18,7 +18,7 @@ from isal.isal_zlib import crc32
 from newsreel.broker.replication.core import records
 from newsreel.broker.replication.core.records import Kind, Record
 from newsreel.broker.spool.disk import Disk, File
-from newsreel.model.epoch import FilePlan, LedgerState
+from newsreel.model.epoch import AppendSnapshot, FilePlan
 from newsreel.model.errors import DamagedDataError
 from newsreel.model.formats import SPOOL
 from newsreel.store.base import Buffer
@@ -26,7 +26,7 @@ from newsreel.store.base import Buffer
 # The version follows, and then its complement, so that damage cannot pass for a newer format.
 # Every later format must keep these eight bytes, and the suffix of the file's name.
 _MAGIC = b"NSPOOL"
-# Flags, the file's vouched size and the known watermark; then a CRC-32 of those.
+# Flags, the file's acknowledged size and the known watermark; then a CRC-32 of those.
 _MARK = struct.Struct("<IQQ")
 MARK_AT = len(_MAGIC) + 2
 _RECORDS_AT = MARK_AT + _MARK.size + 4
@@ -52,7 +52,7 @@ class Flag(enum.IntEnum):
 
 
 class Header(msgspec.Struct, frozen=True):
-    """A file's first record: whose it is, and the ledger at its first offset.
+    """A file's first record: whose it is, and the append state at its first offset.
 
     `log` is the id of the write-ahead log. Version 1 had none, and synced the file itself.
     """
@@ -62,7 +62,7 @@ class Header(msgspec.Struct, frozen=True):
     number: int
     sync: bool
     boot: str
-    ledger: LedgerState
+    append_state: AppendSnapshot = msgspec.field(name="ledger")
     log: bytes = b""
 
 

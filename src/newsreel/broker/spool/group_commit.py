@@ -157,17 +157,17 @@ class GroupCommit:
         return asyncio.get_running_loop().run_in_executor(self._threads, function)
 
 
-class Voucher:
+class Acknowledger:
     def __init__(
         self,
         spool: Spool,
         commits: GroupCommit,
-        on_vouched: Callable[[], None],
+        on_acked: Callable[[], None],
         on_error: Callable[[Spool, OSError], None],
     ) -> None:
         self.spool = spool
-        # Whoever relies on the spool sets these: its leader, or the link to its primary.
-        self.on_vouched = on_vouched
+        # Whoever relies on the spool sets these: its primary, or the link to its primary.
+        self.on_acked = on_acked
         self.on_fenced: Callable[[str], None] | None = None
         self._commits = commits
         self._on_error = on_error
@@ -183,10 +183,10 @@ class Voucher:
         if self.spool.replica.fenced:
             return
         try:
-            self.spool.vouch(point)
+            self.spool.acknowledge(point)
         except OSError as error:
             self._on_error(self.spool, error)
             return
-        self.on_vouched()
+        self.on_acked()
         if self.spool.needs_sync:
             self.request()

@@ -49,7 +49,7 @@ def recover(wal: WriteAheadLog, names: list[str]) -> Spool | None:
                 disk.set_aside(file.name)
                 continue
             faults.append(f"bytes are missing before {file.name}")
-        replica = Replica(file.begin, header.ledger, index)
+        replica = Replica(file.begin, header.append_state, index)
         spool = spool or Spool(wal, header, replica)
         spool.replica = replica
         for record in file.scan():
@@ -80,7 +80,7 @@ def recover(wal: WriteAheadLog, names: list[str]) -> Spool | None:
 
 
 def _outlasts_power_cuts(header: Header, flags: int, wal: WriteAheadLog) -> bool:
-    """Whether a spool that ends with this file is sure to have all that it vouched for."""
+    """Whether a spool that ends with this file is sure to have all that it acknowledged."""
     if flags & Flag.SEALED:
         return True
     if not header.log:

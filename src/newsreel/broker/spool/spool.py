@@ -25,7 +25,7 @@ class SyncPoint(msgspec.Struct, frozen=True, gc=False):
 class Spool:
     """Methods that write raise OSError. After one has, `recover` gives the spool's true state.
 
-    Nothing may be reported to the primary before `vouch`. While the spool `is_logged`, that needs
+    Nothing may be told to the primary before `acknowledge`. While the spool `is_logged`, that needs
     a point from `begin_sync`, and a sync of the log in between.
     """
 
@@ -36,25 +36,31 @@ class Spool:
         self.sync = header.sync
         self.replica = replica
         self.files: list[SpoolFile] = []
-        # Whether it surely has all that it vouched for.
+        # Whether it surely has all that it acknowledged.
         self.intact = True
         # Whether it surely has all of that from its watermark on. If not, it may not testify.
         self.knows_end = True
         # Whether it is the only member of a recorded epoch, so that what it holds is committed.
         self.alone = False
-        self.vouched_index = -1
-        self.vouched_known = 0
+        self.acked_index = -1
+        self.acked_known = 0
         self._log = log
-        self._unvouched: list[SpoolFile] = []
+        self._unacked: list[SpoolFile] = []
         self._marked_as_logged = False
         self._kept: list[Record] = []
 
     @classmethod
     def create(cls, log: WriteAheadLog, journal: str, start: Handover) -> "Spool":
         header = Header(
-            journal, start.epoch, start.number, start.sync, log.disk.boot, start.ledger, log.id
+            journal,
+            start.epoch,
+            start.number,
+            start.sync,
+            log.disk.boot,
+            start.append_state,
+            log.id,
         )
-        spool = cls(log, header, Replica(start.start, start.ledger))
+        spool = cls(log, header, Replica(start.start, start.append_state))
         spool._add_file(header, 0)
         return spool
 
@@ -118,15 +124,15 @@ class Spool:
     def roll(self) -> None:
         """Start the next file, just before the replica takes the record that says so."""
         self.files[-1].release_reserve()
-        ledger, log = self.replica.ledger.state(), self._log
+        append_state, log = self.replica.append_state.snapshot(), self._log
         header = Header(
-            self.journal, self.epoch, self.number, self.sync, log.disk.boot, ledger, log.id
+            self.journal, self.epoch, self.number, self.sync, log.disk.boot, append_state, log.id
         )
         self._add_file(header, self.replica.index + 1)
 
     @property
     def is_logged(self) -> bool:
-        """Even without sync it is, from a fragment's start until its first bytes are vouched for.
+        """Even without sync it is, from a fragment's start until its first bytes are acknowledged.
 
         So a spool whose bytes are all stored can still prove its end after a power cut.
         """
@@ -137,7 +143,7 @@ class Spool:
         # A watermark alone is worth a sync only when a finished fragment waits for it.
         replica = self.replica
         uploadable = min(replica.known, replica.fragment_begin)
-        due = replica.index > self.vouched_index or uploadable > self.vouched_known
+        due = replica.index > self.acked_index or uploadable > self.acked_known
         return due and not replica.fenced
 
     @property
@@ -161,13 +167,13 @@ class Spool:
             for file, mark in reversed(point.marks):
                 file.mark(mark)
 
-    def vouch(self, point: SyncPoint) -> None:
+    def acknowledge(self, point: SyncPoint) -> None:
         self.write_marks(point)
         for file, _ in point.marks[:-1]:
             file.close()
-            self._unvouched.remove(file)
+            self._unacked.remove(file)
         self._marked_as_logged = point.marks[-1][1].flags == Flag.LOGGED
-        self.vouched_index, self.vouched_known = point.index, point.known
+        self.acked_index, self.acked_known = point.index, point.known
 
     def testify(self) -> Testimony | None:
         testimony = self.replica.fence()
@@ -212,7 +218,7 @@ class Spool:
         return self.replica.written == self.replica.fragment_begin
 
     def _point(self, known: int, flags: int) -> SyncPoint:
-        *finished, last = self._unvouched
+        *finished, last = self._unacked
         marks = [(file, Mark(file.size, known, Flag.CONTINUED)) for file in finished]
         marks.append((last, Mark(last.size, known, flags)))
         return SyncPoint(marks, self.replica.index, known)
@@ -222,4 +228,4 @@ class Spool:
         file, content = SpoolFile.create(self._log.disk, name, header, index, self.replica.end)
         self._log.note(name, 0, content)
         self.files.append(file)
-        self._unvouched.append(file)
+        self._unacked.append(file)

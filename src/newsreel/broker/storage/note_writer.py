@@ -218,9 +218,14 @@ class NoteWriter:
             if spec is None:
                 change = functools.partial(_delete_note, store, name, ours=record.number > 0)
             else:
-                ledger = None if record.members else record.ledger
+                append_state = None if record.members else record.append_state
                 note = JournalNote(
-                    spec, record.number, record.start, ledger, record.gaps, not record.unstored
+                    spec,
+                    record.number,
+                    record.start,
+                    append_state,
+                    record.gaps,
+                    not record.unstored,
                 )
                 change = functools.partial(
                     _update_note,
@@ -302,7 +307,9 @@ def _update_note(store: str, note: JournalNote, *, renew: bool) -> None:
         if old.number > note.number:
             return
         # That it has been opened since, its head claim says.
-        opened = replace(old, number=note.number, start=note.start, ledger=None, stored=note.stored)
+        opened = replace(
+            old, number=note.number, start=note.start, append_state=None, stored=note.stored
+        )
         if note in (old, opened) and not renew:
             return
     notes.write_journal_note(store, note, was_read=True)

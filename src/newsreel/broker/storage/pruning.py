@@ -9,7 +9,7 @@ import weakref
 
 from msgspec.structs import replace
 
-from newsreel.broker.journal import Journal
+from newsreel.broker.journal import JournalState
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import (
@@ -34,12 +34,12 @@ _SUMMARIES = f"{RESERVED_FOLDER}/summaries/v1"
 _SUMMARY = re.compile(r"(?P<begin>[0-9a-f]{16})-[^/]+")
 
 # The request for a pruning's next page, and the files still to go: it lists its journal once.
-_unfinished: weakref.WeakKeyDictionary[Journal, tuple[Prune, list[Fragment]]] = (
+_unfinished: weakref.WeakKeyDictionary[JournalState, tuple[Prune, list[Fragment]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-async def prune(journal: Journal, request: Prune) -> tuple[list[Fragment], bool]:
+async def prune(journal: JournalState, request: Prune) -> tuple[list[Fragment], bool]:
     """One page of the files removed, and whether more are to go."""
     expected, doomed = _unfinished.pop(journal, (None, []))
     if replace(request, id=0) != expected:
@@ -59,7 +59,7 @@ async def prune(journal: Journal, request: Prune) -> tuple[list[Fragment], bool]
     return page, bool(left)
 
 
-async def prune_deleted(journal: Journal, request: Prune) -> tuple[list[Fragment], bool]:
+async def prune_deleted(journal: JournalState, request: Prune) -> tuple[list[Fragment], bool]:
     """The same for a deleted journal, once all its bytes are in files."""
     context, name = journal.context, journal.name
     await context.catch_up()
@@ -77,7 +77,7 @@ async def prune_deleted(journal: Journal, request: Prune) -> tuple[list[Fragment
     return await prune(journal, replace(request, end=record.start))
 
 
-async def expire(journal: Journal, before: float) -> tuple[float | None, int]:
+async def expire(journal: JournalState, before: float) -> tuple[float | None, int]:
     """Remove the files stored before a time, up to the first that is not.
 
     Returns when that one was stored, if there is one, and how many of those that stay were listed.
@@ -127,7 +127,7 @@ def _check_not_kept(journal: str) -> None:
         raise NotAllowedError(f"{reason} Prune its table instead, and give it no retention.")
 
 
-async def _condemn(journal: Journal, request: Prune) -> list[Fragment]:
+async def _condemn(journal: JournalState, request: Prune) -> list[Fragment]:
     """All the files that are to go, by their ends. Their ranges are recorded as pruned."""
     context, record = journal.context, journal.record
     if not request.deleted:
@@ -160,7 +160,7 @@ async def _condemn(journal: Journal, request: Prune) -> list[Fragment]:
     return sorted(chosen, key=lambda file: file.end)
 
 
-async def _drop_summaries(journal: Journal) -> None:
+async def _drop_summaries(journal: JournalState) -> None:
     """Those of all pruned ranges, so also any that a crash or a query left behind last time."""
     context, pruned = journal.context, pruned_ranges(journal.record.gaps)
     for store in context.stores(journal.name):
@@ -172,7 +172,7 @@ async def _drop_summaries(journal: Journal) -> None:
             context.warn(f"delete the summaries of {journal.name!r}", error)
 
 
-async def record_expired(journal: Journal, files: list[Fragment]) -> None:
+async def record_expired(journal: JournalState, files: list[Fragment]) -> None:
     """Count as pruned those of `files` that are past retention, without deleting them.
 
     `gazctl journals prune` lists files and then deletes the old ones itself. Without a record

@@ -9,7 +9,7 @@ import time
 from msgspec.structs import replace
 
 from newsreel.broker.broker import Broker
-from newsreel.broker.journal import Journal
+from newsreel.broker.journal import JournalState
 from newsreel.broker.storage.calls import Work
 from newsreel.broker.storage.pruning import expire
 from newsreel.model.errors import NewsreelError
@@ -91,7 +91,7 @@ def _period(spec: JournalSpec) -> float:
     return min(spec.fragment.refresh_interval, spec.fragment.retention or math.inf)
 
 
-async def _prune(journal: Journal, spec: JournalSpec) -> float:
+async def _prune(journal: JournalState, spec: JournalSpec) -> float:
     """Returns how long there will be no more to prune."""
     retention, period = spec.fragment.retention, _period(spec)
     oldest, listed = await expire(journal, time.time() - retention)
@@ -104,7 +104,7 @@ async def _prune(journal: Journal, spec: JournalSpec) -> float:
     return max(period, min(period * pages, retention * _MOST_LATE), quiet)
 
 
-async def _follow_note(journal: Journal) -> None:
+async def _follow_note(journal: JournalState) -> None:
     """What the journal's own cluster pruned must not read as lost here."""
     store = journal.context.stores(journal.name)[0]
     read = functools.partial(notes.read_journal_note, store, journal.name)

@@ -6,9 +6,9 @@ import itertools
 import logging
 import time
 
-from newsreel.broker.journal import Journal
+from newsreel.broker.journal import JournalState
 from newsreel.broker.replication.core import old_spools
-from newsreel.broker.replication.reconciler import Steward
+from newsreel.broker.replication.reconciler import Reconciler
 from newsreel.broker.scheduling import Chore
 from newsreel.broker.spool.file import SpoolFile
 from newsreel.broker.spool.spool import Spool
@@ -27,9 +27,9 @@ _TURN_SECONDS = 5.0
 
 
 class Uploader:
-    def __init__(self, journal: Journal, steward: Steward) -> None:
+    def __init__(self, journal: JournalState, reconciler: Reconciler) -> None:
         self._journal = journal
-        self._steward = steward
+        self._reconciler = reconciler
         self._context = journal.context
         self._waiting_since: dict[Span, float] = {}
         self._salvageable_since: dict[str, float] = {}
@@ -86,8 +86,8 @@ class Uploader:
     def _report(self) -> None:
         journal = self._journal
         journal.upload_error = self.chore.error
-        if (leader := self._steward.leader) is not None:
-            leader.reconsider()
+        if (primary := self._reconciler.primary) is not None:
+            primary.reconsider()
         journal.changed.fire()
 
     async def _work(self) -> None:
@@ -136,8 +136,8 @@ class Uploader:
 
     async def _upload_settled(self) -> None:
         ahead: dict[SpoolFile, Sums] = {}
-        while (leader := self._steward.leader) is not None:
-            spool, settled = leader.spool, leader.primary.settled
+        while (primary := self._reconciler.primary) is not None:
+            spool, settled = primary.spool, primary.state.settled
             ready = [file for file in spool.files[:2] if file.finished and file.end <= settled]
             first = spool.files[0]
             if first not in ready:
@@ -147,7 +147,7 @@ class Uploader:
                 self._upload(spool, first.begin, first.end, ahead.get(first)),
                 self._sum_up(ready[1:]),
             )
-            for link in leader.followers.values():
+            for link in primary.followers.values():
                 link.send(wire.Stored(spool.epoch, fragment))
             if self._journal.spools.get(spool.epoch) is spool:
                 spool.drop_stored(fragment.end)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from newsreel.broker.broker import Broker
 from newsreel.broker.replication.core.takeover import RESET_MARGIN_BYTES
-from newsreel.broker.server.activity import Led, survey
+from newsreel.broker.server.activity import Led, report_activity
 from newsreel.model.errors import NewsreelError
 from newsreel.wire import messages as wire
 
@@ -61,10 +61,12 @@ class Pulse:
     async def _ask(self, member: str) -> list[Led] | None:
         context = self._broker.context
         if member == context.id:
-            return survey(self._broker)
+            return report_activity(self._broker)
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                return await (await context.peers.link_to(member)).call(wire.Survey(0), list[Led])
+                return await (await context.peers.link_to(member)).call(
+                    wire.ReportActivity(0), list[Led]
+                )
         except (NewsreelError, TimeoutError):
             return None
 

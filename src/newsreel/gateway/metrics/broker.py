@@ -84,25 +84,25 @@ class _BrokerMetrics:
     def _journals(self, scrape: Scrape) -> None:
         context, now = self._context, time.monotonic()
         journals = list(self._broker.journals.values())
-        led = [(one, one.leader) for one in journals if one.leader is not None]
+        led = [(one, one.primary) for one in journals if one.primary is not None]
         spools = [spool for one in journals for spool in one.spools.values()]
         scrape.gauge(
             "gazette_write_head",
             "The next offset of each open journal that this broker leads.",
-            {one.name: leader.spool.replica.known for one, leader in led},
+            {one.name: primary.spool.replica.known for one, primary in led},
             "journal",
         )
-        following = sum(one.leader is None and one.record.id in one.spools for one in journals)
+        following = sum(one.primary is None and one.record.id in one.spools for one in journals)
         roles = {"primary": len(led), "follower": following}
         scrape.gauge("newsreel_open_journals", "Journals with a spool here.", roles, "role")
         troubles = {
             "upload": sum(one.upload_error is not None for one in journals),
-            "takeover": sum(one.steward.chore.error is not None for one in journals),
-            "refusing": sum(leader.refusal is not None for _, leader in led),
+            "takeover": sum(one.reconciler.chore.error is not None for one in journals),
+            "refusing": sum(primary.refusal is not None for _, primary in led),
         }
         scrape.gauge("newsreel_failing_journals", "Journals in trouble here.", troubles, "reason")
-        fills = (spooled_bytes(one) / leader.pacing.unstored_limit for one, leader in led)
-        waits = (now - leader.timed_since for _, leader in led if leader.timed_end)
+        fills = (spooled_bytes(one) / primary.pacing.unstored_limit for one, primary in led)
+        waits = (now - primary.timed_since for _, primary in led if primary.timed_end)
         records = (row.value for row in context.epochs.values() if row.value.gaps)
         gauges = {
             "newsreel_stalled_journals": (

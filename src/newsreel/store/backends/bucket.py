@@ -74,18 +74,18 @@ class BucketStore(abc.ABC):
         offset = self._prefix + after if after else None
         given: set[str] = set()
         try:
-            for blob in self._list(prefix, offset, patient=False):
+            for blob in self._list(prefix, offset, long_retries=False):
                 given.add(blob.path)
                 yield blob
         except StoreError as error:
             if not remote.is_overloaded(error.http_status):
                 raise
             # It starts again, since Azure's hierarchical namespaces order "/" differently.
-            again = self._list(prefix, offset, patient=True)
+            again = self._list(prefix, offset, long_retries=True)
             yield from (one for one in again if one.path not in given)
 
-    def _list(self, prefix: str, offset: str | None, *, patient: bool) -> Iterator[Blob]:
-        client = self._client(patient=patient)
+    def _list(self, prefix: str, offset: str | None, *, long_retries: bool) -> Iterator[Blob]:
+        client = self._client(long_retries=long_retries)
         with self._errors("list", prefix.removeprefix(self._prefix)):
             for page in obstore.list(client, prefix or None, offset=offset, chunk_size=_PAGE_BLOBS):
                 for found in page:
@@ -155,7 +155,7 @@ class BucketStore(abc.ABC):
         with ThreadPoolExecutor(1, "newsreel-upload") as outside:
             obstore.put(
                 # Its source can be read only once.
-                self._client(patient=True, large=True),
+                self._client(long_retries=True, large=True),
                 key,
                 iter(lambda: outside.submit(next, pieces, b"").result(), b""),
                 attributes=attributes,
@@ -166,7 +166,7 @@ class BucketStore(abc.ABC):
     def _request(
         self, action: str, path: str, request: Callable[[Any], T], *, large: bool = False
     ) -> T:
-        """obstore retries all failures alike, so only an overloaded store gets its patience."""
+        """obstore retries all failures alike, so only an overloaded store gets its long retries."""
         try:
             with self._errors(action, path):
                 return request(self._client(large=large))
@@ -174,31 +174,31 @@ class BucketStore(abc.ABC):
             if not remote.is_overloaded(error.http_status):
                 raise
         with self._errors(action, path):
-            return request(self._client(patient=True, large=large))
+            return request(self._client(long_retries=True, large=large))
 
-    def _client(self, *, patient: bool = False, large: bool = False) -> Any:
-        if (patient, large) not in self._clients:
-            self._clients[patient, large] = self._new_client(patient, large)
-        return self._clients[patient, large]
+    def _client(self, *, long_retries: bool = False, large: bool = False) -> Any:
+        if (long_retries, large) not in self._clients:
+            self._clients[long_retries, large] = self._new_client(long_retries, large)
+        return self._clients[long_retries, large]
 
-    def _new_client(self, patient: bool, large: bool) -> Any:
-        patience = remote.PATIENCE
-        silence = patience.upload_seconds if large else patience.silence_seconds
+    def _new_client(self, long_retries: bool, large: bool) -> Any:
+        policy = remote.RETRY_POLICY
+        silence = policy.upload_seconds if large else policy.silence_seconds
         options = {
             "allow_http": True,
             # A download may take as long as its reader does. Only silence is timed.
             "timeout": timedelta(days=1),
-            "connect_timeout": timedelta(seconds=patience.connect_seconds),
+            "connect_timeout": timedelta(seconds=policy.connect_seconds),
             "read_timeout": timedelta(seconds=silence),
         }
-        seconds = patience.overloaded_seconds if patient else patience.retry_seconds
-        pause = patience.longest_pause_seconds / 3 if patient else patience.first_pause_seconds
+        seconds = policy.overloaded_seconds if long_retries else policy.retry_seconds
+        pause = policy.longest_pause_seconds / 3 if long_retries else policy.first_pause_seconds
         retry = {
-            "max_retries": sys.maxsize if patient else patience.retries,
+            "max_retries": sys.maxsize if long_retries else policy.retries,
             "retry_timeout": timedelta(seconds=seconds),
             "backoff": {
                 "init_backoff": timedelta(seconds=pause),
-                "max_backoff": timedelta(seconds=patience.longest_pause_seconds),
+                "max_backoff": timedelta(seconds=policy.longest_pause_seconds),
                 "base": 2,
             },
         }

@@ -108,10 +108,10 @@ class GcsStore(BucketStore):
     def _token(self) -> str:
         return self._account.token() if self._account else ""
 
-    def _client(self, *, patient: bool = False, large: bool = False) -> Any:
+    def _client(self, *, long_retries: bool = False, large: bool = False) -> Any:
         # Inside obstore, a failure to get a token would lose its cause.
         self._token()
-        return super()._client(patient=patient, large=large)
+        return super()._client(long_retries=long_retries, large=large)
 
     def _connect(self, **settings: Any) -> GCSStore:
         def provide() -> Any:

@@ -49,7 +49,10 @@ class Http:
         self, action: str, path: str, method: str, url: str, token: str, **options: Any
     ) -> requests.Response:
         """Raises StoreError unless the answer is a success."""
-        options["timeout"] = (remote.PATIENCE.connect_seconds, remote.PATIENCE.silence_seconds)
+        options["timeout"] = (
+            remote.RETRY_POLICY.connect_seconds,
+            remote.RETRY_POLICY.silence_seconds,
+        )
 
         # As `auth`, it also keeps requests from using ~/.netrc.
         def authorize(request: Any) -> Any:
@@ -64,7 +67,7 @@ class Http:
                 report = f"status code: {reply.status_code} {reply.text}"
             raise remote.explain(self.store, action, path, report)
 
-        return remote.patiently(attempt)
+        return remote.with_retries(attempt)
 
     @contextlib.contextmanager
     def errors(self, action: str, path: str) -> Iterator[None]:
@@ -139,8 +142,11 @@ class GoogleAccount:
         return with_scopes_if_required(found, _SCOPES)  # type: ignore[no-untyped-call]
 
     def _send(self, url: str, *arguments: Any, **options: Any) -> Any:
-        """google-auth's transport, with our patience for a token service that is overloaded."""
-        options["timeout"] = (remote.PATIENCE.connect_seconds, remote.PATIENCE.silence_seconds)
+        """google-auth's transport, with our retries for a token service that is overloaded."""
+        options["timeout"] = (
+            remote.RETRY_POLICY.connect_seconds,
+            remote.RETRY_POLICY.silence_seconds,
+        )
 
         def attempt() -> Any:
             reply = self._request(url, *arguments, **options)
@@ -148,7 +154,7 @@ class GoogleAccount:
                 raise self._explain(f"status code: {reply.status}")
             return reply
 
-        return remote.patiently(attempt)
+        return remote.with_retries(attempt)
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

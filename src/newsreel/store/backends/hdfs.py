@@ -99,11 +99,11 @@ class HdfsStore:
 
     @functools.cached_property
     def _client(self) -> Client:
-        patience = remote.PATIENCE
+        policy = remote.RETRY_POLICY
         config = {
-            "dfs.client.failover.max.attempts": patience.retries,
-            "dfs.client.failover.sleep.base.millis": int(patience.first_pause_seconds * 1000),
-            "dfs.client.failover.sleep.max.millis": int(patience.longest_pause_seconds * 1000),
+            "dfs.client.failover.max.attempts": policy.retries,
+            "dfs.client.failover.sleep.base.millis": int(policy.first_pause_seconds * 1000),
+            "dfs.client.failover.sleep.max.millis": int(policy.longest_pause_seconds * 1000),
         }
         return Client(self._namenode, {name: str(value) for name, value in config.items()})
 
@@ -162,11 +162,11 @@ class HdfsStore:
             finally:
                 self._calls.release()
 
-        if not self._calls.acquire(timeout=remote.PATIENCE.silence_seconds):
+        if not self._calls.acquire(timeout=remote.RETRY_POLICY.silence_seconds):
             raise TimeoutError
         threading.Thread(target=run, name="newsreel-hdfs", daemon=True).start()
         try:
-            return outcome.result(remote.PATIENCE.silence_seconds)
+            return outcome.result(remote.RETRY_POLICY.silence_seconds)
         except TimeoutError:
             # Its connection may be dead for good; the next call makes another.
             self.__dict__.pop("_client", None)

@@ -1,4 +1,4 @@
-"""What stores across a network share: patience, resumed downloads, errors without secrets."""
+"""What stores across a network share: retries, resumed downloads, errors without secrets."""
 
 import itertools
 import random
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     """A request is retried until `retries` or `retry_seconds` run out, whichever is first.
 
     While the store says that it is overloaded, only `overloaded_seconds` count.
@@ -33,7 +33,7 @@ class Patience:
     upload_seconds: float = 120.0
 
 
-PATIENCE = Patience()
+RETRY_POLICY = RetryPolicy()
 
 _ARCHIVED_CODES = ("InvalidObjectState", "BlobArchived", "BlobBeingRehydrated")
 _SILENT = "it did not answer in time"
@@ -132,22 +132,22 @@ def is_overloaded(http_status: int) -> bool:
     return http_status >= 500 or http_status in (408, 429)
 
 
-def patiently(request: Callable[[], T]) -> T:
+def with_retries(request: Callable[[], T]) -> T:
     """Make a request that is safe to repeat, with a client that does not retry by itself."""
-    patience, began, attempts = PATIENCE, time.monotonic(), itertools.count()
-    pause = patience.first_pause_seconds
+    policy, began, attempts = RETRY_POLICY, time.monotonic(), itertools.count()
+    pause = policy.first_pause_seconds
     while True:
         try:
             return request()
         except StoreError as error:
             waited, overloaded = time.monotonic() - began, is_overloaded(error.http_status)
             unanswered = type(error) is StoreError and not error.http_status
-            may_retry = next(attempts) < patience.retries and waited < patience.retry_seconds
-            may_wait = overloaded and waited < patience.overloaded_seconds
+            may_retry = next(attempts) < policy.retries and waited < policy.retry_seconds
+            may_wait = overloaded and waited < policy.overloaded_seconds
             if not (may_wait or (may_retry and (overloaded or unanswered))):
                 raise
         time.sleep(pause * random.uniform(0.5, 1))
-        pause = min(2 * pause, patience.longest_pause_seconds)
+        pause = min(2 * pause, policy.longest_pause_seconds)
 
 
 def resumed(open_at: Callable[[int], Iterator[bytes]], start: int) -> Pieces:

@@ -200,7 +200,7 @@ class _StoreWithAcl(_Store):
             with _botocore_errors(self.url, "write", path):
                 return send(Bucket=self._address.host, Key=key, **arguments)
 
-        return remote.patiently(request)
+        return remote.with_retries(request)
 
     def _settings(self, attributes: dict[str, str]) -> dict[str, str]:
         options = self._address.options
@@ -218,8 +218,8 @@ class _StoreWithAcl(_Store):
             "s3",
             endpoint_url=endpoint,
             config=Config(
-                connect_timeout=remote.PATIENCE.connect_seconds,
-                read_timeout=remote.PATIENCE.silence_seconds,
+                connect_timeout=remote.RETRY_POLICY.connect_seconds,
+                read_timeout=remote.RETRY_POLICY.silence_seconds,
                 retries={"mode": "standard", "total_max_attempts": 1},
                 request_checksum_calculation="when_required",
                 s3={"addressing_style": "path" if endpoint else "auto"},

@@ -28,7 +28,7 @@ def download(signed_url: str, fragment: Fragment) -> Pieces:
             headers["Range"] = f"bytes={position}-"
         request = urllib.request.Request(signed_url, headers=headers)
         try:
-            with remote.patiently(lambda: send(request)) as reply:
+            with remote.with_retries(lambda: send(request)) as reply:
                 # GCS may ignore the range of a file that has a Content-Encoding.
                 whole = reply.status != http.HTTPStatus.PARTIAL_CONTENT
                 yield from remote.skipping(_body(reply), position if whole else 0)
@@ -37,7 +37,7 @@ def download(signed_url: str, fragment: Fragment) -> Pieces:
 
     def send(request: urllib.request.Request) -> Any:
         try:
-            return urllib.request.urlopen(request, timeout=remote.PATIENCE.silence_seconds)
+            return urllib.request.urlopen(request, timeout=remote.RETRY_POLICY.silence_seconds)
         except _BROKEN as error:
             raise explain(error) from None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from isal.isal_zlib import crc32
 
-from newsreel.broker.replication.core.ledger import Entry
+from newsreel.broker.replication.core.append_state import Decision
 from newsreel.model.epoch import FilePlan
 from newsreel.model.errors import DamagedDataError
 from newsreel.store.base import Buffer
@@ -36,12 +36,12 @@ class Record(msgspec.Struct, gc=False):
     index: int
     begin: int
     data: Buffer = b""
-    entries: Sequence[Entry] = ()
+    decisions: Sequence[Decision] = ()
     plan: FilePlan | None = None
 
 
 _encode_details = msgspec.msgpack.Encoder().encode
-_decode_details = msgspec.msgpack.Decoder(tuple[list[Entry], FilePlan | None]).decode
+_decode_details = msgspec.msgpack.Decoder(tuple[list[Decision], FilePlan | None]).decode
 
 
 def seal(kind: int, index: int, begin: int, details: bytes, data: Buffer = b"") -> bytearray:
@@ -69,7 +69,7 @@ def sealed_size(header: bytes) -> int:
 
 
 def encode(record: Record) -> bytearray:
-    details = _encode_details((record.entries, record.plan))
+    details = _encode_details((record.decisions, record.plan))
     return seal(record.kind, record.index, record.begin, details, record.data)
 
 

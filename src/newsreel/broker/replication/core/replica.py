@@ -1,17 +1,17 @@
 """One member's state in one epoch of a journal. No I/O."""
 
-from newsreel.broker.replication.core.ledger import Ledger
+from newsreel.broker.replication.core.append_state import AppendState
 from newsreel.broker.replication.core.records import Kind, Record
-from newsreel.model.epoch import FilePlan, LedgerState, Testimony
+from newsreel.model.epoch import AppendSnapshot, FilePlan, Testimony
 
 
 class Replica:
     """Offsets ascend: `known` (committed), `end` (of whole appends), `written` (of any part)."""
 
-    def __init__(self, start: int, ledger: LedgerState, index: int = 0) -> None:
+    def __init__(self, start: int, append_state: AppendSnapshot, index: int = 0) -> None:
         self.known = self.end = self.written = start
         self.index = index
-        self.ledger = Ledger(ledger)
+        self.append_state = AppendState(append_state)
         self.fenced = False
         self.fragment_begin = start
         self.plan: FilePlan | None = None
@@ -22,12 +22,12 @@ class Replica:
 
     def apply(self, record: Record) -> None:
         """Take a record that was accepted, handed over or recovered."""
-        for entry in record.entries:
-            self.ledger.apply(entry)
+        for decision in record.decisions:
+            self.append_state.apply(decision)
         self.extend(record)
 
     def extend(self, record: Record) -> None:
-        """Take a record whose entries the ledger already has."""
+        """Take a record whose decisions the append state already has."""
         assert record.begin == self.written
         self.index = record.index
         self.written += len(record.data)
@@ -47,4 +47,4 @@ class Replica:
     def fence(self) -> Testimony:
         """Take no more records, so that the epoch can acknowledge no more than is reported."""
         self.fenced = True
-        return Testimony(self.known, self.end, self.ledger.state())
+        return Testimony(self.known, self.end, self.append_state.snapshot())

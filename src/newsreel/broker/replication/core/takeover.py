@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from newsreel.broker.replication.core.ledger import shrink_for_keyspace
+from newsreel.broker.replication.core.append_state import shrink_for_keyspace
 from newsreel.model.epoch import (
     LOST,
+    AppendSnapshot,
     EpochRecord,
     Gap,
     Handover,
-    LedgerState,
     Span,
     TailCopy,
     Testimony,
@@ -84,7 +84,7 @@ class Takeover:
         if current.members:
             return [AskToFence(member, current.id) for member in current.members]
         head = current.start
-        return self._hand("", Testimony(head, head, current.ledger))
+        return self._hand("", Testimony(head, head, current.append_state))
 
     def testified(self, member: str, testimony: Testimony | None) -> list[Effect]:
         if member not in self._unfenced:
@@ -135,7 +135,9 @@ class Takeover:
             members=self.members,
             start=start,
             sync=self._sync,
-            ledger=LedgerState() if self.members else shrink_for_keyspace(self.handover.ledger),
+            append_state=AppendSnapshot()
+            if self.members
+            else shrink_for_keyspace(self.handover.append_state),
             unstored=latest.unstored + left,
             suspended=latest.suspended and not self.members,
         )
@@ -143,7 +145,14 @@ class Takeover:
     def _hand(self, witness: str, seen: Testimony) -> list[Effect]:
         number, parent = self._current.number + 1, self._current.id
         self.handover = Handover(
-            self._epoch, number, parent, self._sync, seen.known, seen.end, seen.ledger, witness
+            self._epoch,
+            number,
+            parent,
+            self._sync,
+            seen.known,
+            seen.end,
+            seen.append_state,
+            witness,
         )
         if not self.members and seen.known < seen.end:
             # The tail may have been acknowledged, and with no members only the store can hold it.
@@ -158,7 +167,7 @@ class Takeover:
 
     def _fullness(self, witness: tuple[str, Testimony]) -> tuple[int, int, int, bool]:
         member, said = witness
-        return said.end, said.ledger.position, said.known, member == self._proposer
+        return said.end, said.append_state.position, said.known, member == self._proposer
 
 
 def reset(current: EpochRecord, epoch: str, highest_seen: int) -> EpochRecord:
@@ -172,6 +181,6 @@ def reset(current: EpochRecord, epoch: str, highest_seen: int) -> EpochRecord:
         members=(),
         start=start,
         # Every writer is forgotten, so a retry from before the reset learns that it is in doubt.
-        ledger=LedgerState(position=start, forgotten=start, registers={RESET: str(start)}),
+        append_state=AppendSnapshot(position=start, forgotten=start, registers={RESET: str(start)}),
         gaps=(*current.gaps, Gap(current.start, start, LOST, current.id)),
     )

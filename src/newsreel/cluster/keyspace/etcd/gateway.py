@@ -155,9 +155,9 @@ class Gateway:
                     endpoint = untried.popleft()
                     asking[asyncio.ensure_future(ask(endpoint))] = endpoint
                 rounds_waiting = 1 + len(asking) // (len(self._endpoints) + 1)
-                patience = _HEDGE_SECONDS * rounds_waiting if untried and not once else None
+                hedge_after = _HEDGE_SECONDS * rounds_waiting if untried and not once else None
                 done, _ = await asyncio.wait(
-                    asking, timeout=patience, return_when="FIRST_COMPLETED"
+                    asking, timeout=hedge_after, return_when="FIRST_COMPLETED"
                 )
                 for attempt in done:
                     endpoint, error = asking.pop(attempt), attempt.exception()

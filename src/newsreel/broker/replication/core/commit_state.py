@@ -4,11 +4,11 @@ import collections
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
-from newsreel.broker.replication.core.ledger import (
+from newsreel.broker.replication.core.append_state import (
     REGISTER_MISMATCH,
     REGISTERS_FULL,
     WRONG_OFFSET,
-    Entry,
+    Decision,
 )
 from newsreel.broker.replication.core.records import HEADER, Kind, Record
 from newsreel.broker.replication.core.replica import Replica
@@ -23,7 +23,7 @@ Ticket = TypeVar("Ticket")
 Answer = Appended | NewsreelError
 
 
-class Primary(Generic[Ticket]):
+class CommitState(Generic[Ticket]):
     """Makes records for the caller to give to every member, the primary's own spool included.
 
     It is made once the keyspace records the epoch, which is what commits the handed-over tail.
@@ -33,9 +33,9 @@ class Primary(Generic[Ticket]):
         self.journal = journal
         self.replica = replica
         replica.learn(replica.end)
-        # As of the watermark, where the replica's own ledger runs ahead.
-        self.position = replica.ledger.position
-        self.registers = replica.ledger.registers
+        # As of the watermark, where the replica's own append state runs ahead.
+        self.position = replica.append_state.position
+        self.registers = replica.append_state.registers
         self.in_flight_bytes = 0
         self._held = dict.fromkeys(members, 0)
         self._known = dict.fromkeys(self._held, 0)
@@ -57,26 +57,28 @@ class Primary(Generic[Ticket]):
 
     def sequence(self, requests: Sequence[tuple[Ticket, Append]], plan: FilePlan) -> Record:
         """Decide requests in order. Any parts sent before belong to the first of them."""
-        replica, ledger = self.replica, self.replica.ledger
+        replica, append_state = self.replica, self.replica.append_state
         head, written = replica.end, replica.written
-        entries, contents, answers = [], [], []
+        decisions, contents, answers = [], [], []
         for ticket, request in requests:
             decision = self._decide(request, head, written + len(request.data))
-            if isinstance(decision, Entry):
-                ledger.apply(decision)
-                entries.append(decision)
+            if isinstance(decision, Decision):
+                append_state.apply(decision)
+                decisions.append(decision)
                 if decision.begin >= 0:
                     contents.append(request.data)
                     head = written = decision.end
-                decision = self._answer(request, decision.begin, decision.end, ledger.position)
+                decision = self._answer(
+                    request, decision.begin, decision.end, append_state.position
+                )
             answers.append((ticket, request.id, decision))
         assert head == written, "parts were sent for an append that is refused"
-        return self._emit(Kind.WHOLE, b"".join(contents), entries, plan, answers)
+        return self._emit(Kind.WHOLE, b"".join(contents), decisions, plan, answers)
 
     def would_append(self, request: Append) -> bool:
         """Whether a staged append is worth sending in parts."""
         decision = self._decide(request, self.replica.end, self.replica.end)
-        return isinstance(decision, Entry) and decision.begin >= 0
+        return isinstance(decision, Decision) and decision.begin >= 0
 
     def part(self, data: bytes, plan: FilePlan) -> Record:
         return self._emit(Kind.PART, data, [], plan, [])
@@ -110,7 +112,7 @@ class Primary(Generic[Ticket]):
         self,
         kind: Kind,
         data: bytes,
-        entries: list[Entry],
+        decisions: list[Decision],
         plan: FilePlan | None,
         answers: list[tuple[Ticket, int, Answer]],
     ) -> Record:
@@ -118,7 +120,7 @@ class Primary(Generic[Ticket]):
         assert not replica.fenced
         if replica.plan is not None or not data:
             plan = None
-        record = Record(kind, replica.index + 1, replica.written, data, entries, plan)
+        record = Record(kind, replica.index + 1, replica.written, data, decisions, plan)
         replica.extend(record)
         size = HEADER.size + len(data)
         self.in_flight_bytes += size
@@ -126,34 +128,34 @@ class Primary(Generic[Ticket]):
         self._pending.append(_Pending(replica, size, answers))
         return record
 
-    def _decide(self, request: Append, head: int, end: int) -> Entry | Answer:
-        ledger = self.replica.ledger
-        outcomes = ledger.outcomes(request.writer)
+    def _decide(self, request: Append, head: int, end: int) -> Decision | Answer:
+        append_state = self.replica.append_state
+        outcomes = append_state.outcomes(request.writer)
         last = outcomes[-1][0] if outcomes else 0
         if request.sequence <= last:
             for sequence, begin, was_end in outcomes:
                 if sequence == request.sequence:
                     return self._answer(request, begin, was_end, request.since)
             return self._forgotten()
-        if not outcomes and request.since < ledger.forgotten:
+        if not outcomes and request.since < append_state.forgotten:
             return self._forgotten()
         if request.after and request.after != last:
             return OutOfOrderError("an earlier append of this client must be sent again first.")
-        entry = Entry(request.writer, request.sequence, not request.after, head, end)
+        decision = Decision(request.writer, request.sequence, not request.after, head, end)
         conditions = request.conditions
         if conditions is None:
-            return entry
-        if not conditions.accepts(ledger.registers):
-            entry.begin, entry.end = REGISTER_MISMATCH, head
+            return decision
+        if not conditions.accepts(append_state.registers):
+            decision.begin, decision.end = REGISTER_MISMATCH, head
         elif conditions.offset not in (None, head):
-            entry.begin, entry.end = WRONG_OFFSET, head
+            decision.begin, decision.end = WRONG_OFFSET, head
         elif conditions.changes_registers:
-            registers = conditions.applied_to(ledger.registers)
+            registers = conditions.applied_to(append_state.registers)
             if register_bytes(registers) > MAX_REGISTER_BYTES:
-                entry.begin, entry.end = REGISTERS_FULL, head
+                decision.begin, decision.end = REGISTERS_FULL, head
             else:
-                entry.registers = registers
-        return entry
+                decision.registers = registers
+        return decision
 
     def _answer(self, request: Append, begin: int, end: int, position: int) -> Answer:
         if begin >= 0:
@@ -168,7 +170,7 @@ class Primary(Generic[Ticket]):
             )
         if begin == REGISTERS_FULL:
             return registers_full(self.journal)
-        return mismatch(self.journal, self.replica.ledger.registers)
+        return mismatch(self.journal, self.replica.append_state.registers)
 
     def _forgotten(self) -> ForgottenError:
         return ForgottenError(
@@ -185,7 +187,7 @@ class _Pending(Generic[Ticket]):
     def __init__(self, after: Replica, size: int, answers: list[tuple[Ticket, int, Answer]]):
         self.index = after.index
         self.end = after.end
-        self.position = after.ledger.position
-        self.registers = after.ledger.registers
+        self.position = after.append_state.position
+        self.registers = after.append_state.registers
         self.size = size
         self.answers = answers

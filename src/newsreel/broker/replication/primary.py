@@ -6,11 +6,11 @@ import logging
 import time
 from collections.abc import Callable
 
-from newsreel.broker.journal import Journal
-from newsreel.broker.replication.append_queue import AppendQueue, Client
+from newsreel.broker.journal import JournalState
+from newsreel.broker.replication.append_queue import AppendQueue, Requester
 from newsreel.broker.replication.core import records
+from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.pacing import Pacing
-from newsreel.broker.replication.core.primary import Primary
 from newsreel.broker.replication.core.records import Record
 from newsreel.broker.server.staging import StagedAppend
 from newsreel.broker.spool.spool import Spool
@@ -44,10 +44,10 @@ def _changes_anything(request: wire.Append) -> bool:
     return bool(request.data) or (conditions is not None and conditions.changes_registers)
 
 
-class Leader:
+class Primary:
     def __init__(
         self,
-        journal: Journal,
+        journal: JournalState,
         spool: Spool,
         spec: JournalSpec,
         followers: dict[str, Link],
@@ -57,7 +57,7 @@ class Leader:
         self.followers = followers
         spool.alone = not followers
         self.members = (journal.context.id, *followers)
-        self.primary: Primary[Client] = Primary(journal.name, spool.replica, self.members)
+        self.state: CommitState[Requester] = CommitState(journal.name, spool.replica, self.members)
         self.pacing = Pacing(spec, journal.context.settings.max_unstored)
         self.last_append_at = time.monotonic()
         self.refusal: NewsreelError | None = None
@@ -67,8 +67,8 @@ class Leader:
         self._journal = journal
         self._context = journal.context
         self._loop = asyncio.get_running_loop()
-        self._voucher = journal.vouchers[spool.epoch]
-        self._voucher.on_vouched, self._voucher.on_fenced = self._vouched, self.stop
+        self._acknowledger = journal.acknowledgers[spool.epoch]
+        self._acknowledger.on_acked, self._acknowledger.on_fenced = self._acked, self.stop
         self._queue = AppendQueue(self._context)
         self._on_stop = on_stop
         self._stopped = False
@@ -102,7 +102,7 @@ class Leader:
         if self._queue or self._roll_is_due():
             self._schedule()
 
-    def submit(self, client: Client, request: wire.Append, staged: StagedAppend | None) -> None:
+    def submit(self, client: Requester, request: wire.Append, staged: StagedAppend | None) -> None:
         refusal = self.refusal
         if self._read_only and (staged is not None or _changes_anything(request)):
             refusal = NotAllowedError(
@@ -116,7 +116,7 @@ class Leader:
         if staged is not None:
             staged.close()
 
-    def withdraw(self, client: Client, call_id: int | None = None) -> None:
+    def withdraw(self, client: Requester, call_id: int | None = None) -> None:
         """Drop a client's queued request, or all of them: it must not land long after a timeout."""
         replica = self.spool.replica
         # The first is past withdrawing once parts of it have gone to the replicas.
@@ -132,7 +132,7 @@ class Leader:
         """Why appends get nowhere, if only the primary can know."""
         waited = time.monotonic() - self.timed_since if self.timed_end else 0
         if waited > self._context.settings.lease_seconds:
-            return f"its appends wait for the disks of {', '.join(self.primary.lagging)}."
+            return f"its appends wait for the disks of {', '.join(self.state.lagging)}."
         if (error := self._journal.upload_error) and self._unstored >= self.pacing.unstored_limit:
             return f"its store takes no files: {error}"
         return ""
@@ -142,7 +142,7 @@ class Leader:
 
         The followers answer soonest, and without etcd. If one is sick, the keyspace does.
         """
-        head, context = Head(self.spool.replica.known, self.primary.registers), self._context
+        head, context = Head(self.spool.replica.known, self.state.registers), self._context
         if not self._stopped:
             with contextlib.suppress(TimeoutError, UnavailableError):
                 async with asyncio.timeout(
@@ -179,7 +179,7 @@ class Leader:
         for timer in self._timers.values():
             timer.cancel()
         moving = f"{journal.name!r} is changing brokers: {reason}"
-        for client, call_id in self.primary.abandon():
+        for client, call_id in self.state.abandon():
             client.fail(call_id, InDoubtError(moving))
         self._queue.refuse(UnavailableError(moving))
         journal.announce_change()
@@ -193,14 +193,14 @@ class Leader:
         """Make one record of all that is queued, or as much as fits; more waits for next turn."""
         self._scheduled = False
         replica = self.spool.replica
-        if replica.fenced or self.primary.in_flight_bytes > MAX_IN_FLIGHT_BYTES:
+        if replica.fenced or self.state.in_flight_bytes > MAX_IN_FLIGHT_BYTES:
             return
         try:
             if replica.written > replica.end:
                 self._copy_staged()
             elif self._roll_is_due():
                 self.spool.roll()
-                self._replicate(self.primary.roll())
+                self._replicate(self.state.roll())
                 self._watch_interval()
             elif not self._queue or not self._take_next():
                 return
@@ -239,7 +239,7 @@ class Leader:
             return False
         self.last_append_at = now
         _, request, staged, _ = self._queue[0]
-        if staged is not None and staged.size and self.primary.would_append(request):
+        if staged is not None and staged.size and self.state.would_append(request):
             self._reserve(staged.size + staged.size // 1000 + MAX_REGISTER_BYTES)
             pacing.took(now, staged.size)
             self._copy_staged()
@@ -265,12 +265,12 @@ class Leader:
             self._sequence(1)
         else:
             piece = staged.read(copied, wire.MAX_INLINE_BYTES)
-            self._replicate(self.primary.part(piece, replica.plan or self._journal.new_plan()))
+            self._replicate(self.state.part(piece, replica.plan or self._journal.new_plan()))
 
     def _sequence(self, count: int) -> int:
         requests = [self._queue.take() for _ in range(count)]
         plan = self.spool.replica.plan or self._journal.new_plan()
-        record = self.primary.sequence(requests, plan)
+        record = self.state.sequence(requests, plan)
         if record.data and not self.timed_end:
             self.timed_end, self.timed_since = self.spool.replica.end, self.last_append_at
         self._replicate(record)
@@ -298,7 +298,7 @@ class Leader:
             frame = encode_frame(message)
             for link in self.followers.values():
                 link.send_frame(frame)
-        self._voucher.request()
+        self._acknowledger.request()
 
     def _spread_watermark(self, before: int) -> None:
         """At once if a follower's readers or a finished fragment wait for it."""
@@ -313,13 +313,13 @@ class Leader:
         if self._announced < self.spool.replica.known:
             self._announce()
 
-    def _vouched(self) -> None:
-        self._held(self._context.id, self.spool.vouched_index, self.spool.vouched_known)
+    def _acked(self) -> None:
+        self._held(self._context.id, self.spool.acked_index, self.spool.acked_known)
 
     def _held(self, member: str, index: int, known: int) -> None:
         spool, journal = self.spool, self._journal
         before = spool.replica.known
-        for client, call_id, answer in self.primary.held(member, index, known):
+        for client, call_id, answer in self.state.held(member, index, known):
             if isinstance(answer, NewsreelError):
                 client.fail(call_id, answer)
             else:
@@ -328,13 +328,13 @@ class Leader:
             self._count_commit(before)
             journal.committed(spool, before)
             # Alone, it has marked the watermark along with the record.
-            if self.followers or spool.vouched_known < spool.replica.known:
+            if self.followers or spool.acked_known < spool.replica.known:
                 self._spread_watermark(before)
         if self._queue or self._roll_is_due():
             self._schedule()
         if len(spool.files) > 1 and journal.upload_error is None:
             first = spool.files[0]
-            if first.finished and first.end <= self.primary.settled:
+            if first.finished and first.end <= self.state.settled:
                 journal.wake_uploader()
 
     def _count_commit(self, before: int) -> None:
