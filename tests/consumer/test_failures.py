@@ -262,10 +262,10 @@ def test_open_may_write_again_after_a_bad_record_and_a_change_of_spec(setup, sto
     for _ in range(2):
         with pytest.raises(ShardFailedError, match="at offset 0: the record does not decode"):
             app.catch_up()
-    [replica] = app._consumer.host.replicas.values()
+    [local] = app._consumer.host.local_shards.values()
     apply(setup, ShardSpec(setup.shard, [Source(setup.journal, 9)]))
     wait_until(lambda: setup.committed() == [{}])
-    assert not replica.ended
+    assert not local.ended
 
 
 def test_a_query_that_breaks_the_store_is_refused_and_the_shard_recovers(setup):

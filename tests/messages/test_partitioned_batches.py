@@ -13,7 +13,7 @@ from newsreel.formats.framing import content_type_of
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.mapping import partition_of
 from newsreel.messages.publish import batches
-from newsreel.messages.publish.publishing import Partitions
+from newsreel.messages.publish.partitions import Partitions
 from newsreel.model.spec import JournalSpec
 
 SCHEMA = {"id": "bigint", "city": "string"}

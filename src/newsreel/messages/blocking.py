@@ -21,7 +21,7 @@ from newsreel.messages.position import Position
 from newsreel.messages.publish.publishing import Publishing
 from newsreel.messages.subscribe.blocks import Message
 from newsreel.messages.subscribe.feed import Ports
-from newsreel.messages.subscribe.reading import END, WAIT, Reading
+from newsreel.messages.subscribe.poller import END, WAIT, Poller
 from newsreel.model.errors import ClosedError
 
 
@@ -137,10 +137,10 @@ class Subscription:
         ports = Ports(
             inner(client).aio, inner(client).thread.call_soon, self._arrived.set, options.skip_gaps
         )
-        self._reading = Reading(ports, selector, options)
-        inner(client).thread.wait(self._reading.open)
+        self._poller = Poller(ports, selector, options)
+        inner(client).thread.wait(self._poller.open)
         # Leaving a loop with `break` must not leave reads running.
-        weakref.finalize(self, self._reading.close)
+        weakref.finalize(self, self._poller.close)
 
     def __enter__(self) -> Self:
         return self
@@ -153,7 +153,7 @@ class Subscription:
         return chain.from_iterable(self._runs())
 
     def __next__(self) -> Message:
-        return next(self._reading.unseen, None) or next(iter(self))
+        return next(self._poller.unseen, None) or next(iter(self))
 
     def batches(self) -> Iterator[list[Message]]:
         """Lists of messages, each from one journal, as many at a time as have arrived."""
@@ -167,28 +167,28 @@ class Subscription:
 
     def arrow(self, columns: Sequence[str] | None = None) -> Iterator[Any]:
         """Arrow record batches, each from one journal, with the table's schema."""
-        framing = inner(self._client).call(readable_framing, self._reading.table)
-        self._reading.use_arrow(framing, columns)
+        framing = inner(self._client).call(readable_framing, self._poller.table)
+        self._poller.use_arrow(framing, columns)
         while (batch := self._next_batch(arrow=True)) is not END:
             yield batch
 
     def position(self) -> Position:
         """The point just after the last message or batch that was handed over."""
-        return self._reading.position()
+        return self._poller.position()
 
     def close(self) -> None:
         """Stop reading. Iteration ends, and `position` still answers."""
-        self._reading.close()
+        self._poller.close()
 
     def _runs(self) -> Iterator[Iterator[Message]]:
         for batch in self.batches():
-            self._reading.unseen = iter(batch)
-            yield self._reading.unseen
+            self._poller.unseen = iter(batch)
+            yield self._poller.unseen
 
     def _next_batch(self, arrow: bool = False, deadline: float | None = None) -> Any:
         while True:
             self._arrived.clear()
-            if (batch := self._reading.poll(arrow)) is not WAIT:
+            if (batch := self._poller.poll(arrow)) is not WAIT:
                 return batch
             if not self._arrived.wait(deadline and deadline - time.monotonic()):
                 return WAIT

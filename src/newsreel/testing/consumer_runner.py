@@ -104,8 +104,8 @@ class Runner:
         self.catch_up()
 
         async def read_all() -> dict[str, T]:
-            replicas = sorted(self._consumer.host.replicas.items())
-            return {id: await one.ask(lambda _, shard: look(shard)) for id, one in replicas}
+            local_shards = sorted(self._consumer.host.local_shards.items())
+            return {id: await one.ask(lambda _, shard: look(shard)) for id, one in local_shards}
 
         return self._thread.wait(read_all)
 
@@ -151,11 +151,11 @@ class Runner:
             # An old failure may have been mended since, so only one more try can tell.
             if failure is not None and count > since[id]:
                 raise ShardFailedError(f"the shard {id!r} failed: {failure}")
-            replica = host.replicas.get(id)
+            local = host.local_shards.get(id)
             return (
-                replica is not None
-                and replica.role is Role.PRIMARY
-                and all(replica.read_through.get(name, 0) >= at for name, at in heads[id].items())
+                local is not None
+                and local.role is Role.PRIMARY
+                and all(local.read_through.get(name, 0) >= at for name, at in heads[id].items())
             )
 
         for id in heads:

@@ -9,8 +9,8 @@ import zlib
 import pytest
 
 from newsreel.consumer.recovery import records, sweep
+from newsreel.consumer.recovery.playback import Playback
 from newsreel.consumer.recovery.records import Commit, Remove, Resize, Write
-from newsreel.consumer.recovery.replica import Replica
 from newsreel.consumer.state import Postgres, RocksDB
 from newsreel.model.errors import DamagedDataError, InvalidInputError, NewerFormatError
 
@@ -92,19 +92,19 @@ class Log(bytearray):
         return sum(len(copy.data) for copy in copies)
 
     def recover(self, start):
-        replica = Replica(self.folder, "log", start)
-        replica.feed(self[start:])
-        replica.close()
-        assert replica.is_whole
+        playback = Playback(self.folder, "log", start)
+        playback.feed(self[start:])
+        playback.close()
+        assert playback.is_whole
         assert {file.name: file.read_bytes() for file in self.folder.iterdir()} == self.files
-        return replica.sweeper
+        return playback.sweeper
 
 
 @pytest.fixture
 def log(monkeypatch, tmp_path):
     monkeypatch.setattr(sweep, "SLACK_BYTES", 0)
     monkeypatch.setattr(sweep, "_MIN_STEP_BYTES", 1)
-    return Log(tmp_path / "replica")
+    return Log(tmp_path / "playback")
 
 
 @pytest.mark.parametrize("crashes", [0.01, 0.1])

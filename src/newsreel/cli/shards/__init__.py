@@ -219,7 +219,7 @@ def restore(
     The shard is not disturbed.
     """
     from newsreel.consumer import recovery
-    from newsreel.consumer.runtime.checkpoint import Checkpoint
+    from newsreel.consumer.runtime.progress import Checkpoint
 
     with open_shards(broker, data, etcd_config) as access:
         [shard] = access.choose([id], app, None)

@@ -21,10 +21,10 @@ from newsreel.consumer.coordination.registration import register
 from newsreel.consumer.coordination.reports import Reports
 from newsreel.consumer.coordination.roles import Duty, choose_stand_in, duty
 from newsreel.consumer.definition import Definition
-from newsreel.consumer.runtime.context import Surroundings
+from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.directory import Directory
 from newsreel.consumer.runtime.failures import BackOff
-from newsreel.consumer.runtime.replica import STOP_SECONDS, Replica
+from newsreel.consumer.runtime.local_shard import STOP_SECONDS, LocalShard
 from newsreel.consumer.spec import ShardSpec, log_name
 from newsreel.model.errors import UnavailableError
 
@@ -56,13 +56,13 @@ class Host:
         self.membership = Membership(mirror, records.ROLE, me, lease_seconds)
         self.allocator = Allocator(mirror, self.membership, self._wanted)
         self.specs = mirror.key_range(records.SPECS, ShardSpec)
-        self.replicas: dict[str, Replica] = {}
+        self.local_shards: dict[str, LocalShard] = {}
         self._me = me.id
         self._loop = asyncio.get_running_loop()
-        self._reports = Reports(mirror, self.membership, self.replicas)
+        self._reports = Reports(mirror, self.membership, self.local_shards)
         self.defaults = DefaultShards(definition, client, mirror, self.membership)
         directory = Directory(client, dict(definition.cls.outputs))
-        self._surroundings = Surroundings(
+        self._process = ProcessContext(
             definition, me.id, client, self.own_keys, directory, folder, self._loop
         )
         self._retries = mirror.key_range(records.RETRIES, records.Retry)
@@ -82,7 +82,7 @@ class Host:
         """The mirror must be running."""
         await self.mirror.ready()
         await register(self.keys, self.definition)
-        await self._surroundings.directory.make_outputs()
+        await self._process.directory.make_outputs()
         entry = await self.own_keys.get(self.membership.key)
         # We hold our folder's lock, so its last user is dead and its claims can go at once.
         if entry and records.decode(entry, Member).folder == self.membership.member.folder:
@@ -95,25 +95,25 @@ class Host:
         async with asyncio.TaskGroup() as tasks:
             for part in (self.membership, self.allocator, self._reports, self.defaults):
                 tasks.create_task(part.run())
-            tasks.create_task(self._surroundings.directory.run())
+            tasks.create_task(self._process.directory.run())
 
     async def drain(self, seconds: float) -> None:
         """Hand each shard over once its successor has caught up, or stop it after `seconds`."""
         with contextlib.suppress(TimeoutError, UnavailableError):
             async with asyncio.timeout(seconds):
                 await self.membership.drain()
-                while any(map(self._awaits_successor, self.replicas.values())):
+                while any(map(self._awaits_successor, self.local_shards.values())):
                     await self._changed.wait()
         self._leaving = True
         self._on_member(self._me)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STOP_SECONDS + 1):
-                while self.replicas:
+                while self.local_shards:
                     await self._changed.wait()
         await self._reports.finish()
         await self.membership.leave()
 
-    async def locate(self, id: str) -> Replica | Member:
+    async def locate(self, id: str) -> LocalShard | Member:
         """The shard's primary, here or elsewhere. If it has none, this waits a while for one."""
         if id not in self.specs:
             await self.mirror.catch_up()
@@ -127,11 +127,11 @@ class Host:
     def retry(self, id: str, restart: bool = False) -> None:
         if id in self.back_offs:
             self.back_offs[id].hurry()
-        replica = self.replicas.get(id)
-        if replica and restart:
-            replica.stop()
-        elif replica:
-            replica.wake()
+        local = self.local_shards.get(id)
+        if local and restart:
+            local.stop()
+        elif local:
+            local.wake()
         self._review(id)
 
     async def until_deposed(self, id: str, member: Member) -> None:
@@ -139,7 +139,7 @@ class Host:
         while self._reports.holder(id) == member.id:
             await self._changed.wait()
 
-    def _primary_of(self, id: str) -> Replica | Member | None:
+    def _primary_of(self, id: str) -> LocalShard | Member | None:
         if error := self.specs.unreadable.get(id):
             raise UnavailableError(f"the shard {id!r} cannot run here: {error}")
         if id not in self.specs:
@@ -147,10 +147,10 @@ class Host:
         if self.specs[id].value.disable:
             raise UnavailableError(f"the shard {id!r} is disabled. Enable it in its spec.")
         holder, reports = self._reports.holder(id), self._reports.of(id)
-        replica = self.replicas.get(id)
+        local = self.local_shards.get(id)
         if holder in (None, self._me):
-            if replica and replica.role is Role.PRIMARY and not (replica.stopping or replica.ended):
-                return replica
+            if local and local.role is Role.PRIMARY and not (local.stopping or local.ended):
+                return local
         elif holder in reports and reports[holder].role is Role.PRIMARY:
             return self.membership.members[holder].value
         if reports and all(report.role is Role.FAILED for report in reports.values()):
@@ -166,9 +166,9 @@ class Host:
             if not (spec := row.value).disable
         }
 
-    def _awaits_successor(self, replica: Replica) -> bool:
-        reports = self._reports.of(replica.id)
-        return replica.leads and any(
+    def _awaits_successor(self, local: LocalShard) -> bool:
+        reports = self._reports.of(local.id)
+        return local.leads and any(
             member not in reports or not reports[member].gives_way for member in self._staying()
         )
 
@@ -184,7 +184,7 @@ class Host:
             self.retry(id, self._retries[id].value.restart)
 
     def _on_member(self, _: str) -> None:
-        for id in {*self.specs, *self.replicas}:
+        for id in {*self.specs, *self.local_shards}:
             self._review(id)
         self._review("")
 
@@ -200,7 +200,7 @@ class Host:
         self._changed.set()
         self._changed.clear()
 
-    def _duty(self, id: str, replica: Replica | None) -> Duty:
+    def _duty(self, id: str, local: LocalShard | None) -> Duty:
         row, assignment = self.specs.get(id), self.allocator.assignments.get(id)
         if row is None or row.value.disable or self._leaving:
             return Duty.NONE
@@ -211,7 +211,7 @@ class Host:
             if report == ReplicaRecord(Role.STANDBY) and not members[member].value.draining
         ]
         assigned = [m for m in assignment.value.members if m in members] if assignment else []
-        leading = replica is not None and replica.leads and not replica.stopping
+        leading = local is not None and local.leads and not local.stopping
         stand_in = None
         if giving_way := [member for member, report in reports.items() if report.gives_way]:
             stand_in = choose_stand_in(id, assigned, giving_way, self._staying())
@@ -219,48 +219,48 @@ class Host:
 
     def _settle(self, id: str) -> None:
         """Bring what runs here, and what the keyspace is told of it, a step nearer to the duty."""
-        replica = self.replicas.get(id)
-        if replica is not None and replica.ended:
-            self._reports.note_progress(self.replicas.pop(id))
-            replica = None
-        wanted = self._duty(id, replica)
-        if wanted is Duty.NONE and replica is None:
+        local = self.local_shards.get(id)
+        if local is not None and local.ended:
+            self._reports.note_progress(self.local_shards.pop(id))
+            local = None
+        wanted = self._duty(id, local)
+        if wanted is Duty.NONE and local is None:
             self.back_offs.pop(id, None)
             self._reports.set(id, None, claim=False)
             return
         back_off = self.back_offs[id]
-        if replica is None and back_off.seconds_left:
+        if local is None and back_off.seconds_left:
             self._review_in(id, back_off.seconds_left)
             report = ReplicaRecord(Role.FAILED, back_off.failure, back_off.is_stuck)
             self._reports.set(id, report, claim=False)
             return
         lead = wanted is Duty.LEAD and self._reports.holder(id) == self._me
-        if replica is None and (lead or wanted is Duty.STAND_BY):
+        if local is None and (lead or wanted is Duty.STAND_BY):
             spec, review = self.specs[id].value, lambda: self._review(id)
-            replica = self.replicas[id] = Replica(
-                self._surroundings, spec, back_off, review, lead=lead
+            local = self.local_shards[id] = LocalShard(
+                self._process, spec, back_off, review, lead=lead
             )
-        elif replica is not None and not replica.stopping:
-            self._steer(replica, wanted, lead, back_off)
-        role = replica.role if replica else Role.RECOVERING
-        claim = replica.leads if replica and replica.stopping else wanted is Duty.LEAD
+        elif local is not None and not local.stopping:
+            self._steer(local, wanted, lead, back_off)
+        role = local.role if local else Role.RECOVERING
+        claim = local.leads if local and local.stopping else wanted is Duty.LEAD
         self._reports.set(id, ReplicaRecord(role, back_off.failure), claim=claim)
 
-    def _steer(self, replica: Replica, wanted: Duty, lead: bool, back_off: BackOff) -> None:
-        if wanted is Duty.NONE or (replica.leads and wanted is not Duty.LEAD):
-            replica.stop()
+    def _steer(self, local: LocalShard, wanted: Duty, lead: bool, back_off: BackOff) -> None:
+        if wanted is Duty.NONE or (local.leads and wanted is not Duty.LEAD):
+            local.stop()
             return
-        if (spec := self.specs[replica.id].value) != replica.spec:
-            if log_name(spec, self.name) == log_name(replica.spec, self.name):
-                replica.update(spec)
+        if (spec := self.specs[local.id].value) != local.spec:
+            if log_name(spec, self.name) == log_name(local.spec, self.name):
+                local.update(spec)
             else:
-                replica.stop()
-        if lead and not replica.leads:
-            replica.lead()
-        if replica.role is Role.STANDBY and back_off.failure:
+                local.stop()
+        if lead and not local.leads:
+            local.lead()
+        if local.role is Role.STANDBY and back_off.failure:
             left = back_off.until + _PROBATION_SECONDS - time.monotonic()
             if left > 0:
-                self._review_in(replica.id, left)
+                self._review_in(local.id, left)
             else:
                 back_off.failure = None
 

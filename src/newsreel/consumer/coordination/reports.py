@@ -12,7 +12,7 @@ from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Membership
 from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.records import Claim, Progress, ReplicaRecord
-from newsreel.consumer.runtime.replica import Replica
+from newsreel.consumer.runtime.local_shard import LocalShard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.model import envelope
 from newsreel.model.errors import DiskError, UnavailableError
@@ -28,12 +28,12 @@ _FINISH_SECONDS = 2.0
 
 class Reports:
     def __init__(
-        self, mirror: Mirror, membership: Membership, replicas: Mapping[str, Replica]
+        self, mirror: Mirror, membership: Membership, local_shards: Mapping[str, LocalShard]
     ) -> None:
         self._mirror = mirror
         self._membership = membership
         self._me = membership.member.id
-        self._replicas = replicas
+        self._local_shards = local_shards
         self._specs = mirror.key_range(records.SPECS, ShardSpec)
         self._claims = mirror.key_range(records.CLAIMS, Claim)
         self._records = mirror.key_range(records.REPLICAS, ReplicaRecord)
@@ -54,7 +54,7 @@ class Reports:
         return row.value.member if row else None
 
     def of(self, id: str) -> dict[str, ReplicaRecord]:
-        """What the live members say of their replicas of a shard."""
+        """What the live members say of their parts in a shard."""
         return {
             member: self._records[name].value
             for member in self._reporters.get(id, ())
@@ -72,10 +72,10 @@ class Reports:
         self._unwritten[id] = None
         self._woken.set()
 
-    def note_progress(self, replica: Replica) -> None:
-        row = self._progress.get(replica.id)
-        if replica.read_through and (row is None or row.value.read_through != replica.read_through):
-            self._unwritten_progress[replica.id] = Progress(replica.read_through)
+    def note_progress(self, local: LocalShard) -> None:
+        row = self._progress.get(local.id)
+        if local.read_through and (row is None or row.value.read_through != local.read_through):
+            self._unwritten_progress[local.id] = Progress(local.read_through)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -148,9 +148,9 @@ class Reports:
     async def _keep_progress_written(self) -> None:
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
-            for replica in self._replicas.values():
-                if self.holder(replica.id) == self._me:
-                    self.note_progress(replica)
+            for local in self._local_shards.values():
+                if self.holder(local.id) == self._me:
+                    self.note_progress(local)
             with contextlib.suppress(UnavailableError, DiskError):
                 await self._write_progress()
 

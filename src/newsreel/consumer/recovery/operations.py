@@ -45,7 +45,7 @@ async def restore(log: RecoveryLog, folder: Path) -> Restored:
         with contextlib.suppress(JournalNotFoundError):
             async with Player(log, played) as player:
                 await player.catch_up()
-                commit = player.replica.commit
+                commit = player.playback.commit
         if commit is None:
             raise RecoveryError(
                 f"the recovery log {log.name!r} holds no state: the shard has not committed yet, "

@@ -10,7 +10,7 @@ from typing import Self
 from newsreel.consumer.recovery import records
 from newsreel.consumer.recovery.errors import RecoveryError, StateError
 from newsreel.consumer.recovery.log import REBUILD, RecoveryLog, base_of
-from newsreel.consumer.recovery.replica import Replica, WrittenOffError
+from newsreel.consumer.recovery.playback import Playback, WrittenOffError
 from newsreel.model.epoch import PRUNED
 from newsreel.model.errors import DamagedDataError, GapError, NewerFormatError
 from newsreel.model.fragment import LAST_OFFSET
@@ -26,7 +26,7 @@ class Player:
     def __init__(self, log: RecoveryLog, folder: Path) -> None:
         self._log = log
         self._folder = folder
-        self._replica: Replica | None = None
+        self._playback: Playback | None = None
         self._worker = ThreadPoolExecutor(1, "newsreel-recovery")
         self._work: asyncio.Future[None] | None = None
         self._exits = contextlib.AsyncExitStack()
@@ -35,7 +35,7 @@ class Player:
         self._written_off: dict[int, int] = {}
 
     async def __aenter__(self) -> Self:
-        pin = self._log.pinned(lambda: self._replica.offset if self._replica else 0)
+        pin = self._log.pinned(lambda: self._playback.offset if self._playback else 0)
         await self._exits.enter_async_context(pin)
         return self
 
@@ -43,29 +43,29 @@ class Player:
         async with self._exits:
             await self._settle()
             self._worker.shutdown(wait=False)
-            if self._replica is not None:
-                self._replica.close()
+            if self._playback is not None:
+                self._playback.close()
 
     @property
-    def replica(self) -> Replica:
-        assert self._replica is not None
-        return self._replica
+    def playback(self) -> Playback:
+        assert self._playback is not None
+        return self._playback
 
     async def catch_up(self) -> None:
         """Play to the log's head."""
         await self._settle()
         head, base = await self._bounds()
         # From far behind, the state is less to read than its history.
-        if self._replica is None or base - self._replica.offset > head - base:
+        if self._playback is None or base - self._playback.offset > head - base:
             await self._restart(base)
         await self.play(head)
 
     async def play(self, end: int = LAST_OFFSET) -> None:
         """Play to `end`, where the state must be whole; by default for ever."""
         await self._settle()
-        while (at := self.replica.offset) < end:
-            if at in self._written_off and self.replica.is_between_appends:
-                self.replica.skip_to(self._written_off[at])
+        while (at := self.playback.offset) < end:
+            if at in self._written_off and self.playback.is_between_appends:
+                self.playback.skip_to(self._written_off[at])
                 continue
             stop = min([end, *(begin for begin in self._written_off if begin > at)])
             try:
@@ -79,14 +79,14 @@ class Player:
                     raise self._damaged("what was written off begins within an append") from None
                 self._written_off[found.begin] = found.end
                 await self._restart((await self._bounds())[1])
-        replica = self.replica
-        if not replica.is_whole:
+        playback = self.playback
+        if not playback.is_whole:
             if self._skipped is not None:
                 raise self._gone(self._skipped)
-            raise self._missing(0, replica.start, "its hint leads to no whole state")
-        if not replica.is_between_appends:
+            raise self._missing(0, playback.start, "its hint leads to no whole state")
+        if not playback.is_between_appends:
             raise self._damaged("it ends within a transaction")
-        if foreign := replica.foreign_files():
+        if foreign := playback.foreign_files():
             raise self._damaged(f"it holds the file {foreign[0]!r}, which is not of its store")
 
     async def _bounds(self) -> tuple[int, int]:
@@ -104,14 +104,14 @@ class Player:
                 yield chunk.data
 
     async def _feed(self, data: bytes) -> None:
-        replica = self.replica
+        playback = self.playback
         try:
-            await self._do(lambda: replica.feed(data), inline=len(data) < _INLINE_BYTES)
+            await self._do(lambda: playback.feed(data), inline=len(data) < _INLINE_BYTES)
         except DamagedDataError as error:
             raise self._damaged(str(error)) from error
 
     async def _pass(self, gap: GapError) -> None:
-        at = gap.begin = self.replica.offset
+        at = gap.begin = self.playback.offset
         head, base = await self._bounds()
         begin = await self._write_off_at(gap.end, head)
         if begin is not None and begin <= at and begin not in self._written_off:
@@ -139,9 +139,9 @@ class Player:
 
     async def _restart(self, start: int) -> None:
         def restart() -> None:
-            if self._replica is not None:
-                self._replica.close()
-            self._replica = Replica(self._folder, self._log.name, start)
+            if self._playback is not None:
+                self._playback.close()
+            self._playback = Playback(self._folder, self._log.name, start)
 
         await self._do(restart)
 
@@ -172,9 +172,9 @@ class Player:
             self._work = None
 
     def _forget(self) -> None:
-        if self._replica is not None:
-            self._replica.close()
-        self._replica = None
+        if self._playback is not None:
+            self._playback.close()
+        self._playback = None
 
     def _gone(self, gap: GapError) -> RecoveryError:
         how = "pruned" if gap.reason == PRUNED else "lost"
@@ -192,7 +192,7 @@ class Player:
         )
 
     def _damaged(self, why: str) -> RecoveryError:
-        parser = self.replica.parser
+        parser = self.playback.parser
         self._forget()
         return RecoveryError(
             f"the recovery log {self._log.name!r} cannot be read at offset {parser.offset}: {why}. "

@@ -49,13 +49,13 @@ class Recorder:
         await player.catch_up()
         if hint := await log.hint():
             log.check_kind(hint.kind, kind)
-        log.check_kind(player.replica.kind or kind, kind)
+        log.check_kind(player.playback.kind or kind, kind)
         author = secrets.token_hex(8)
         mark = records.encode(records.Fence(author))
         fence = await log.client.append(log.name, mark, set_registers={AUTHOR: author})
         await player.play(fence.end)
-        log.check_kind(player.replica.kind or kind, kind)
-        return cls(log, kind, author, fence.end, player.replica.sweeper)
+        log.check_kind(player.playback.kind or kind, kind)
+        return cls(log, kind, author, fence.end, player.playback.sweeper)
 
     def record(
         self,

@@ -46,7 +46,7 @@ class Remove(_FileRecord, tag=3, frozen=True):
 
 
 class Copy(_FileRecord, tag=4, frozen=True):
-    """Part of a file of `size` bytes, logged once more. It is no news to a whole replica."""
+    """Part of a file of `size` bytes, logged once more. It is no news to a whole playback."""
 
     size: _Count
     offset: _Count

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Surroundings:
+class ProcessContext:
     """`client`, `keys` and `directory` belong to `loop`. `keys` are this application's own."""
 
     definition: Definition

@@ -1,8 +1,10 @@
-"""What a failure is shown as, and how long its shard then waits."""
+"""What a failure is shown as, which message caused it, and how long its shard then waits."""
 
 import time
 import traceback
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from newsreel.consumer.coordination.records import Failure
 from newsreel.model.errors import NewsreelError
@@ -35,7 +37,7 @@ def trace(error: BaseException) -> str:
 
 
 class BackOff:
-    """One shard's latest failure in this process. It outlasts the replicas that meet it."""
+    """One shard's latest failure in this process. It outlasts each `LocalShard` that meets it."""
 
     def __init__(self) -> None:
         self.failure: Failure | None = None
@@ -64,3 +66,52 @@ class BackOff:
 
     def hurry(self) -> None:
         self.until, self._pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+
+
+class Poison(NamedTuple):
+    """A message that raised when it was consumed alone. Only some kinds of error blame it."""
+
+    reason: str
+    is_to_blame: bool
+
+
+class PoisonSearch:
+    """Finds the message that made a batch raise, by having it consumed one message at a time.
+
+    What is learnt stays until a commit has passed it, so every failure narrows the search.
+    """
+
+    def __init__(self) -> None:
+        # Whether the open transaction has set a poison message aside.
+        self.passed = False
+        self._by_journal: dict[str, dict[int, Poison | None]] = {}
+
+    def suspect(self, journal: str, offsets: Sequence[int], poison: Poison | None = None) -> None:
+        self._by_journal.setdefault(journal, {}).update(dict.fromkeys(offsets, poison))
+        self.passed = False
+
+    def retry(self, journal: str, offset: int) -> None:
+        """Let the application try this message again."""
+        if offset in self._by_journal.get(journal, ()):
+            self._by_journal[journal][offset] = None
+
+    def is_in(self, journal: str) -> bool:
+        return journal in self._by_journal
+
+    def poison(self, journal: str, offset: int) -> Poison | None:
+        return self._by_journal[journal].get(offset)
+
+    def batch_size(self, journal: str, offsets: Sequence[int]) -> int:
+        """How many of these next messages may go together."""
+        suspected = self._by_journal[journal]
+        return next((at or 1 for at, one in enumerate(offsets) if one in suspected), len(offsets))
+
+    def committed(self, read_through: Mapping[str, int]) -> None:
+        self.passed = False
+        for journal, suspected in list(self._by_journal.items()):
+            # A message before this offset is consumed, unless its own transaction is still open.
+            # Then it is merely suspected again.
+            for offset in [one for one in suspected if one < read_through.get(journal, 0)]:
+                del suspected[offset]
+            if not suspected:
+                del self._by_journal[journal]

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from newsreel import extras
 from newsreel.client.tables import Table
-from newsreel.consumer.runtime.checkpoint import Checkpoint
-from newsreel.consumer.runtime.context import Surroundings
-from newsreel.consumer.runtime.suspects import Suspects, Verdict
+from newsreel.consumer.runtime.context import ProcessContext
+from newsreel.consumer.runtime.failures import Poison, PoisonSearch
+from newsreel.consumer.runtime.progress import Checkpoint
 from newsreel.consumer.spec import ShardSpec, Source
 from newsreel.formats.errors import BadRecordError
 from newsreel.formats.framing import Framing, framing_for
@@ -39,25 +39,23 @@ class Inputs:
 
     def __init__(
         self,
-        surroundings: Surroundings,
+        process: ProcessContext,
         spec: ShardSpec,
         checkpoint: Checkpoint,
-        suspects: Suspects,
+        search: PoisonSearch,
         wake: Callable[[], object],
         set_aside: Callable[[str, int, str, Any], None] | None,
     ) -> None:
         # Of the last batch.
         self.journal = ""
         self._items: list[Any] = []
-        self._surroundings = surroundings
-        self._definition = surroundings.definition
+        self._process = process
+        self._definition = process.definition
         self._spec = spec
         self._checkpoint = checkpoint
-        self._suspects = suspects
+        self._search = search
         self._set_aside = set_aside
-        self._ports = Ports(
-            surroundings.client, surroundings.loop.call_soon_threadsafe, wake, False
-        )
+        self._ports = Ports(process.client, process.loop.call_soon_threadsafe, wake, False)
         self._cursors: dict[str, Cursor] = {}
         self._read_through = dict(checkpoint.read_through)
         self._feeds: list[Feed] = []
@@ -93,7 +91,7 @@ class Inputs:
             feed.close()
 
     def _run(self) -> Generator[Any]:
-        described = self._surroundings.start(self._describe_all())
+        described = self._process.start(self._describe_all())
         described.add_done_callback(lambda _: self._ports.wake())
         while not described.done():
             yield None
@@ -128,7 +126,7 @@ class Inputs:
     def _add(self, cursor: Cursor, chunk: Chunk) -> None:
         if not cursor.add(chunk, only_if_readable=bool(cursor.blocks.framing.schema)):
             # The record may follow a change of schema.
-            journal = self._surroundings.start(self._describe(cursor.blocks.journal)).result()[0]
+            journal = self._process.start(self._describe(cursor.blocks.journal)).result()[0]
             if journal.spec.schema:
                 cursor.blocks.framing = cursor.blocks.framing._with_schema(journal.spec.schema)
             cursor.add(chunk)
@@ -137,7 +135,7 @@ class Inputs:
         return await asyncio.gather(*map(self._describe_source, self._spec.sources))
 
     async def _describe_source(self, source: Source) -> tuple[Journal, Framing]:
-        client, name = self._surroundings.client, source.journal
+        client, name = self._process.client, source.journal
         journal, framing = await self._describe(name)
         saved = self._checkpoint.sources.get(name)
         # A read that follows would wait there without a word, and then begin inside a record.
@@ -155,7 +153,7 @@ class Inputs:
 
     async def _describe(self, name: str) -> tuple[Journal, Framing]:
         try:
-            journal = await self._surroundings.client.journal(name)
+            journal = await self._process.client.journal(name)
         except JournalNotFoundError:
             raise _missing(name) from None
         kind = None if self._definition.arrow else self._definition.cls.message_type
@@ -178,25 +176,25 @@ class Inputs:
 
     def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
         journal, items = blocks.journal, owed[: self._definition.batch_size]
-        if self._suspects.are_in(journal):
+        if self._search.is_in(journal):
             offsets = blocks.offsets(items)
-            items = items[: self._suspects.batch_size(journal, offsets)]
-            if verdict := self._suspects.verdict(journal, offsets[0]):
-                return self._pass_culprit(blocks, items, offsets[0], verdict)
+            items = items[: self._search.batch_size(journal, offsets)]
+            if poison := self._search.poison(journal, offsets[0]):
+                return self._pass_poison(blocks, items, offsets[0], poison)
         batch, used = blocks.deliver(items)
         # A copy, since the application may sort or empty its list.
         self.journal, self._items = journal, items[:used]
         return batch, used
 
-    def _pass_culprit(
-        self, blocks: Blocks, items: list[Any], offset: int, verdict: Verdict
+    def _pass_poison(
+        self, blocks: Blocks, items: list[Any], offset: int, poison: Poison
     ) -> tuple[Any, int]:
-        if not (self._set_aside and verdict.guilty):
-            raise BadMessageError(blocks.journal, offset, verdict.reason)
+        if not (self._set_aside and poison.is_to_blame):
+            raise BadMessageError(blocks.journal, offset, poison.reason)
         batch, _ = blocks.deliver(items)
         for value in batch.to_pylist() if self._definition.arrow else [one.value for one in batch]:
-            self._set_aside(blocks.journal, offset, verdict.reason, value)
-        self._suspects.passed = True
+            self._set_aside(blocks.journal, offset, poison.reason, value)
+        self._search.passed = True
         return [], 1
 
 

@@ -1,12 +1,14 @@
 """What a shard publishes: appended at once as uncommitted, and acknowledged after its commit."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from newsreel import extras
-from newsreel.consumer.runtime.context import Surroundings
+from newsreel.client.journals import JournalClient
+from newsreel.consumer.runtime.directory import Directory
 from newsreel.consumer.state.base import finished
 from newsreel.formats import uuids
 from newsreel.formats.errors import RecordError
@@ -14,9 +16,11 @@ from newsreel.formats.framing import Framing
 from newsreel.formats.json.stamping import Drafts, drafts_for
 from newsreel.formats.key_column import mapping_for
 from newsreel.messages.publish.outbox import Outbox
-from newsreel.messages.publish.publishing import Partitions
+from newsreel.messages.publish.partitions import Partitions
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.selector import parse_selector
+
+T = TypeVar("T")
 
 MAX_UNACKNOWLEDGED_BYTES = 16 << 20
 _DRAFT_BYTES = 128 << 10
@@ -33,15 +37,24 @@ class _Route:
 
 
 class Outputs:
-    """It belongs to the shard's thread."""
+    """It belongs to the shard's thread, and `client` and `directory` to `loop`."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        self._surroundings = surroundings
+    def __init__(
+        self,
+        client: JournalClient,
+        directory: Directory,
+        loop: asyncio.AbstractEventLoop,
+        mapping: str,
+    ) -> None:
+        self._client = client
+        self._directory = directory
+        self._loop = loop
+        self._mapping = mapping
         self._producer = uuids.Producer()
         self._routes: dict[str, _Route] = {}
         self._drafts: dict[str, Drafts] = {}
         self._draft_bytes = 0
-        self._version = surroundings.directory.version
+        self._version = directory.version
         self._acks: dict[str, bytes] = {}
         # These are of the open transaction.
         self._previous: Future[None] | None = None
@@ -53,7 +66,7 @@ class Outputs:
         """Nothing is sent until `previous` is done: its ACKs would discard what preceded them."""
         self._previous = previous
         self._rollback_clock = self._producer.reserve(1)
-        if self._version != self._surroundings.directory.version:
+        if self._version != self._directory.version:
             self._forget_routes()
 
     def publish(self, selector: str, value: Any, key: Any = None) -> None:
@@ -99,7 +112,7 @@ class Outputs:
         landed = dict(older[-_REMEMBERED_ACKS:])
         self._acks = landed | acks
         self._reset()
-        return self._surroundings.start(_flush(outbox)) if outbox else finished(), acks, landed
+        return self._start(_flush(outbox)) if outbox else finished(), acks, landed
 
     def abort(self) -> Future[None]:
         """Tell readers to drop what was sent, which they would otherwise hold for weeks."""
@@ -115,7 +128,10 @@ class Outputs:
         if outbox is None or previous is None:
             return finished()
         previous.result()
-        return self._surroundings.start(_flush(outbox))
+        return self._start(_flush(outbox))
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _reset(self) -> None:
         self._previous, self._outbox, self._written = None, None, {}
@@ -132,27 +148,26 @@ class Outputs:
                     self._send(journal, drafts.framing, frames)
 
     def _send(self, journal: str, framing: Framing, frames: bytes) -> None:
-        previous, surroundings = self._previous, self._surroundings
+        previous = self._previous
         assert previous is not None
         if self._outbox is None:
-            self._outbox = Outbox(surroundings.client, _after(previous, surroundings))
+            self._outbox = Outbox(self._client, _after(previous, self._loop))
         outbox = self._outbox
         self._written[journal] = framing
         with outbox.lock:
             outbox.add(journal, frames)
         if outbox.added_bytes - outbox.settled_bytes > MAX_UNACKNOWLEDGED_BYTES:
             previous.result()
-            surroundings.start(outbox.room(MAX_UNACKNOWLEDGED_BYTES // 2)).result()
+            self._start(outbox.room(MAX_UNACKNOWLEDGED_BYTES // 2)).result()
         if outbox.error is not None:
             raise outbox.error
 
     def _find(self, selector: str, fresh: bool = False) -> _Route:
         if not str(parse_selector(selector)):
             raise InvalidInputError("say where to publish, with a selector such as 'table=totals'.")
-        surroundings = self._surroundings
-        journals = surroundings.start(surroundings.directory.journals(selector, fresh=fresh))
+        journals = self._start(self._directory.journals(selector, fresh=fresh))
         found = journals.result()
-        partitions = Partitions(found, mapping_for(found, surroundings.definition.cls.mapping))
+        partitions = Partitions(found, mapping_for(found, self._mapping))
         for journal, framing in partitions.targets:
             if journal not in self._drafts:
                 self._drafts[journal] = drafts_for(framing, self._producer)
@@ -169,18 +184,18 @@ class Outputs:
 
     def _forget_routes(self) -> None:
         self._send_drafts()
-        self._version = self._surroundings.directory.version
+        self._version = self._directory.version
         self._routes, self._drafts = {}, {}
 
 
 def _after(
-    previous: Future[None], surroundings: Surroundings
+    previous: Future[None], loop: asyncio.AbstractEventLoop
 ) -> Callable[[Callable[[], object]], None]:
     def call_soon(callback: Callable[[], object]) -> None:
         def if_it_succeeded(_: object) -> None:
             if not previous.cancelled() and previous.exception() is None:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    surroundings.loop.call_soon_threadsafe(callback)
+                    loop.call_soon_threadsafe(callback)
 
         previous.add_done_callback(if_it_succeeded)
 

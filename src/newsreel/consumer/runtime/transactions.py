@@ -17,10 +17,9 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from newsreel.client.journals import JournalClient
-from newsreel.consumer.runtime.checkpoint import Checkpoint
-from newsreel.consumer.runtime.context import Surroundings
+from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.outputs import Outputs
-from newsreel.consumer.runtime.progress import Committed, Counters
+from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.consumer.state import ShardStore
@@ -44,7 +43,7 @@ class Transactions:
 
     def __init__(
         self,
-        surroundings: Surroundings,
+        process: ProcessContext,
         store: ShardStore,
         checkpoint: Checkpoint,
         committed: Committed,
@@ -54,11 +53,13 @@ class Transactions:
         self.previous: Future[None] = finished()
         # The time on the monotonic clock, while a transaction is open.
         self.began: float | None = None
-        self._surroundings = surroundings
+        self._process = process
         self._store = store
         self._committed = committed
         self._wake = wake
-        self._outputs = Outputs(surroundings)
+        self._outputs = Outputs(
+            process.client, process.directory, process.loop, process.definition.cls.mapping
+        )
         self._counters = Counters()
         self._application: Any = None
         self._has_opened = False
@@ -70,13 +71,13 @@ class Transactions:
 
     def resend_acks(self) -> None:
         """They commit the last primary's last transaction, and roll back what it wrote after."""
-        surroundings = self._surroundings
-        ends = surroundings.start(_resend_acks(surroundings.client, self.checkpoint)).result()
-        surroundings.loop.call_soon_threadsafe(self._committed.advance, {}, ends)
+        process = self._process
+        ends = process.start(_resend_acks(process.client, self.checkpoint)).result()
+        process.loop.call_soon_threadsafe(self._committed.advance, {}, ends)
 
     def open(self, spec: ShardSpec) -> None:
         """Make the instance, and commit what its `open` does."""
-        cls, checkpoint = self._surroundings.definition.cls, self.checkpoint
+        cls, checkpoint = self._process.definition.cls, self.checkpoint
         if self._has_opened:
             # This undoes a failed transaction and whatever `close` did, and readies the store.
             self._store.rollback()
@@ -113,7 +114,7 @@ class Transactions:
         self.begin()
         self._shard.journal = journal
         self._counters.messages += len(batch)
-        hook = "consume_arrow" if self._surroundings.definition.arrow else "consume"
+        hook = "consume_arrow" if self._process.definition.arrow else "consume"
         with _calling(hook):
             getattr(self._application, hook)(self._shard, batch)
 
@@ -149,7 +150,7 @@ class Transactions:
         durable = self._store.commit(checkpoint.encode(), written)
         self.checkpoint = checkpoint
         finishing = self._finish(durable, acks, read_through, counters, now)
-        self.previous = self._surroundings.start(finishing)
+        self.previous = self._process.start(finishing)
         self.previous.add_done_callback(lambda _: self._wake())
 
     def abort(self) -> None:
@@ -180,7 +181,7 @@ class Transactions:
         if not durable.done():
             await asyncio.shield(asyncio.wrap_future(durable))
         durable.result()
-        ends = await _append_acks(self._surroundings.client, acks)
+        ends = await _append_acks(self._process.client, acks)
         counters.committing_seconds = time.monotonic() - since
         self._committed.counters.add(counters)
         self._committed.advance(read_through, ends)

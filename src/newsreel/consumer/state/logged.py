@@ -139,7 +139,7 @@ class LoggedStore(ShardStore):
         async with self._exits:
             player = await self._playing()
             self._recorder = await Recorder.take_over(self._log, player, self.kind)
-        commit = player.replica.commit
+        commit = player.playback.commit
         return commit.checkpoint if commit else None
 
     async def _playing(self) -> Player:

@@ -17,8 +17,8 @@ from newsreel.consumer.coordination.catalog import ShardNotFoundError, no_shard
 from newsreel.consumer.coordination.host import Host
 from newsreel.consumer.queries import Query, QueryError
 from newsreel.consumer.runtime.failures import describe, trace
+from newsreel.consumer.runtime.local_shard import LocalShard
 from newsreel.consumer.runtime.progress import ShardMovedError
-from newsreel.consumer.runtime.replica import Replica
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import labels_with_id
 from newsreel.formats.json.values import dumps
@@ -189,7 +189,7 @@ class QueryServer:
         while True:
             primary = await self._host.locate(id)
             answer = None
-            if isinstance(primary, Replica):
+            if isinstance(primary, LocalShard):
                 with contextlib.suppress(ShardMovedError):
                     answer = await self._ask_here(primary, call)
             elif not call.forwarded:
@@ -200,16 +200,16 @@ class QueryServer:
                 return Answer(_MISDIRECTED, b"this process is not that shard's primary.")
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _ask_here(self, replica: Replica, call: Call) -> Answer:
+    async def _ask_here(self, local: LocalShard, call: Call) -> Answer:
         goals = list(filter(None, call.after))
         if None in call.after:
-            names = replica.spec.journals
+            names = local.spec.journals
             heads = await asyncio.gather(*map(self._host.client.head, names))
             goals += zip(names, (head.offset for head in heads), strict=True)
-        await replica.reach(dict(sorted(goals)))
+        await local.reach(dict(sorted(goals)))
         if call.query is STAT:
-            return Answer(200, msgspec.json.encode(_Stat(replica.read_through, replica.publish_at)))
-        return await replica.ask(lambda application, shard: _run(application, shard, call))
+            return Answer(200, msgspec.json.encode(_Stat(local.read_through, local.publish_at)))
+        return await local.ask(lambda application, shard: _run(application, shard, call))
 
     async def _ask_there(self, id: str, member: Member, call: Call) -> Answer | None:
         # A process that is frozen or cut off never answers, but its lease runs out.

@@ -41,7 +41,7 @@ def add_metrics(server: HttpServer, host: Host, doorman: Doorman, port: Port, fo
 
 
 def _shard_metrics(scrape: Scrape, host: Host) -> None:
-    shards = {f"{host.name}/{id}": replica for id, replica in host.replicas.items()}
+    shards = {f"{host.name}/{id}": local for id, local in host.local_shards.items()}
     scrape.gauge(
         "gazette_shard_up",
         "1 for each shard here, with its status.",

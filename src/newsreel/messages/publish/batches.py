@@ -1,7 +1,7 @@
 """An Arrow batch as frames for each partition."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,18 +13,16 @@ from newsreel.formats.arrow.uuids import next_uuids
 from newsreel.formats.framing import Framing
 from newsreel.formats.key_column import agreed_key
 from newsreel.formats.uuids import CONTINUE_TXN, Producer
+from newsreel.messages.publish.partitions import Partitions
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.wire.messages import MAX_INLINE_BYTES
-
-if TYPE_CHECKING:
-    from newsreel.messages.publish.publishing import Partitions
 
 # Enough to make Arrow's calls cheap, and few enough to stay in the processor's cache.
 _ROWS_AT_A_TIME = 1 << 14
 
 
 def encode_partitions(
-    partitions: "Partitions", batch: Any, key: str | None, producer: Producer | None
+    partitions: Partitions, batch: Any, key: str | None, producer: Producer | None
 ) -> Iterator[tuple[str, Framing, bytes]]:
     """Runs of whole frames with their journals. With a `producer`, they are a transaction's."""
     if not isinstance(batch, pa.RecordBatch | pa.Table):
@@ -49,7 +47,7 @@ def encode_partitions(
 
 
 def _split(
-    partitions: "Partitions", batch: Any, key: str | None
+    partitions: Partitions, batch: Any, key: str | None
 ) -> Iterator[tuple[Framing, Any, dict[str, int]]]:
     """For each framing, its rows grouped by journal, and how many each journal has.
 

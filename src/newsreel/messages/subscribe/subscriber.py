@@ -11,7 +11,7 @@ from newsreel.messages.options import SubscribeOptions
 from newsreel.messages.position import Position
 from newsreel.messages.subscribe.blocks import Message
 from newsreel.messages.subscribe.feed import Ports
-from newsreel.messages.subscribe.reading import END, WAIT, Reading
+from newsreel.messages.subscribe.poller import END, WAIT, Poller
 from newsreel.model.errors import InvalidInputError
 
 __all__ = ["Message", "Position", "Subscription"]
@@ -28,9 +28,9 @@ class Subscription:
         self._arrived = asyncio.Event()
         loop = asyncio.get_running_loop()
         ports = Ports(client, loop.call_soon_threadsafe, self._arrived.set, options.skip_gaps)
-        self._reading = Reading(ports, selector, options)
+        self._poller = Poller(ports, selector, options)
         # Leaving a loop with `break` must not leave reads running.
-        weakref.finalize(self, self._reading.close)
+        weakref.finalize(self, self._poller.close)
 
     async def __aenter__(self) -> Self:
         await self._open()
@@ -43,14 +43,14 @@ class Subscription:
         return self
 
     async def __anext__(self) -> Message:
-        reading = self._reading
-        for message in reading.unseen:
+        poller = self._poller
+        for message in poller.unseen:
             return message
         if (batch := await self._next_batch()) is END:
             raise StopAsyncIteration
         messages: list[Message] = batch
-        reading.unseen = iter(messages)
-        return next(reading.unseen)
+        poller.unseen = iter(messages)
+        return next(poller.unseen)
 
     async def batches(self) -> AsyncIterator[list[Message]]:
         """Lists of messages, each from one journal, as many at a time as have arrived."""
@@ -65,29 +65,29 @@ class Subscription:
     async def arrow(self, columns: Sequence[str] | None = None) -> AsyncIterator[Any]:
         """Arrow record batches, each from one journal, with the table's schema."""
         await self._open()
-        self._reading.use_arrow(await readable_framing(self._client, self._reading.table), columns)
+        self._poller.use_arrow(await readable_framing(self._client, self._poller.table), columns)
         while (batch := await self._next_batch(arrow=True)) is not END:
             yield batch
 
     def position(self) -> Position:
         """The point just after the last message or batch that was handed over."""
-        if not self._reading.journals:
+        if not self._poller.journals:
             raise InvalidInputError("the subscription has not begun. Enter it with `async with`.")
-        return self._reading.position()
+        return self._poller.position()
 
     async def close(self) -> None:
         """Stop reading. Iteration ends, and `position` still answers."""
-        self._reading.close()
+        self._poller.close()
 
     async def _open(self) -> None:
-        if not self._reading.journals:
-            await self._reading.open()
+        if not self._poller.journals:
+            await self._poller.open()
 
     async def _next_batch(self, arrow: bool = False, deadline: float | None = None) -> Any:
         await self._open()
         while True:
             self._arrived.clear()
-            if (batch := self._reading.poll(arrow)) is not WAIT:
+            if (batch := self._poller.poll(arrow)) is not WAIT:
                 return batch
             if deadline is None:
                 await self._arrived.wait()

@@ -27,7 +27,7 @@ WAIT: Any = None
 END: Any = object()
 
 
-class Reading:
+class Poller:
     def __init__(self, ports: Ports, selector: str, options: SubscribeOptions) -> None:
         self.journals: list[Journal] = []
         # The messages of the last batch that one-by-one iteration has not reached.

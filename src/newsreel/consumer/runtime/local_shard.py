@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.records import CLAIMS, Claim, Failure, Role
 from newsreel.consumer.recovery import RecoveryLog
-from newsreel.consumer.runtime.checkpoint import Checkpoint
-from newsreel.consumer.runtime.context import Surroundings
+from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import BackOff, describe, trace
-from newsreel.consumer.runtime.primary import Orders, Primary
-from newsreel.consumer.runtime.progress import Committed, Counters, moved
+from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters, moved
+from newsreel.consumer.runtime.shard_loop import Mailbox, ShardLoop
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec, log_name
@@ -33,12 +32,12 @@ MAX_WAITING_QUERIES = 1024
 STOP_SECONDS = 10.0
 
 
-class Replica:
+class LocalShard:
     """Its methods are for the loop, which `on_change` is called on."""
 
     def __init__(
         self,
-        surroundings: Surroundings,
+        process: ProcessContext,
         spec: ShardSpec,
         back_off: BackOff,
         on_change: Callable[[], object],
@@ -49,26 +48,26 @@ class Replica:
         self.role = Role.RECOVERING
         self.ended = False
         self.committed = Committed(spec.id)
-        self._surroundings = surroundings
+        self._process = process
         self._back_off = back_off
         self._on_change = on_change
-        self._orders = Orders(spec)
-        self._orders.lead = lead
+        self._mailbox = Mailbox(spec)
+        self._mailbox.lead = lead
         self._store: ShardStore | None = None
-        self._impatience: asyncio.TimerHandle | None = None
+        self._stop_timer: asyncio.TimerHandle | None = None
         threading.Thread(target=self._run, name=f"shard {spec.id}", daemon=True).start()
 
     @property
     def spec(self) -> ShardSpec:
-        return self._orders.spec
+        return self._mailbox.spec
 
     @property
     def leads(self) -> bool:
-        return self._orders.lead
+        return self._mailbox.lead
 
     @property
     def stopping(self) -> bool:
-        return self._orders.stop
+        return self._mailbox.stop
 
     @property
     def failure(self) -> Failure | None:
@@ -87,25 +86,25 @@ class Replica:
         return self.committed.counters
 
     def lead(self) -> None:
-        self._orders.lead, self.role = True, Role.RECOVERING
+        self._mailbox.lead, self.role = True, Role.RECOVERING
         self.wake()
 
     def update(self, spec: ShardSpec) -> None:
-        self._orders.spec = spec
+        self._mailbox.spec = spec
         self.wake()
 
     def wake(self) -> None:
-        self._orders.wake.set()
+        self._mailbox.wake.set()
 
     def stop(self) -> None:
         """A primary commits its open transaction first. `ended` says when it is over."""
-        if self._orders.stop:
+        if self._mailbox.stop:
             return
-        self._orders.stop = True
+        self._mailbox.stop = True
         self.wake()
         if self.role is not Role.PRIMARY:
             self._interrupt()
-        self._impatience = self._surroundings.loop.call_later(STOP_SECONDS, self._abandon)
+        self._stop_timer = self._process.loop.call_later(STOP_SECONDS, self._abandon)
 
     async def reach(self, offsets: Mapping[str, int]) -> None:
         """Wait until it has committed up to these offsets. Journals not its own are ignored."""
@@ -116,12 +115,12 @@ class Replica:
         """Call `question` with the application and its committed state."""
         if self.ended:
             raise moved(self.id)
-        if len(self._orders.questions) >= MAX_WAITING_QUERIES:
+        if len(self._mailbox.questions) >= MAX_WAITING_QUERIES:
             raise UnavailableError(
                 f"{MAX_WAITING_QUERIES} queries are waiting for the shard {self.id!r}. Try later."
             )
         answer: Future[T] = Future()
-        self._orders.questions.append((question, answer))
+        self._mailbox.questions.append((question, answer))
         self.wake()
         return await asyncio.wrap_future(answer)
 
@@ -138,21 +137,21 @@ class Replica:
         if self.ended:
             return
         self.ended = True
-        if self._impatience is not None:
-            self._impatience.cancel()
+        if self._stop_timer is not None:
+            self._stop_timer.cancel()
         self.committed.end()
         # A thread that was left behind may wake and take some too.
         with contextlib.suppress(IndexError):
             while True:
-                _, answer = self._orders.questions.popleft()
+                _, answer = self._mailbox.questions.popleft()
                 if answer.set_running_or_notify_cancel():
                     answer.set_exception(moved(self.id))
-        if error is not None and not self._orders.stop:
+        if error is not None and not self._mailbox.stop:
             self._note(error)
         self._on_change()
 
     def _note(self, error: BaseException) -> None:
-        self._surroundings.directory.forget()
+        self._process.directory.forget()
         if isinstance(error, FencedError):
             log.warning("shard %s: %s", self.id, error, extra={"shard": self.id})
             self._back_off.fail(None)
@@ -182,56 +181,54 @@ class Replica:
 
     def _tell(self, callback: Callable[..., object], *arguments: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._surroundings.loop.call_soon_threadsafe(callback, *arguments)
+            self._process.loop.call_soon_threadsafe(callback, *arguments)
 
     def _run(self) -> None:
-        surroundings, failure = self._surroundings, None
-        name = surroundings.definition.name
+        process, failure = self._process, None
+        name = process.definition.name
         try:
             context = HostedContext(
                 shard=f"{name}/{self.id}",
-                folder=surroundings.folder / secrets.token_hex(8),
-                log=RecoveryLog(surroundings.client, surroundings.keys, log_name(self.spec, name)),
-                loop=surroundings.loop,
+                folder=process.folder / secrets.token_hex(8),
+                log=RecoveryLog(process.client, process.keys, log_name(self.spec, name)),
+                loop=process.loop,
             )
-            with contextlib.closing(attach(surroundings.definition.cls.store, context)) as store:
+            with contextlib.closing(attach(process.definition.cls.store, context)) as store:
                 self._store = store
                 self._stand_by(store)
-                if not self._orders.stop:
+                if not self._mailbox.stop:
                     self._lead(store)
         except BaseException as error:
             failure = error
         self._tell(self._end, failure)
 
     def _stand_by(self, store: ShardStore) -> None:
-        orders, caught_up, told = self._orders, None, False
+        mailbox, caught_up, told = self._mailbox, None, False
         while True:
-            orders.wake.clear()
-            if orders.lead or orders.stop:
+            mailbox.wake.clear()
+            if mailbox.lead or mailbox.stop:
                 return
             if caught_up is None:
                 caught_up = store.stand_by()
-                caught_up.add_done_callback(lambda _: orders.wake.set())
+                caught_up.add_done_callback(lambda _: mailbox.wake.set())
             if caught_up.done() and not told:
                 caught_up.result()
                 self._tell(self._become, Role.STANDBY)
                 told = True
-            orders.wake.wait()
+            mailbox.wake.wait()
 
     def _lead(self, store: ShardStore) -> None:
-        surroundings, orders = self._surroundings, self._orders
+        process, mailbox = self._process, self._mailbox
         # A process that wakes from a pause has a stale mirror, and would fence its own successor.
-        claim = surroundings.start(surroundings.keys.get(CLAIMS + self.id)).result()
-        if claim is None or records.decode(claim, Claim).member != surroundings.member:
+        claim = process.start(process.keys.get(CLAIMS + self.id)).result()
+        if claim is None or records.decode(claim, Claim).member != process.member:
             raise FencedError("this process has lost its claim to the shard.")
         checkpoint = Checkpoint.decode(store.promote(), self.id)
-        transactions = Transactions(
-            surroundings, store, checkpoint, self.committed, orders.wake.set
-        )
-        Primary(
-            surroundings,
+        transactions = Transactions(process, store, checkpoint, self.committed, mailbox.wake.set)
+        ShardLoop(
+            process,
             transactions,
-            orders,
+            mailbox,
             self._back_off,
             lambda: self._tell(self._become, Role.PRIMARY),
         ).run()

@@ -11,11 +11,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from newsreel.consumer.coordination.records import Failure
-from newsreel.consumer.runtime.context import Surroundings
-from newsreel.consumer.runtime.failures import BackOff, describe, trace
+from newsreel.consumer.runtime.context import ProcessContext
+from newsreel.consumer.runtime.failures import BackOff, Poison, PoisonSearch, describe, trace
 from newsreel.consumer.runtime.inputs import BadMessageError, Inputs
 from newsreel.consumer.runtime.progress import moved
-from newsreel.consumer.runtime.suspects import Suspects, Verdict
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
@@ -34,7 +33,7 @@ _HEALED_SECONDS = 1.0
 Question = tuple[Callable[[Any, Shard], Any], Future[Any]]
 
 
-class Orders:
+class Mailbox:
     """What the loop tells a shard's thread. It sets a field, and then calls `wake.set`."""
 
     def __init__(self, spec: ShardSpec) -> None:
@@ -45,32 +44,32 @@ class Orders:
         self.wake = threading.Event()
 
 
-class Primary:
+class ShardLoop:
     """It outlasts bad messages and handlers, and raises whatever leaves the store in doubt."""
 
     def __init__(
         self,
-        surroundings: Surroundings,
+        process: ProcessContext,
         transactions: Transactions,
-        orders: Orders,
+        mailbox: Mailbox,
         back_off: BackOff,
         on_change: Callable[[], object],
     ) -> None:
-        self._surroundings = surroundings
+        self._process = process
         self._transactions = transactions
-        self._orders = orders
+        self._mailbox = mailbox
         self._back_off = back_off
         self._on_change = on_change
-        self._suspects = Suspects()
-        self._spec = orders.spec
+        self._search = PoisonSearch()
+        self._spec = mailbox.spec
         self._started = 0.0
 
     def run(self) -> None:
-        transactions, orders = self._transactions, self._orders
+        transactions, mailbox = self._transactions, self._mailbox
         transactions.resend_acks()
         try:
-            while not orders.stop:
-                self._spec = orders.spec
+            while not mailbox.stop:
+                self._spec = mailbox.spec
                 transactions.open(self._spec)
                 self._on_change()
                 self._wait_out_back_off()
@@ -80,10 +79,10 @@ class Primary:
             self._close_instance()
 
     def _is_interrupted(self) -> bool:
-        return self._orders.stop or self._orders.spec is not self._spec
+        return self._mailbox.stop or self._mailbox.spec is not self._spec
 
     def _wait_out_back_off(self) -> None:
-        wake = self._orders.wake
+        wake = self._mailbox.wake
         while True:
             wake.clear()
             if self._is_interrupted() or not self._back_off.seconds_left:
@@ -92,14 +91,14 @@ class Primary:
             wake.wait(self._back_off.seconds_left)
 
     def _run_instance(self) -> None:
-        transactions, surroundings = self._transactions, self._surroundings
-        set_aside = transactions.set_aside if surroundings.definition.cls.dead_letters else None
+        transactions, process = self._transactions, self._process
+        set_aside = transactions.set_aside if process.definition.cls.dead_letters else None
         inputs = Inputs(
-            surroundings,
+            process,
             self._spec,
             transactions.checkpoint,
-            self._suspects,
-            self._orders.wake.set,
+            self._search,
+            self._mailbox.wake.set,
             set_aside,
         )
         self._started = time.monotonic()
@@ -112,15 +111,15 @@ class Primary:
                 self._blame(failed, inputs)
 
     def _consume(self, inputs: Inputs) -> None:
-        transactions, orders, spec = self._transactions, self._orders, self._spec
-        defaults = self._surroundings.definition.record
+        transactions, mailbox, spec = self._transactions, self._mailbox, self._spec
+        defaults = self._process.definition.record
         longest = spec.max_txn_duration or defaults.max_txn_duration
         shortest = (
             defaults.min_txn_duration if spec.min_txn_duration is None else spec.min_txn_duration
         )
         quiet_since: float | None = None
         while not self._is_interrupted():
-            orders.wake.clear()
+            mailbox.wake.clear()
             if settled := transactions.previous.done():
                 transactions.previous.result()
             if transactions.began is None:
@@ -129,7 +128,7 @@ class Primary:
             now = time.monotonic()
             age = None if transactions.began is None else now - transactions.began
             # Each bad message costs a rollback, which should not reach back past the last one.
-            urgent = self._suspects.passed or (settled and bool(orders.questions))
+            urgent = self._search.passed or (settled and bool(mailbox.questions))
             due = age is not None and (age >= longest or urgent)
             try:
                 batch = None if due else inputs.poll()
@@ -155,13 +154,13 @@ class Primary:
                     continue
                 pauses.append(quiet_since + _QUIET_SECONDS - now)
             if not self._is_interrupted():
-                orders.wake.wait(min((one for one in pauses if one is not None), default=None))
+                mailbox.wake.wait(min((one for one in pauses if one is not None), default=None))
         if transactions.began is not None:
             self._commit(inputs)
 
     def _commit(self, inputs: Inputs) -> None:
         self._transactions.commit(inputs.positions(), inputs.read_through())
-        self._suspects.committed(self._transactions.checkpoint.read_through)
+        self._search.committed(self._transactions.checkpoint.read_through)
 
     def _fire_timers(self) -> float | None:
         """Returns the seconds until the next."""
@@ -189,7 +188,7 @@ class Primary:
 
     def _answer_questions(self) -> None:
         """An answer may show the last commit before that is durable, so it waits until then."""
-        questions, transactions = self._orders.questions, self._transactions
+        questions, transactions = self._mailbox.questions, self._transactions
         for _ in range(len(questions)):
             ask, answer = questions.popleft()
             if not answer.set_running_or_notify_cancel():
@@ -212,7 +211,7 @@ class Primary:
             self._commit(inputs)
         self._transactions.previous.result()
         if isinstance(error, BadMessageError):
-            self._suspects.pardon(error.journal, error.offset)
+            self._search.retry(error.journal, error.offset)
             self._fail(Failure(error.reason, error.journal, error.offset))
         elif isinstance(error, GapError):
             remedy = (
@@ -232,12 +231,12 @@ class Primary:
         journal, offsets = inputs.journal, inputs.last_offsets()
         if len(offsets) > 1:
             log.info("shard %s: looking for the message that raised %s", self._spec.id, reason)
-            self._suspects.accuse(journal, offsets)
+            self._search.suspect(journal, offsets)
             return
-        # Our own errors are of the surroundings, whatever they inherit from.
+        # Our own errors are never the message's fault, whatever they inherit from.
         ours = isinstance(error, NewsreelError) and not isinstance(error, RecordError)
-        guilty = isinstance(error, self._surroundings.definition.cls.dead_letter_errors)
-        self._suspects.accuse(journal, offsets, Verdict(reason, guilty and not ours))
+        is_to_blame = isinstance(error, self._process.definition.cls.dead_letter_errors)
+        self._search.suspect(journal, offsets, Poison(reason, is_to_blame and not ours))
         failure = Failure(reason, journal, offsets[0])
         log.warning("shard %s: %s\n%s", self._spec.id, failure, trace(error))
 

@@ -20,14 +20,14 @@ _FILES_OF_KIND = {
 
 
 class WrittenOffError(Exception):
-    """The replica has applied bytes, from `begin` to `end`, that later commits do not build on."""
+    """The playback has applied bytes, from `begin` to `end`, that later commits do not build on."""
 
     def __init__(self, begin: int, end: int) -> None:
         super().__init__(begin, end)
         self.begin, self.end = begin, end
 
 
-class Replica:
+class Playback:
     """Applies the log's bytes from the offset `start` on, to a folder that it empties first.
 
     It may start at any append. Writes do not depend on what a file held, so the files are right
