@@ -17,12 +17,12 @@ from newsreel.formats.json.rows import JsonFraming
 from newsreel.ingest import FileReport, RefusedFileError
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import Content, scratch_file, write_scratch
-from newsreel.ingest.read.csv_layout import Dialect, Layout
+from newsreel.ingest.read.csv_layout import CsvDialect, CsvLayout
 from newsreel.ingest.read.csv_reader import CsvReader
 from newsreel.ingest.read.json_reader import JsonReader
-from newsreel.ingest.read.scan import Survey
+from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.types.columns import convert
-from newsreel.ingest.types.plan import Target, make_plans
+from newsreel.ingest.types.plan import TargetTable, make_plans
 from newsreel.ingest.types.spellings import SPELLINGS
 
 ROUNDS = 100
@@ -51,7 +51,7 @@ def random_json(rng, depth=0):
 
 def read_csv(data, width, block_bytes):
     """Each row's line, text and cells or fault."""
-    layout = Layout(Dialect(",", '"'), ["c"] * width, 0, len(data), 1)
+    layout = CsvLayout(CsvDialect(",", '"'), ["c"] * width, 0, len(data), 1)
     with content_of(data) as content:
         return [
             (
@@ -122,10 +122,10 @@ def ingested(data, name, **options):
     """The rows that ingest would append. A file that it accepts must not fail later."""
     options = IngestOptions(**options)
     with content_of(data, name) as content, scratch_file() as scratch:
-        survey = Survey(content, {}, scratch, options, FileReport(name), lambda *_: None)
-        schema, [plan] = make_plans([survey], Target("t", {}, "", "_uuid"), None, options)
+        scan = ScannedFile(content, {}, scratch, options, FileReport(name), lambda *_: None)
+        schema, [plan] = make_plans([scan], TargetTable("t", {}, "", "_uuid"), None, options)
         rows = []
-        for _, block in survey.spill.blocks():
+        for _, block in scan.spill.blocks():
             batch, faults = convert(block, plan.columns)
             assert (
                 not convert(block, [c for c in plan.columns if c.proven])[1].keys() - block.faults

@@ -6,7 +6,7 @@ import pytest
 
 import newsreel
 from newsreel.ingest import ingest
-from newsreel.ingest.read import scan as survey
+from newsreel.ingest.read import scan
 from newsreel.ingest.read.csv_reader import CsvReader
 from newsreel.model.errors import DamagedDataError
 from newsreel.tables.making import ensure_table
@@ -38,7 +38,7 @@ def stored(client, table):
 
 
 def test_a_power_cut_and_a_reset_repeat_no_row_unasked(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "CsvReader", functools.partial(CsvReader, block_bytes=64))
+    monkeypatch.setattr(scan, "CsvReader", functools.partial(CsvReader, block_bytes=64))
     old, new = numbers(tmp_path / "old.csv", 0, 100), numbers(tmp_path / "new.csv", 100, 102)
     with BrokerProcess(tmp_path / "data") as broker, newsreel.connect(broker.url) as client:
         with pytest.raises(InterruptError):
@@ -88,7 +88,7 @@ def test_a_table_whose_ledger_is_gone_is_refused(table):
 
 
 def test_an_interrupted_run_is_finished_after_its_table_was_deleted(table, monkeypatch):
-    monkeypatch.setattr(survey, "CsvReader", functools.partial(CsvReader, block_bytes=64))
+    monkeypatch.setattr(scan, "CsvReader", functools.partial(CsvReader, block_bytes=64))
     path = numbers(table.folder / "a.csv", 0, 100)
     with pytest.raises(InterruptError):
         table.ingest(path, progress=interrupt)

@@ -6,7 +6,7 @@ import pytest
 
 from newsreel import FragmentSpec, JournalSpec
 from newsreel.lake.ddl.definition import DIALECTS, define
-from newsreel.lake.ddl.layout import RefusedError
+from newsreel.lake.ddl.layout import MisreadError
 from newsreel.lake.ddl.transactions import sample
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.fragment import Fragment
@@ -131,7 +131,7 @@ def test_codecs(make, ddl, codec, readers):
     for dialect in readers:
         assert ddl(dialect).startswith("CREATE")
     for dialect in set(DIALECTS) - readers:
-        with pytest.raises(RefusedError, match=r"would misread .* compression_codec to NONE"):
+        with pytest.raises(MisreadError, match=r"would misread .* compression_codec to NONE"):
             ddl(dialect)
 
 
@@ -139,14 +139,14 @@ def test_gzip_without_an_extension(client, name):
     plan = FragmentSpec(compression_codec="GZIP_OFFLOAD_DECOMPRESSION")
     ensure_table(client, name, {"id": "int"}, fragment=plan)
     for dialect in DIALECTS:
-        with pytest.raises(RefusedError, match="gzip files with no extension"):
+        with pytest.raises(MisreadError, match="gzip files with no extension"):
             define(client, name, dialect)
 
 
 def test_files_of_an_earlier_codec_count(make, ddl, local):
     [journal] = make(compression_codec="SNAPPY").journals
     local.apply(JournalSpec(journal.name, journal.spec.labels, schema=journal.spec.schema))
-    with pytest.raises(RefusedError, match=r"misread \.sz files"):
+    with pytest.raises(MisreadError, match=r"misread \.sz files"):
         ddl("spark")
 
 
@@ -159,7 +159,7 @@ def test_framings(make, ddl, framing, readers):
     for dialect in readers:
         assert "csv" in ddl(dialect).lower()
     for dialect in set(DIALECTS) - readers:
-        with pytest.raises(RefusedError, match=r"cannot read .*newsreel tables export"):
+        with pytest.raises(MisreadError, match=r"cannot read .*newsreel tables export"):
             ddl(dialect)
 
 
@@ -173,13 +173,13 @@ def test_one_transaction_among_plain_rows_is_found(make, ddl, local, framing, st
         publisher.publish({"id": 3})
     if stored:
         local.flush(table.journal_names[0])
-    with pytest.raises(RefusedError, match=r"holds a transaction, at offset \d+ .* rolled-back"):
+    with pytest.raises(MisreadError, match=r"holds a transaction, at offset \d+ .* rolled-back"):
         ddl("duckdb")
 
 
 def test_an_empty_table_is_refused_by_its_label(local, name, ddl):
     ensure_table(local, name, {"id": "int"}, labels={"transactional": ""})
-    with pytest.raises(RefusedError, match="labelled transactional"):
+    with pytest.raises(MisreadError, match="labelled transactional"):
         ddl("spark")
 
 
@@ -215,7 +215,7 @@ def test_what_was_not_searched_or_stored_is_said(make, local, name):
 )
 def test_a_column_that_would_be_misread_can_be_left_out(make, ddl, dialect, column, type):
     make({"id": "int", column: type})
-    with pytest.raises(RefusedError, match="--without") as refused:
+    with pytest.raises(MisreadError, match="--without") as refused:
         ddl(dialect)
     assert repr(column) in str(refused.value)
     assert ddl(dialect, without=[column]).startswith("CREATE")
@@ -234,11 +234,11 @@ def test_files_that_would_be_read_twice_or_wrongly(make, ddl, local, name, newsr
     ]:
         place.parent.mkdir(exist_ok=True)
         shutil.copy(file, place)
-        with pytest.raises(RefusedError, match=complaint):
+        with pytest.raises(MisreadError, match=complaint):
             ddl("spark")
         place.unlink()
     local.apply(JournalSpec(f"{table.name}/other"))
-    with pytest.raises(RefusedError, match="other/ lies in its folder"):
+    with pytest.raises(MisreadError, match="other/ lies in its folder"):
         ddl("spark")
 
 
@@ -254,7 +254,7 @@ def test_files_in_a_second_store(make, ddl, local, tmp_path):
     moved = FragmentSpec(stores=[new, old], compression_codec="NONE")
     spec = journal.spec
     local.apply(JournalSpec(spec.name, spec.labels, fragment=moved, schema=spec.schema))
-    with pytest.raises(RefusedError, match="only in file://"):
+    with pytest.raises(MisreadError, match="only in file://"):
         ddl("spark")
     shutil.copytree(tmp_path / "old", tmp_path / "new", dirs_exist_ok=True)
     assert f"{tmp_path}/new/" in ddl("spark", location=None)
@@ -263,17 +263,17 @@ def test_files_in_a_second_store(make, ddl, local, tmp_path):
 def test_folders_and_stores_beyond_an_engine(make, ddl):
     make(path_postfix_template='{{ .Spool.FirstAppendTime.Format "2006" }}')
     for dialect in ("hive", "trino"):
-        with pytest.raises(RefusedError, match="named key=value"):
+        with pytest.raises(MisreadError, match="named key=value"):
             ddl(dialect)
     for dialect in ("athena", "bigquery", "snowflake"):
-        with pytest.raises(RefusedError, match=r"cannot reach .* --location"):
+        with pytest.raises(MisreadError, match=r"cannot reach .* --location"):
             ddl(dialect, location=None)
-    with pytest.raises(RefusedError, match="Add --connection"):
+    with pytest.raises(MisreadError, match="Add --connection"):
         ddl("bigquery", location="s3://lake/")
     assert "WITH CONNECTION `aws.c`" in ddl("bigquery", location="s3://lake/", connection="aws.c")
-    with pytest.raises(RefusedError, match="cannot name a connection"):
+    with pytest.raises(MisreadError, match="cannot name a connection"):
         ddl("snowflake", connection="x; DROP TABLE y")
-    with pytest.raises(RefusedError, match="--name"):
+    with pytest.raises(MisreadError, match="--name"):
         ddl("spark", name="a-b")
     with pytest.raises(InvalidInputError, match="Did you mean 'bigquery'"):
         ddl("big query")

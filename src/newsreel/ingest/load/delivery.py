@@ -16,8 +16,8 @@ from newsreel.formats.arrow.codec import encode_frames, join_frames
 from newsreel.formats.arrow.keys import partitions_of, split_by_partition
 from newsreel.formats.framing import Framing, framing_for
 from newsreel.ingest.load.ledger import Ledger, Load
-from newsreel.ingest.read.blocks import BLOCK_CELLS, Block, Fault
-from newsreel.ingest.read.scan import Survey
+from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows
+from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Progress
 from newsreel.ingest.types.columns import convert
 from newsreel.model.errors import DamagedDataError, RegisterMismatchError
@@ -136,7 +136,7 @@ def deliver(
     client: BlockingJournalClient,
     ledger: Ledger,
     load: Load,
-    survey: Survey,
+    scan: ScannedFile,
     table: str,
     end_row: int,
     progress: Progress,
@@ -153,26 +153,28 @@ def deliver(
     framings = [framing_for(client.journal(name).spec) for name in (names[0], names[-1])]
     begin = min(destination.next_row for destination in destinations)
     width = len(framings[0].schema or ())
-    for first, block in _blocks(survey, begin, end_row, BLOCK_CELLS // max(width, 1)):
+    for first, block in _blocks(scan, begin, end_row, BLOCK_CELLS // max(width, 1)):
         batch, faults = convert(block, load.columns)
         if faults and not load.bad_rows_journal:
-            raise survey.refusal_of(block, faults)
+            raise scan.refusal_of(block, faults)
         for index, share in _shares(load, framings[0], batch, faults, first, len(block)):
             destinations[index].offer(share)
         if faults:
-            frames = encode_frames(framings[1], _bad_rows(table, survey, block, faults))
+            frames = encode_frames(framings[1], _bad_rows(table, scan, block, faults))
             rows = first + np.array(sorted(faults))
             destinations[-1].offer(_Share(rows, frames, first + len(block)))
-        progress(f"Appending {survey.report.name}", first + len(block) - begin, end_row - begin)
+        progress(f"Appending {scan.report.name}", first + len(block) - begin, end_row - begin)
     for destination in destinations:
         destination.settle()
-    survey.report.added += sum(one.appended for one in destinations[: len(load.journals)])
-    survey.report.set_aside += destinations[-1].appended if load.bad_rows_journal else 0
+    scan.report.added += sum(one.appended for one in destinations[: len(load.journals)])
+    scan.report.set_aside += destinations[-1].appended if load.bad_rows_journal else 0
     ledger.finish(load)
 
 
-def _blocks(survey: Survey, begin: int, end: int, most_rows: int) -> Iterator[tuple[int, Block]]:
-    for first, block in survey.spill.blocks(begin, end):
+def _blocks(
+    scan: ScannedFile, begin: int, end: int, most_rows: int
+) -> Iterator[tuple[int, RawRows]]:
+    for first, block in scan.spill.blocks(begin, end):
         for start in range(0, len(block), most_rows):
             yield first + start, block.slice(start, start + most_rows)
 
@@ -201,11 +203,13 @@ def _shares(
         yield index, _Share(rows[chosen], frames.take(chosen), first + count)
 
 
-def _bad_rows(table: str, survey: Survey, block: Block, faults: dict[int, Fault]) -> pa.RecordBatch:
+def _bad_rows(
+    table: str, scan: ScannedFile, block: RawRows, faults: dict[int, Fault]
+) -> pa.RecordBatch:
     rows = sorted(faults)
     columns = [
         pa.repeat(table, len(rows)),
-        pa.repeat(survey.report.name, len(rows)),
+        pa.repeat(scan.report.name, len(rows)),
         block.lines.take(rows),
         pa.array([str(faults[row].column) for row in rows]),
         pa.array([faults[row].reason for row in rows]),

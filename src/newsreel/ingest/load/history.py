@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from newsreel.ingest.load.ledger import Load
-from newsreel.ingest.read.scan import Survey
+from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.read.sources import STANDARD_INPUT
 from newsreel.ingest.report import counted, refusal
 
@@ -19,14 +19,14 @@ class Start(NamedTuple):
     warning: str = ""
 
 
-def find_start(survey: Survey, loads: Sequence[Load], allow_changed: bool) -> Start:
+def find_start(scan: ScannedFile, loads: Sequence[Load], allow_changed: bool) -> Start:
     """Refuses a file that repeats earlier rows in a way that cannot be told apart."""
-    first_row = survey.row_digests.of([1]).get(1)
+    first_row = scan.row_digests.of([1]).get(1)
     alike = [load for load in loads if load.first_row_digest == first_row]
-    extended = [load for load in loads if survey.byte_digests.get(load.size) == load.bytes_digest]
-    cut_short = [load for load in extended if load.whole_rows_digest and load.size < survey.size]
-    rows = survey.spill.rows
-    digests = survey.row_digests.of(
+    extended = [load for load in loads if scan.byte_digests.get(load.size) == load.bytes_digest]
+    cut_short = [load for load in extended if load.whole_rows_digest and load.size < scan.size]
+    rows = scan.spill.rows
+    digests = scan.row_digests.of(
         [rows, max(rows - 1, 0), *(load.rows for load in alike), *(c.rows - 1 for c in cut_short)]
     )
     starts = [
@@ -45,14 +45,14 @@ def find_start(survey: Survey, loads: Sequence[Load], allow_changed: bool) -> St
     repeats = f"{counted(rows - start.row, 'row')} of it may repeat rows of the table."
     if extended and max(extended, key=lambda load: load.size).id not in matched:
         raise refusal(
-            survey.report.name,
+            scan.report.name,
             f"its beginning was ingested before, but was then read as other rows, so {repeats} "
             f"Use the flags of that run. {_ADD_ANYWAY}",
         )
-    own = [load for load in alike if load.origin == survey.origin != STANDARD_INPUT]
+    own = [load for load in alike if load.origin == scan.origin != STANDARD_INPUT]
     if own and own[-1].id not in matched:
         raise refusal(
-            survey.report.name,
+            scan.report.name,
             f"it was ingested before with {counted(own[-1].rows, 'row')}, and has since been "
             f"edited or cut, not just added to. So {repeats} {_ADD_ANYWAY}",
         )

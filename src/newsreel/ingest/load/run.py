@@ -17,11 +17,11 @@ from newsreel.ingest.load.ledger import Ledger, Load
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import scratch_file
 from newsreel.ingest.read.fingerprints import byte_digests
-from newsreel.ingest.read.scan import Survey
+from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.read.sources import Sources
 from newsreel.ingest.report import FileReport, IngestReport, Progress, refusal
 from newsreel.ingest.types.columns import Column
-from newsreel.ingest.types.plan import Plan, Target, check_rows, make_plans
+from newsreel.ingest.types.plan import FilePlan, TargetTable, check_rows, make_plans
 from newsreel.ingest.types.rounding import gains_double, rounds_stored
 from newsreel.messages.inference import schema_of
 from newsreel.model.errors import InvalidInputError, NotAllowedError
@@ -87,7 +87,7 @@ class _Run:
         scratch: IO[bytes],
         key: str | None,
         partitions: int | None,
-    ) -> list[Plan]:
+    ) -> list[FilePlan]:
         """Everything that can refuse a file. It writes nothing but `scratch`."""
         table = self._find_table()
         if table is not None:
@@ -110,17 +110,17 @@ class _Run:
                 "again: they come back from its stored files. If those are gone too, pass "
                 "--start-over. `newsreel tables delete` removes a table with its rows."
             )
-        surveys = self._survey(files, scratch, reread=was_deleted or self._options.allow_changed)
+        scans = self._scan(files, scratch, reread=was_deleted or self._options.allow_changed)
         self.report.schema = target.schema
-        if not surveys:
+        if not scans:
             return []
-        self.report.schema, plans = make_plans(surveys, target, key, self._options)
+        self.report.schema, plans = make_plans(scans, target, key, self._options)
         if self.report.schema and not target.schema:
             # Refuses columns that the framing cannot carry.
             table_specs(self._name, self.report.schema, content_type=target.content_type)
         for plan in plans:
-            report, rows = plan.survey.report, plan.survey.spill.rows
-            start = find_start(plan.survey, self._ledger.loads, self._options.allow_changed)
+            report, rows = plan.scan.report, plan.scan.spill.rows
+            start = find_start(plan.scan, self._ledger.loads, self._options.allow_changed)
             self._loads += filter(None, [start.load])
             if not self._options.bad_rows:
                 check_rows(plan, start.row, self._progress)
@@ -135,7 +135,7 @@ class _Run:
             self._check_changes(table, target.schema)
         return plans
 
-    def append(self, plans: list[Plan], partitions: int | None) -> None:
+    def append(self, plans: list[FilePlan], partitions: int | None) -> None:
         if not plans or not self.report.schema:
             return
         inherits = not self._find_table() and place_for(self._client, self._name).old_partitions
@@ -157,10 +157,10 @@ class _Run:
         bad_table = ensure_table(self._client, bad_rows, BAD_ROWS_SCHEMA) if bad_rows else None
         self._open_ledger(table)
         for plan in plans:
-            report = plan.survey.report
+            report = plan.scan.report
             report.added = 0
             self._append_file(plan, table, bad_table)
-            report.already_there = plan.survey.spill.rows - report.added - report.set_aside
+            report.already_there = plan.scan.spill.rows - report.added - report.set_aside
         for load in self._ledger.loads:
             if load.id not in self._ledger.finished:
                 self.report.warnings.append(
@@ -198,14 +198,14 @@ class _Run:
                 )
         return table
 
-    def _survey(
+    def _scan(
         self, files: Sequence[str | os.PathLike[str]], scratch: IO[bytes], reread: bool
-    ) -> list[Survey]:
+    ) -> list[ScannedFile]:
         """Unless `reread`, a file whose very bytes were ingested is not even parsed."""
         loads = self._ledger.loads
         sizes = {load.size for load in loads}
         finished = {load.bytes_digest: load for load in loads if load.id in self._ledger.finished}
-        surveys, empty = [], []
+        scans, empty = [], []
         sources = Sources(self._options, self.report.warnings, self._progress)
         for content in sources.contents(files):
             report = FileReport(content.name)
@@ -220,15 +220,15 @@ class _Run:
                 report.already_there = earlier.rows
                 self._loads.append(earlier)
             else:
-                survey = Survey(content, digests, scratch, self._options, report, self._progress)
-                surveys.append(survey)
+                scan = ScannedFile(content, digests, scratch, self._options, report, self._progress)
+                scans.append(scan)
         if len(empty) == len(self.report.files):
             raise refusal(empty[0].name, "it is empty. Check how it was exported.")
-        return surveys
+        return scans
 
-    def _target(self, table: Table | None) -> Target:
+    def _target(self, table: Table | None) -> TargetTable:
         if table is None:
-            return Target(
+            return TargetTable(
                 self._name, {}, content_type_of(self._options.framing or "jsonl"), UUID_KEY
             )
         schema = table.schema
@@ -236,7 +236,7 @@ class _Run:
         if schema is None and any(holds_bytes):
             schema = schema_of(self._client, table)
         uuid_key = table.journals[0].spec.label(UUID_KEY_LABEL, UUID_KEY)
-        return Target(self._name, schema or {}, table.content_type, uuid_key, table.key)
+        return TargetTable(self._name, schema or {}, table.content_type, uuid_key, table.key)
 
     def _check_changes(self, table: Table, old: Schema) -> None:
         for name, kind in self.report.schema.items():
@@ -257,35 +257,35 @@ class _Run:
                 )
         self.report.warnings.append(f"{change}.")
 
-    def _append_file(self, plan: Plan, table: Table, bad_table: Table | None) -> None:
+    def _append_file(self, plan: FilePlan, table: Table, bad_table: Table | None) -> None:
         """Finish the load that has the file's first rows, then begin one for the rest."""
-        survey = plan.survey
+        scan = plan.scan
         while True:
-            start = find_start(survey, self._ledger.loads, self._options.allow_changed)
+            start = find_start(scan, self._ledger.loads, self._options.allow_changed)
             if start.load and start.load.id not in self._ledger.finished:
                 self._note_resumption(plan, start.load, table)
-                self._deliver(start.load, survey, start.row)
-            elif start.row == survey.spill.rows:
+                self._deliver(start.load, scan, start.row)
+            elif start.row == scan.spill.rows:
                 return
             elif self._ledger.begin(load := _new_load(self._client, plan, start, table, bad_table)):
-                survey.report.warnings += filter(None, [start.warning])
-                self._deliver(load, survey, load.rows)
+                scan.report.warnings += filter(None, [start.warning])
+                self._deliver(load, scan, load.rows)
                 return
 
-    def _deliver(self, load: Load, survey: Survey, end_row: int) -> None:
+    def _deliver(self, load: Load, scan: ScannedFile, end_row: int) -> None:
         self._loads.append(load)
         deliver(
             self._client,
             self._ledger,
             load,
-            survey,
+            scan,
             self._name,
             end_row,
             self._progress,
             may_repeat=self._options.allow_changed,
         )
 
-    def _note_resumption(self, plan: Plan, load: Load, table: Table) -> None:
+    def _note_resumption(self, plan: FilePlan, load: Load, table: Table) -> None:
         def reading(columns: list[Column]) -> list[object]:
             return [msgspec.structs.replace(column, proven=False) for column in columns]
 
@@ -293,7 +293,7 @@ class _Run:
             self.report.bad_rows_table = load.bad_rows_journal
         before = (reading(load.columns), load.key, load.journals)
         if before != (reading(plan.columns), plan.key, table.journal_names):
-            plan.survey.report.warnings.append(
+            plan.scan.report.warnings.append(
                 f"an earlier run began rows {load.first_row + 1:,} to {load.rows:,}, so they are "
                 "finished with that run's types, key and partitions."
             )
@@ -313,22 +313,26 @@ def _check_layout(table: Table, partitions: int | None, framing: str | None) -> 
 
 
 def _new_load(
-    client: BlockingJournalClient, plan: Plan, start: Start, table: Table, bad_table: Table | None
+    client: BlockingJournalClient,
+    plan: FilePlan,
+    start: Start,
+    table: Table,
+    bad_table: Table | None,
 ) -> Load:
-    survey, rows = plan.survey, plan.survey.spill.rows
-    digests = survey.row_digests.of([1, rows - 1, rows])
+    scan, rows = plan.scan, plan.scan.spill.rows
+    digests = scan.row_digests.of([1, rows - 1, rows])
     bad_rows_journal = bad_table.journal_names[0] if bad_table else None
     names = [*table.journal_names, *filter(None, [bad_rows_journal])]
     return Load(
         id=secrets.token_hex(8),
-        origin=survey.origin,
-        size=survey.size,
-        bytes_digest=survey.byte_digests[survey.size],
+        origin=scan.origin,
+        size=scan.size,
+        bytes_digest=scan.byte_digests[scan.size],
         first_row=start.row,
         rows=rows,
         first_row_digest=digests[1],
         rows_digest=digests[rows],
-        whole_rows_digest=digests[rows - 1] if survey.ends_mid_line else None,
+        whole_rows_digest=digests[rows - 1] if scan.ends_mid_line else None,
         columns=plan.columns,
         key=plan.key,
         journals=table.journal_names,

@@ -31,7 +31,7 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Block:
+class RawRows:
     """Consecutive rows. A row that could not be read is null in `columns`, and in `faults`.
 
     `texts` spells each row the same way however the file was cut into blocks. It tells whether
@@ -46,8 +46,8 @@ class Block:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def slice(self, begin: int, end: int) -> "Block":
-        return Block(
+    def slice(self, begin: int, end: int) -> "RawRows":
+        return RawRows(
             {name: column[begin:end] for name, column in self.columns.items()},
             self.lines[begin:end],
             self.texts[begin:end],
@@ -63,7 +63,7 @@ class Spill:
         self._places: list[tuple[int, int, int]] = []
         self.rows = 0
 
-    def add(self, block: Block) -> None:
+    def add(self, block: RawRows) -> None:
         faults = msgspec.msgpack.encode(block.faults)
         batch = pa.record_batch(
             [block.lines, block.texts, *block.columns.values()], ["", "", *block.columns]
@@ -77,7 +77,7 @@ class Spill:
         write_scratch(self._file, data)
         self.rows += len(block)
 
-    def blocks(self, begin: int = 0, end: int | None = None) -> Iterator[tuple[int, Block]]:
+    def blocks(self, begin: int = 0, end: int | None = None) -> Iterator[tuple[int, RawRows]]:
         """The rows from `begin` to `end`; each block comes with the number of its first row."""
         end = self.rows if end is None else end
         first = 0
@@ -87,9 +87,11 @@ class Spill:
                 yield first + low, self._read(offset, size).slice(low, high)
             first += rows
 
-    def _read(self, offset: int, size: int) -> Block:
+    def _read(self, offset: int, size: int) -> RawRows:
         reader = pa.ipc.open_stream(read_range(self._file, offset, size))
         batch, metadata = reader.read_next_batch_with_custom_metadata()
         lines, texts, *columns = batch.columns
         faults = msgspec.msgpack.decode(metadata[b"faults"], type=dict[int, Fault])
-        return Block(dict(zip(batch.schema.names[2:], columns, strict=True)), lines, texts, faults)
+        return RawRows(
+            dict(zip(batch.schema.names[2:], columns, strict=True)), lines, texts, faults
+        )

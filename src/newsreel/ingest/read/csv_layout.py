@@ -32,7 +32,7 @@ csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_BYTES))
 
 
 @dataclass(frozen=True)
-class Dialect:
+class CsvDialect:
     separator: str
     quote: str
     padded: bool = False  # a space follows each separator
@@ -49,10 +49,10 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     """The rows lie from byte `begin`, which is on `line`, to byte `end`."""
 
-    dialect: Dialect
+    dialect: CsvDialect
     names: list[str]
     begin: int
     end: int
@@ -88,7 +88,7 @@ def byte_length(lines: list[str]) -> int:
     return len("".join(lines).encode(errors="surrogateescape"))
 
 
-def find_layout(content: Content, options: IngestOptions, report: FileReport) -> Layout:
+def find_layout(content: Content, options: IngestOptions, report: FileReport) -> CsvLayout:
     begin, skipped = _skip_lines(content, 0, options.skip_rows or 0)
     lines = _sample(content, begin, skipped)
     declared = re.fullmatch(r'"?sep=([\t -~])"?\s*', lines[0]) if lines else None
@@ -99,7 +99,7 @@ def find_layout(content: Content, options: IngestOptions, report: FileReport) ->
     )
     if options.separator is None:
         report.guesses.append(Guess(f"separator {separator!r}", "--separator"))
-    dialect = Dialect(separator, options.quote)
+    dialect = CsvDialect(separator, options.quote)
     rows = _rows(lines, dialect)
     if not any(row.filled for row in rows):
         raise refusal(content.name, "it has no header and no rows. Check how it was exported.")
@@ -119,7 +119,7 @@ def find_layout(content: Content, options: IngestOptions, report: FileReport) ->
         )
     first = next(row for row in rows[titles:] if row.filled)
     if separator != " " and all(cell.startswith(" ") for cell in first.cells[1:] or [""]):
-        dialect = Dialect(separator, options.quote, padded=True)
+        dialect = CsvDialect(separator, options.quote, padded=True)
     rows = [row for row in _rows(lines, dialect) if row.first_line >= first.first_line]
     names, used = _header(content, [row for row in rows if row.filled], skipped, options, report)
     try:
@@ -129,7 +129,7 @@ def find_layout(content: Content, options: IngestOptions, report: FileReport) ->
         raise refusal(content.name, reason, skipped + first.first_line + 1, 1) from None
     begin, units = _skip_lines(content, begin + byte_length(lines[:used]), options.units_rows or 0)
     end = _end_of_rows(content, begin, dialect, options, report)
-    return Layout(dialect, names, begin, end, skipped + used + units + 1)
+    return CsvLayout(dialect, names, begin, end, skipped + used + units + 1)
 
 
 def _skip_lines(content: Content, begin: int, count: int) -> tuple[int, int]:
@@ -152,7 +152,7 @@ def _sample(content: Content, begin: int, skipped: int) -> list[str]:
     return lines if begin + len(data) == content.size or len(lines) == 1 else lines[:-1]
 
 
-def _rows(lines: list[str], dialect: Dialect) -> list[_Row]:
+def _rows(lines: list[str], dialect: CsvDialect) -> list[_Row]:
     reader = dialect.reader(iter(lines), strict=False)
     rows: list[_Row] = []
     for cells in itertools.islice(reader, _SAMPLE_ROWS):
@@ -168,7 +168,7 @@ def _guess_separator(content: Content, lines: list[str], options: IngestOptions)
     """The one that splits the header, and gives the most rows the header's width."""
     quote, scores = options.quote, {}
     for separator in _SEPARATORS:
-        rows = _rows(lines, Dialect(separator, quote, padded=True)) if separator != quote else []
+        rows = _rows(lines, CsvDialect(separator, quote, padded=True)) if separator != quote else []
         titles = _count_title_rows(rows) if options.skip_rows is None else 0
         rows = [row for row in rows[titles:] if row.filled]
         if rows and len(rows[0].cells) > 1:
@@ -283,7 +283,7 @@ def _second_header_at(rows: list[_Row]) -> int | None:
 
 
 def _end_of_rows(
-    content: Content, begin: int, dialect: Dialect, options: IngestOptions, report: FileReport
+    content: Content, begin: int, dialect: CsvDialect, options: IngestOptions, report: FileReport
 ) -> int:
     start = max(begin, content.size - _SAMPLE_BYTES)
     lines = split_lines(read_range(content.file, start, _SAMPLE_BYTES))

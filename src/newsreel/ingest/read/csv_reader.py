@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from newsreel.ingest.read.blocks import BLOCK_BYTES, Block, Fault
+from newsreel.ingest.read.blocks import BLOCK_BYTES, Fault, RawRows
 from newsreel.ingest.read.content import Content, read_range
-from newsreel.ingest.read.csv_layout import Layout, byte_length, split_lines
+from newsreel.ingest.read.csv_layout import CsvLayout, byte_length, split_lines
 from newsreel.ingest.read.encoding import UNDECODABLE_REASON, undecodable_at
 from newsreel.ingest.read.limits import MAX_RECORD_BYTES, RECORD_TOO_LONG
 from newsreel.ingest.report import counted, refusal
@@ -24,7 +24,7 @@ from newsreel.ingest.report import counted, refusal
 class CsvReader:
     """Columns are named by position, "0" onwards, since a header may repeat a name."""
 
-    def __init__(self, content: Content, layout: Layout, block_bytes: int = BLOCK_BYTES) -> None:
+    def __init__(self, content: Content, layout: CsvLayout, block_bytes: int = BLOCK_BYTES) -> None:
         self._content = content
         self._layout = layout
         self._dialect = layout.dialect
@@ -35,7 +35,7 @@ class CsvReader:
         self.position = layout.begin
         self.empty_rows = 0
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[RawRows]:
         size = self._block_bytes
         while (left := self._layout.end - self.position) > 0:
             data = read_range(self._content.file, self.position, min(size, left))
@@ -54,7 +54,7 @@ class CsvReader:
             else:
                 size = min(size * 2, MAX_RECORD_BYTES + 1)
 
-    def _parse_well_formed(self, data: bytes, final: bool) -> Block | None:
+    def _parse_well_formed(self, data: bytes, final: bool) -> RawRows | None:
         quote = self._dialect.quote.encode()
         quoted = bool(quote) and quote in data
         if quoted and not final and data.count(quote) % 2:
@@ -75,7 +75,7 @@ class CsvReader:
         lines = self._line + np.cumsum(spans) - spans
         self._line += int(spans.sum())
         self.position += len(data)
-        return Block(dict(zip(self._keys, columns, strict=True)), pa.array(lines), texts)
+        return RawRows(dict(zip(self._keys, columns, strict=True)), pa.array(lines), texts)
 
     def _has_sound_quotes(self, data: bytes) -> bool:
         quote, separator = (
@@ -102,7 +102,7 @@ class CsvReader:
         )
         return [column.combine_chunks() for column in table.columns]
 
-    def _parse_any(self, data: bytes, final: bool) -> Block:
+    def _parse_any(self, data: bytes, final: bool) -> RawRows:
         lines = split_lines(data)
         rows: list[list[str] | list[None]] = []
         numbers: list[int] = []
@@ -128,7 +128,7 @@ class CsvReader:
         columns = [pa.array(column, pa.string()) for column in by_column]
         texts = pc.coalesce(pa.array(raw, pa.string()), self._texts(columns))
         named = dict(zip(self._keys, columns, strict=True))
-        return Block(named, pa.array(numbers, pa.int64()), texts, faults)
+        return RawRows(named, pa.array(numbers, pa.int64()), texts, faults)
 
     def _records(self, lines: list[str], final: bool) -> Iterator[tuple[int, list[str] | None]]:
         """The line after each record, and its cells; None if its quotes are wrong."""
@@ -183,7 +183,7 @@ class CsvReader:
     def _texts(self, columns: list[pa.Array]) -> pa.Array:
         return pc.binary_join_element_wise(*columns, self._dialect.separator)
 
-    def _without_empty_rows(self, block: Block) -> Block:
+    def _without_empty_rows(self, block: RawRows) -> RawRows:
         blank = f" \t{self._dialect.separator}"
         empty = pc.equal(pc.binary_length(pc.ascii_ltrim(block.texts, blank)), 0)
         if not empty.true_count:
@@ -193,7 +193,7 @@ class CsvReader:
         empty = empty.to_numpy(zero_copy_only=False) & (separators < len(self._keys))
         self.empty_rows += int(empty.sum())
         kept = np.flatnonzero(~empty)
-        return Block(
+        return RawRows(
             {key: column.take(kept) for key, column in block.columns.items()},
             block.lines.take(kept),
             block.texts.take(kept),

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from newsreel.ingest.read import json_scanner
-from newsreel.ingest.read.blocks import BLOCK_CELLS, Block, Fault
+from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows
 from newsreel.ingest.read.content import PIECE_BYTES, Content, pieces, read_range
 from newsreel.ingest.read.encoding import UNDECODABLE_REASON, place_of, undecodable_at
-from newsreel.ingest.read.json_scanner import Span
+from newsreel.ingest.read.json_scanner import ByteRange
 from newsreel.ingest.read.limits import MAX_COLUMNS, MAX_RECORD_BYTES, RECORD_TOO_LONG
 from newsreel.ingest.report import FileReport, Guess, refusal
 from newsreel.ingest.types.spellings import only
@@ -40,7 +40,7 @@ class JsonReader:
         self._of_objects: bool | None = None
         self.position = 0
 
-    def lines(self) -> Iterator[Block]:
+    def lines(self) -> Iterator[RawRows]:
         line, pending = 1, b""
         for piece in itertools.chain(pieces(self._content.file, size=self._piece_bytes), [b""]):
             self.position += len(piece)
@@ -56,7 +56,7 @@ class JsonReader:
             if len(pending) > MAX_RECORD_BYTES:
                 raise refusal(self._content.name, RECORD_TOO_LONG, line, 1)
 
-    def document(self, rows_at: str | None, report: FileReport) -> Iterator[Block]:
+    def document(self, rows_at: str | None, report: FileReport) -> Iterator[RawRows]:
         outline = json_scanner.outline(self._content, self._piece_bytes)
         if not isinstance(outline.value, dict | list):
             array = None
@@ -73,8 +73,8 @@ class JsonReader:
             yield from self._blocks(*self._decode_each(placed))
 
     def _choose_array(
-        self, arrays: dict[str, Span], rows_at: str | None, report: FileReport
-    ) -> Span | None:
+        self, arrays: dict[str, ByteRange], rows_at: str | None, report: FileReport
+    ) -> ByteRange | None:
         """None if the whole document is one record."""
         if "" in arrays or rows_at == ".":
             return arrays.get("")
@@ -99,7 +99,7 @@ class JsonReader:
         report.guesses.append(Guess(finding, "--rows-at"))
         return arrays[paths[0]] if paths else None
 
-    def _decode_clean_lines(self, lines: list[bytes], first: int) -> tuple[_Rows, Block] | None:
+    def _decode_clean_lines(self, lines: list[bytes], first: int) -> tuple[_Rows, RawRows] | None:
         """All at once, if each line is one object of modest depth."""
         try:
             texts = pc.ascii_trim(pa.array(lines, pa.binary()).cast(pa.string()), _SPACE.decode())
@@ -116,9 +116,9 @@ class JsonReader:
         if len(rows) != len(lines):
             return None
         self._of_objects = True
-        return rows, Block({}, pa.array(np.arange(first, first + len(lines))), texts)
+        return rows, RawRows({}, pa.array(np.arange(first, first + len(lines))), texts)
 
-    def _decode_each(self, records: list[tuple[int, int, bytes]]) -> tuple[_Rows, Block]:
+    def _decode_each(self, records: list[tuple[int, int, bytes]]) -> tuple[_Rows, RawRows]:
         """Each record comes with the line and column at which its text begins."""
         rows: _Rows = []
         lines, texts = [], []
@@ -136,9 +136,9 @@ class JsonReader:
                 row, text = {}, text.decode(errors="backslashreplace").encode()
             rows.append(row)
             texts.append(text)
-        return rows, Block({}, pa.array(lines, pa.int64()), pa.array(texts, pa.string()), faults)
+        return rows, RawRows({}, pa.array(lines, pa.int64()), pa.array(texts, pa.string()), faults)
 
-    def _blocks(self, rows: _Rows, whole: Block) -> Iterator[Block]:
+    def _blocks(self, rows: _Rows, whole: RawRows) -> Iterator[RawRows]:
         """`whole` with its columns filled in from `rows`, in parts of bounded size."""
         keys = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
         self._keys.update(keys)
@@ -203,7 +203,7 @@ def json_texts(values: list[msgspec.Raw]) -> pa.Array:
     return only(texts, pc.not_equal(texts, "null"))
 
 
-def _arrays_by_path(outline: json_scanner.Outline) -> Iterator[tuple[str, Span]]:
+def _arrays_by_path(outline: json_scanner.Outline) -> Iterator[tuple[str, ByteRange]]:
     unvisited: list[tuple[tuple[str, ...], object]] = [((), outline.value)]
     for path, value in unvisited:
         if isinstance(value, list):

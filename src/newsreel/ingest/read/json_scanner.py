@@ -29,7 +29,7 @@ class Marks(NamedTuple):
     depths: np.ndarray
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     begin: int
     end: int
 
@@ -88,7 +88,7 @@ class Outline(NamedTuple):
     """A document in which `[N]` stands for `arrays[N]`. `value` is None for several documents."""
 
     value: object
-    arrays: list[Span]
+    arrays: list[ByteRange]
 
 
 def outline(content: Content, piece_bytes: int = PIECE_BYTES) -> Outline:
@@ -116,7 +116,7 @@ def outline(content: Content, piece_bytes: int = PIECE_BYTES) -> Outline:
         raise refusal_at(content, origin + at - start, reason) from None
 
 
-def _outermost_arrays(content: Content, piece_bytes: int) -> list[Span] | None:
+def _outermost_arrays(content: Content, piece_bytes: int) -> list[ByteRange] | None:
     """None if the file is a sequence of objects."""
     scanner = Scanner()
     edges: list[int] = []
@@ -138,7 +138,7 @@ def _outermost_arrays(content: Content, piece_bytes: int) -> list[Span] | None:
             raise refusal(content.name, RECORD_TOO_LONG, 1, 1)
     if len(edges) % 2:
         raise _unclosed(content, edges[-1])
-    return [Span(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
+    return [ByteRange(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
 
 
 def _unclosed(content: Content, begin: int) -> RefusedFileError:
@@ -154,7 +154,7 @@ def _unclosed(content: Content, begin: int) -> RefusedFileError:
 
 
 def elements(
-    content: Content, array: Span | None, piece_bytes: int = PIECE_BYTES
+    content: Content, array: ByteRange | None, piece_bytes: int = PIECE_BYTES
 ) -> Iterator[tuple[int, list[bytes]]]:
     """The elements of an array, or with None the file's objects; each list with its offset.
 

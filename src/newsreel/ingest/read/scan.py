@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import IO
 
 from newsreel.ingest.options import IngestOptions
-from newsreel.ingest.read.blocks import Block, Fault, Spill
+from newsreel.ingest.read.blocks import Fault, RawRows, Spill
 from newsreel.ingest.read.content import Content, read_range
 from newsreel.ingest.read.csv_layout import find_layout
 from newsreel.ingest.read.csv_reader import CsvReader
@@ -30,7 +30,7 @@ _NOT_TABLES = {
 }
 
 
-class Survey:
+class ScannedFile:
     """One file, read to its end. `byte_digests` has at least that of its whole `size`."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Survey:
     def profiles(self) -> list[Profile]:
         return list(self._profiles.values())
 
-    def refusal_of(self, block: Block, faults: dict[int, Fault]) -> RefusedFileError:
+    def refusal_of(self, block: RawRows, faults: dict[int, Fault]) -> RefusedFileError:
         row = min(faults)
         reason = f"{faults[row].reason} To set such rows aside, pass --bad-rows TABLE."
         return refusal(self.report.name, reason, block.lines[row].as_py(), faults[row].column)
@@ -93,7 +93,7 @@ class Survey:
         if self._options.format is None:
             self.report.guesses.append(Guess(f"format {name}", "--format"))
 
-    def _take(self, blocks: Iterable[Block], position: Callable[[], int], size: int) -> None:
+    def _take(self, blocks: Iterable[RawRows], position: Callable[[], int], size: int) -> None:
         for block in blocks:
             if block.faults and not self._options.bad_rows:
                 raise self.refusal_of(block, block.faults)

@@ -16,7 +16,7 @@ from newsreel.formats.arrow.types import conform
 from newsreel.formats.json.columns_out import json_text
 from newsreel.formats.json.values import dumps
 from newsreel.ingest.options import IngestOptions
-from newsreel.ingest.read.blocks import BLOCK_BYTES, BLOCK_CELLS, Block
+from newsreel.ingest.read.blocks import BLOCK_BYTES, BLOCK_CELLS, RawRows
 from newsreel.ingest.read.content import Content
 from newsreel.ingest.read.limits import (
     MAX_COLUMNS,
@@ -61,7 +61,7 @@ class TypedReader:
         if len(self.fields) > MAX_COLUMNS:
             raise refusal(content.name, f"it has more than the limit of {MAX_COLUMNS:,} columns.")
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[RawRows]:
         row = unpacked = 0
         with self._reading():
             for columns in self._batches:
@@ -76,7 +76,7 @@ class TypedReader:
                     raise too_large(self._content.name, self._limit)
                 lines = pa.array(np.arange(row + 1, row + len(texts) + 1))
                 row += len(texts)
-                yield Block({str(i): column for i, column in enumerate(columns)}, lines, texts)
+                yield RawRows({str(i): column for i, column in enumerate(columns)}, lines, texts)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from newsreel.formats.arrow.types import cast_exactly, conform
 from newsreel.formats.framing import PARSE_ERRORS
 from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.values import fitter
-from newsreel.ingest.read.blocks import Block, Cells, Fault
+from newsreel.ingest.read.blocks import Cells, Fault, RawRows
 from newsreel.ingest.report import shown
 from newsreel.ingest.types.json_profile import from_json, unquoted
 from newsreel.ingest.types.number_range import NUMBER_KINDS
@@ -69,7 +69,7 @@ def column_names(given: Sequence[str], known: Iterable[str], reserved: str) -> l
     return [names[index] for index in range(len(cleaned))]
 
 
-def convert(block: Block, columns: Sequence[Column]) -> tuple[pa.RecordBatch, dict[int, Fault]]:
+def convert(block: RawRows, columns: Sequence[Column]) -> tuple[pa.RecordBatch, dict[int, Fault]]:
     """The rows in the table's types, and the faults of those that must be left out."""
     faults = dict(block.faults)
     arrays = {}

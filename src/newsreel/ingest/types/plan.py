@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Cells
-from newsreel.ingest.read.scan import Survey
+from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Guess, Progress, refusal
 from newsreel.ingest.types.columns import Column, column_names, convert
 from newsreel.ingest.types.json_profile import JSON
@@ -17,7 +17,7 @@ from newsreel.model.schema import DataType, Schema, check_evolution, parse_type
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetTable:
     """The table as it is now. Its `schema` is empty if it is new."""
 
     name: str
@@ -28,19 +28,19 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Plan:
-    survey: Survey
+class FilePlan:
+    scan: ScannedFile
     columns: list[Column]
     key: str | None
 
 
 def make_plans(
-    surveys: Sequence[Survey], target: Target, key: str | None, options: IngestOptions
-) -> tuple[Schema, list[Plan]]:
+    scans: Sequence[ScannedFile], target: TargetTable, key: str | None, options: IngestOptions
+) -> tuple[Schema, list[FilePlan]]:
     by_name: dict[str, list[Profile]] = {name: [] for name in target.schema}
     named = []
-    for survey in surveys:
-        names = _names(survey, target, list(by_name))
+    for scan in scans:
+        names = _names(scan, target, list(by_name))
         named.append(names)
         for name, profile in names.items():
             by_name.setdefault(name, []).append(profile)
@@ -58,55 +58,53 @@ def make_plans(
         if _basis(name, forced, target) is Basis.VALUES and not any(p.type(None) for p in profiles)
     ]
     if blank:
-        surveys[0].report.warnings.append(
+        scans[0].report.warnings.append(
             f"no values tell the type of {', '.join(map(repr, blank))}, so it is string. "
             "For another, pass --type."
         )
     plans = [
-        _plan(
-            survey, names, {n: (types[n], _basis(n, forced, target)) for n in names}, key, options
-        )
-        for survey, names in zip(surveys, named, strict=True)
+        _plan(scan, names, {n: (types[n], _basis(n, forced, target)) for n in names}, key, options)
+        for scan, names in zip(scans, named, strict=True)
     ]
     return {name: str(kind) for name, kind in types.items()}, plans
 
 
 def _plan(
-    survey: Survey,
+    scan: ScannedFile,
     profiles: dict[str, Profile],
     types: dict[str, tuple[DataType, Basis]],
     key: str | None,
     options: IngestOptions,
-) -> Plan:
-    report = survey.report
+) -> FilePlan:
+    report = scan.report
     columns = [profile.column(name, *types[name], report) for name, profile in profiles.items()]
     for column in columns:
         kind = types[column.name][0]
         if column.cells is Cells.TYPED and profiles[column.name].type(kind) != kind:
-            values = (block.columns[column.source] for _, block in survey.spill.blocks(0))
+            values = (block.columns[column.source] for _, block in scan.spill.blocks(0))
             if kind.holds("float", "double") and any(rounds(part, kind) for part in values):
                 warn_of_rounding(column.name, kind, report)
     markers = {m for column in columns if column.cells is Cells.TEXT for m in column.missing if m}
     if markers and options.null is None:
         report.guesses.append(Guess(f"{', '.join(sorted(markers))} for missing values", "--null"))
-    if key is None or not survey.spill.rows:
-        return Plan(survey, columns, None)
+    if key is None or not scan.spill.rows:
+        return FilePlan(scan, columns, None)
     whose = "the key (--key, or the table's own)"
     try:
-        return Plan(survey, columns, _find_column(whose, key, list(profiles)))
+        return FilePlan(scan, columns, _find_column(whose, key, list(profiles)))
     except InvalidInputError as error:
         raise refusal(report.name, str(error)) from None
 
 
-def check_rows(plan: Plan, first_row: int, progress: Progress) -> None:
+def check_rows(plan: FilePlan, first_row: int, progress: Progress) -> None:
     """Refuse the file for the first of its values that does not fit."""
     doubtful = [column for column in plan.columns if not column.proven]
     if not doubtful:
         return
-    for first, block in plan.survey.spill.blocks(first_row):
+    for first, block in plan.scan.spill.blocks(first_row):
         if faults := convert(block, doubtful)[1]:
-            raise plan.survey.refusal_of(block, faults)
-        progress(f"Checking {plan.survey.report.name}", first, plan.survey.spill.rows)
+            raise plan.scan.refusal_of(block, faults)
+        progress(f"Checking {plan.scan.report.name}", first, plan.scan.spill.rows)
 
 
 def _find_column(flag: str, name: str, names: list[str]) -> str:
@@ -117,30 +115,30 @@ def _find_column(flag: str, name: str, names: list[str]) -> str:
     raise InvalidInputError(f"{flag} names {name!r}, but there is no such column.{hint}")
 
 
-def _basis(name: str, forced: dict[str, DataType], target: Target) -> Basis:
+def _basis(name: str, forced: dict[str, DataType], target: TargetTable) -> Basis:
     return Basis.FLAG if name in forced else Basis.TABLE if name in target.schema else Basis.VALUES
 
 
-def _names(survey: Survey, target: Target, known: list[str]) -> dict[str, Profile]:
-    labels = [profile.label for profile in survey.profiles]
+def _names(scan: ScannedFile, target: TargetTable, known: list[str]) -> dict[str, Profile]:
+    labels = [profile.label for profile in scan.profiles]
     # A table with no columns yet may have a key, whose spelling its other writers use.
     names = column_names(labels, [*filter(None, [target.key]), *known], target.uuid_key)
-    if not names and survey.spill.rows and not known:
-        raise refusal(survey.report.name, "none of its records has a value that could be read.")
+    if not names and scan.spill.rows and not known:
+        raise refusal(scan.report.name, "none of its records has a value that could be read.")
     if names and target.schema and target.schema.keys().isdisjoint(names):
         raise refusal(
-            survey.report.name,
+            scan.report.name,
             f"it has none of the columns of {target.name} ({', '.join(list(target.schema)[:10])}), "
             f"but {', '.join(names[:10])}. Check its header, or use another table.",
         )
     for label, name in zip(labels, names, strict=True):
         if label.strip().lower() != name.lower():
-            survey.report.warnings.append(f"the column {label!r} is named {name!r}.")
-    return dict(zip(names, survey.profiles, strict=True))
+            scan.report.warnings.append(f"the column {label!r} is named {name!r}.")
+    return dict(zip(names, scan.profiles, strict=True))
 
 
 def _choose(
-    name: str, profiles: list[Profile], forced: DataType | None, target: Target
+    name: str, profiles: list[Profile], forced: DataType | None, target: TargetTable
 ) -> DataType:
     if name not in target.schema:
         return forced or _common_type(profiles)
@@ -155,7 +153,7 @@ def _choose(
     return kind
 
 
-def _may_change(old: DataType, new: DataType, target: Target) -> bool:
+def _may_change(old: DataType, new: DataType, target: TargetTable) -> bool:
     try:
         check_evolution({"c": str(old)}, {"c": str(new)}, target.content_type)
     except InvalidSpecError:

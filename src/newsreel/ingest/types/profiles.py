@@ -12,7 +12,7 @@ from newsreel.ingest.types.columns import Column
 from newsreel.ingest.types.json_profile import JSON, JsonProfile, unquoted
 from newsreel.ingest.types.number_range import NUMBER_KINDS
 from newsreel.ingest.types.spellings import TIME_KINDS, ZERO_PADDED
-from newsreel.ingest.types.text_profile import MISSING_MARKERS, STRING, Reading, TextProfile
+from newsreel.ingest.types.text_profile import MISSING_MARKERS, STRING, Parsing, TextProfile
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import DataType, merge_schemas, parse_type
 
@@ -78,19 +78,19 @@ class TextColumn(Profile):
     def type(self, near: DataType | None) -> DataType | None:
         if self._options.all_text and near is None:
             return STRING
-        return self.text.reading(near).type if self.text.has_values else None
+        return self.text.parsing(near).type if self.text.has_values else None
 
     def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
         if kind == STRING:
             if basis is Basis.VALUES and not self._options.all_text:
-                _explain_text(name, self.text.reading(None), report)
+                _explain_text(name, self.text.parsing(None), report)
             return Column(self.source, name, "string", Cells.TEXT, None, self._missing(), True)
-        reading = self.text.reading(kind)
-        spelling = _spelling(name, kind, reading, self._options, report)
-        proven = self.text.reads_all(reading.spelling) and widened(kind, reading.type) == kind
+        parsing = self.text.parsing(kind)
+        spelling = _spelling(name, kind, parsing, self._options, report)
+        proven = self.text.reads_all(parsing.spelling) and widened(kind, parsing.type) == kind
         if basis is Basis.FLAG and not proven and spelling == "number point":
             spelling = ZERO_PADDED.name
-        if self.text.rounds(kind, reading.spelling):
+        if self.text.rounds(kind, parsing.spelling):
             warn_of_rounding(name, kind, report)
         missing = ("", *sorted(self.text.markers_seen))
         proven = proven and spelling is not None and kind.kind != "float"
@@ -120,7 +120,7 @@ class JsonColumn(Profile):
         if not self._values.kinds:
             return None
         if self._is_text(near):
-            return self.text.reading(near).type
+            return self.text.parsing(near).type
         return self._values.type(near)
 
     def _is_text(self, near: DataType | None) -> bool:
@@ -129,13 +129,13 @@ class JsonColumn(Profile):
 
     def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
         if kind.kind in TIME_KINDS and self._is_text(kind):
-            reading = self.text.reading(kind)
-            spelling = _spelling(name, kind, reading, self._options, report)
-            proven = self.text.reads_all(reading.spelling) and reading.type == kind
+            parsing = self.text.parsing(kind)
+            spelling = _spelling(name, kind, parsing, self._options, report)
+            proven = self.text.reads_all(parsing.spelling) and parsing.type == kind
             return Column(self.source, name, str(kind), Cells.JSON, spelling, ('""',), proven)
         kinds = " and ".join(sorted(self._values.kinds - {"json"}))
         if kind == STRING and self._is_text(None) and basis is Basis.VALUES:
-            _explain_text(name, self.text.reading(None), report)
+            _explain_text(name, self.text.parsing(None), report)
         elif kind == STRING and self._values.kinds - {"string"}:
             report.warnings.append(f"column {name!r} is text, so its {kinds} values become text.")
         elif kind == JSON and basis is Basis.VALUES and " and " in kinds:
@@ -171,28 +171,28 @@ class TypedColumn(Profile):
 
 
 def _spelling(
-    name: str, kind: DataType, reading: Reading, options: IngestOptions, report: FileReport
+    name: str, kind: DataType, parsing: Parsing, options: IngestOptions, report: FileReport
 ) -> str | None:
-    if reading.doubt:
-        raise refusal(report.name, f"{reading.doubt}.", column=name)
-    if reading.spelling is None:
+    if parsing.doubt:
+        raise refusal(report.name, f"{parsing.doubt}.", column=name)
+    if parsing.spelling is None:
         return None
-    style = reading.spelling.style
+    style = parsing.spelling.style
     if style in _STYLE_GUESSES and style not in (options.decimal, options.date_order):
         finding, flag = _STYLE_GUESSES[style]
         report.guesses.append(Guess(f"{name!r} has {finding}", flag))
-    return f"{kind.kind} {style}" if kind.kind in TIME_KINDS else reading.spelling.name
+    return f"{kind.kind} {style}" if kind.kind in TIME_KINDS else parsing.spelling.name
 
 
 def warn_of_rounding(name: str, kind: DataType, report: FileReport) -> None:
     report.warnings.append(f"column {name!r} is {kind}, which rounds its longest numbers.")
 
 
-def _explain_text(name: str, reading: Reading, report: FileReport) -> None:
-    if reading.remark:
+def _explain_text(name: str, parsing: Parsing, report: FileReport) -> None:
+    if parsing.remark:
         report.warnings.append(
-            f"column {name!r} is kept as text: {reading.remark}. "
+            f"column {name!r} is kept as text: {parsing.remark}. "
             "To change that, see --type, --null and --bad-rows."
         )
-    elif reading.doubt:
-        report.warnings.append(f"column {name!r} is kept as text: {reading.doubt}.")
+    elif parsing.doubt:
+        report.warnings.append(f"column {name!r} is kept as text: {parsing.doubt}.")

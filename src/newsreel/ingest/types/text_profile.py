@@ -41,7 +41,7 @@ class _Candidate:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Parsing:
     """`type` holds every value. With a `doubt`, `spelling` is only one of two that might do."""
 
     type: DataType
@@ -133,16 +133,16 @@ class TextProfile:
             return None
         return style if style != "comma" or self._has_comma else None
 
-    def reading(self, near: DataType | None) -> Reading:
+    def parsing(self, near: DataType | None) -> Parsing:
         """How to read the column, for a type like `near` if that is given."""
         kind = "number" if near and near.kind in NUMBER_KINDS else near.kind if near else None
         kinds = ("date", "timestamp_ntz") if kind == "date" else (kind,)
         fallback = next((s for s in self._spellings if s.kind == kind), None)
         if not self.has_values:
-            return Reading(near or STRING, fallback)
+            return Parsing(near or STRING, fallback)
         candidates = [c for c in self._candidates if kind is None or c.spelling.kind in kinds]
         if not candidates:
-            return Reading(STRING, fallback, remark=self._remark)
+            return Parsing(STRING, fallback, remark=self._remark)
         best = min(candidates, key=lambda c: (c.misses, self._is_outvoted(c.spelling.style)))
         doubt = self._doubt(best, candidates)
         if best.first_miss and (near is None or not best.fits):
@@ -150,16 +150,16 @@ class TextProfile:
             noun = best.spelling.kind.removesuffix("_ntz")
             remark = f"line {line} has {shown(value)}, which is not a {noun} like the others"
             remark = remark if best.fits >= best.misses and not value.isdigit() else self._remark
-            return Reading(STRING, best.spelling, doubt, remark)
+            return Parsing(STRING, best.spelling, doubt, remark)
         if doubt:
-            return Reading(STRING, best.spelling, doubt)
+            return Parsing(STRING, best.spelling, doubt)
         if best.spelling.kind != "number":
-            return Reading(DataType(best.spelling.kind), best.spelling)
+            return Parsing(DataType(best.spelling.kind), best.spelling)
         if near is None and self._is_identifier(best):
-            return Reading(STRING, best.spelling)
+            return Parsing(STRING, best.spelling)
         if number_type := best.numbers.type(near):
-            return Reading(number_type, best.spelling)
-        return Reading(STRING, best.spelling, remark="no type of number keeps all its digits")
+            return Parsing(number_type, best.spelling)
+        return Parsing(STRING, best.spelling, remark="no type of number keeps all its digits")
 
     def rounds(self, kind: DataType, spelling: Spelling | None) -> bool:
         return any(c.numbers.rounds(kind) for c in self._candidates if c.spelling is spelling)

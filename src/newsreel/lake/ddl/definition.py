@@ -8,7 +8,7 @@ from newsreel.client.tables import find_table
 from newsreel.formats.framing import CSV
 from newsreel.lake.ddl import duckdb, hadoop, transactions, warehouses
 from newsreel.lake.ddl.dialect import Dialect, Request
-from newsreel.lake.ddl.layout import RefusedError, survey
+from newsreel.lake.ddl.layout import MisreadError, find_files
 from newsreel.messages.inference import schema_of
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import Schema
@@ -22,7 +22,7 @@ DIALECTS: dict[str, type[Dialect]] = {
 }
 
 
-class Definition(NamedTuple):
+class Ddl(NamedTuple):
     """Statements to run in order, and sentences for whoever runs them."""
 
     statements: list[str]
@@ -49,22 +49,22 @@ def define(
     connection: str | None = None,
     scan_bytes: int | None = transactions.SAMPLE_BYTES,
     progress: Callable[..., None] = lambda **_: None,
-) -> Definition:
-    """Raises RefusedError where the engine would misread the table's files."""
+) -> Ddl:
+    """Raises MisreadError where the engine would misread the table's files."""
     kind = dialect_named(dialect)
     table = find_table(client, table_name)
     try:
         transactions.check_labels(table)
         schema = schema_of(client, table)
         shown = _leave_out(schema, without, table.content_type)
-        layout = survey(table, schema, client.journals())
+        layout = find_files(table, schema, client.journals())
         name = table.name if name is None else name
         writer = kind(Request(name, shown, table.content_type, layout, location, connection))
         statements = writer.define()
         notes = transactions.check_rows(client, table, table.framing(schema), scan_bytes, progress)
-    except RefusedError as error:
-        raise RefusedError(f"cannot define {table.name!r} for {kind.engine}: {error}") from None
-    return Definition(statements, list(dict.fromkeys(writer.notes + notes)))
+    except MisreadError as error:
+        raise MisreadError(f"cannot define {table.name!r} for {kind.engine}: {error}") from None
+    return Ddl(statements, list(dict.fromkeys(writer.notes + notes)))
 
 
 def _leave_out(schema: Schema, without: Collection[str], content_type: str) -> Schema:
@@ -72,8 +72,8 @@ def _leave_out(schema: Schema, without: Collection[str], content_type: str) -> S
         if column not in schema:
             raise InvalidInputError(f"there is no column {column!r}.{suggestion(column, schema)}")
         if content_type == CSV:
-            raise RefusedError("CSV columns are read by their place. Remove --without.")
+            raise MisreadError("CSV columns are read by their place. Remove --without.")
     shown = {name: type for name, type in schema.items() if name not in without}
     if not shown:
-        raise RefusedError("no column is left. Remove a --without.")
+        raise MisreadError("no column is left. Remove a --without.")
     return shown

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from newsreel.formats.framing import CSV, JSON_LINES
 from newsreel.formats.values import NESTED
-from newsreel.lake.ddl.layout import COPY_REMEDY, Layout, RefusedError
+from newsreel.lake.ddl.layout import COPY_REMEDY, MisreadError, TableFiles
 from newsreel.model.schema import DataType, Schema, parse_type
 
 _CODEC_NAMES = {".raw": "NONE", ".gz": "GZIP", ".zst": "ZSTANDARD"}
@@ -24,13 +24,13 @@ class Request:
     name: str
     schema: Schema
     content_type: str
-    layout: Layout
+    layout: TableFiles
     location: str | None = None
     connection: str | None = None
 
 
 class Dialect(abc.ABC):
-    """One engine's definition of one table. Raises RefusedError where it would misread."""
+    """One engine's definition of one table. Raises MisreadError where it would misread."""
 
     engine: ClassVar[str]
     content_types: ClassVar[tuple[str, ...]] = (JSON_LINES,)
@@ -68,7 +68,7 @@ class Dialect(abc.ABC):
     def define(self) -> list[str]:
         self._check_files()
         if self.request.connection is not None and not self.takes_connection:
-            raise RefusedError("--connection is for BigQuery and Snowflake. Leave it out.")
+            raise MisreadError("--connection is for BigQuery and Snowflake. Leave it out.")
         return self.statements()
 
     def string(self, text: str) -> str:
@@ -81,7 +81,7 @@ class Dialect(abc.ABC):
     def table(self) -> str:
         name = self.request.name
         if not (name.isprintable() and re.fullmatch(self.table_names, name)):
-            raise RefusedError(f"it takes no table named {name!r}. Give another with --name.")
+            raise MisreadError(f"it takes no table named {name!r}. Give another with --name.")
         return self.identifier(name)
 
     def columns(self) -> list[tuple[str, DataType, str]]:
@@ -122,9 +122,9 @@ class Dialect(abc.ABC):
             fields=", ".join(fields),
         )
 
-    def column_refused(self, column: str, reason: str) -> RefusedError:
+    def column_refused(self, column: str, reason: str) -> MisreadError:
         remedy = COPY_REMEDY if self.is_csv else "Leave it out with --without COLUMN."
-        return RefusedError(f"{reason}, in the column {column!r}. {remedy}")
+        return MisreadError(f"{reason}, in the column {column!r}. {remedy}")
 
     @functools.cached_property
     def folder(self) -> str:
@@ -132,7 +132,7 @@ class Dialect(abc.ABC):
         given = self.request.location
         url = (self._store_url() if given is None else given.rstrip("/") + "/") + self.layout.root
         if not url.isprintable():
-            raise RefusedError(f"the folder {url!r} has a control character. Rename it.")
+            raise MisreadError(f"the folder {url!r} has a control character. Rename it.")
         return url
 
     def _store_url(self) -> str:
@@ -147,12 +147,12 @@ class Dialect(abc.ABC):
         endpoint = store.options.get("endpoint")
         form = self.stores.get(scheme)
         if form is None or (endpoint and not self.reaches_any_endpoint):
-            raise RefusedError(
+            raise MisreadError(
                 f"it cannot reach the store {store.url}. If a copy of that is within its reach, "
                 "give the copy's URL with --location."
             )
         if "{account}" in form and not account:
-            raise RefusedError("it needs the storage account's name. Set AZURE_ACCOUNT_NAME.")
+            raise MisreadError("it needs the storage account's name. Set AZURE_ACCOUNT_NAME.")
         if endpoint:
             self.notes.append(f"{self.engine} must be set up to use the endpoint {endpoint}.")
         return form.format(host=host, account=account) + folder
@@ -164,16 +164,16 @@ class Dialect(abc.ABC):
     def _check_files(self) -> None:
         if self.request.content_type not in self.content_types:
             why = " with its line breaks, nulls and types" if self.is_csv else ""
-            raise RefusedError(f"it cannot read {self.request.content_type}{why}. {COPY_REMEDY}")
+            raise MisreadError(f"it cannot read {self.request.content_type}{why}. {COPY_REMEDY}")
         for extension in sorted(self.layout.extensions - set(self.extensions)):
             files = f"{extension} files" if extension else "gzip files with no extension"
             codecs = " or ".join(_CODEC_NAMES[known] for known in self.extensions)
-            raise RefusedError(
+            raise MisreadError(
                 f"it would misread {files}. Set the journals' compression_codec to {codecs}, "
                 "and if such files are stored already, prune them or copy the rows to a new table."
             )
         if self.skips_hidden_folders and self.layout.hidden_folder:
-            raise RefusedError(
+            raise MisreadError(
                 f"it would skip the folder {self.layout.hidden_folder!r} for its first character. "
                 f"{COPY_REMEDY}"
             )

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from newsreel.formats.framing import CSV, JSON_LINES, MAX_RECORD_BYTES
 from newsreel.lake.ddl.dialect import Dialect, block, same_names
-from newsreel.lake.ddl.layout import RefusedError
+from newsreel.lake.ddl.layout import MisreadError
 from newsreel.model.schema import DataType
 
 _CSV_OPTIONS = (
@@ -58,7 +58,7 @@ class DuckDB(Dialect):
 
     def statements(self) -> list[str]:
         if not self.layout.files:
-            raise RefusedError("it defines no view over no files. Try again once one is stored.")
+            raise MisreadError("it defines no view over no files. Try again once one is stored.")
         columns = self.columns()
         # It takes key=value folders above the table's own for partitions too.
         names = {name.casefold() for name in self.request.schema}

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from newsreel.formats.framing import CSV, JSON_LINES
 from newsreel.lake.ddl.dialect import Dialect, backslashed, block, same_names
-from newsreel.lake.ddl.layout import COPY_REMEDY, RefusedError
+from newsreel.lake.ddl.layout import COPY_REMEDY, MisreadError
 from newsreel.model.schema import DataType
 
 _STORES = {
@@ -42,7 +42,7 @@ class _Metastore(Dialect):
     def location(self) -> str:
         folder = self.folder
         if found := re.search(r"[*?\[\]{}\\]", folder):
-            raise RefusedError(
+            raise MisreadError(
                 f"it takes the {found[0]!r} in {folder} for a pattern. Link to the store's folder "
                 "by a plainer name, and give that with --location."
             )
@@ -87,7 +87,7 @@ class Spark(_Metastore):
 
 def _refuse_subfolders(dialect: Dialect) -> None:
     if dialect.layout.irregular:
-        raise RefusedError(
+        raise MisreadError(
             f"it reads no subfolder that is not a partition, and {dialect.layout.irregular}. "
             f"{COPY_REMEDY}"
         )
@@ -125,7 +125,7 @@ class Hive(_Metastore):
 def _refuse_capital_keys(dialect: Dialect) -> None:
     for key, _ in dialect.partitions:
         if key != key.lower():
-            raise RefusedError(
+            raise MisreadError(
                 f"it finds only folders whose key is in lower case, unlike {key!r}. {COPY_REMEDY}"
             )
 

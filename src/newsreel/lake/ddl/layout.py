@@ -24,7 +24,7 @@ _KEY = re.compile(r"([A-Za-z]\w*)=[^=]+", re.ASCII)
 _SAMPLE_TIMES = (988675200.0, 1703631539.0)
 
 
-class RefusedError(InvalidInputError):
+class MisreadError(InvalidInputError):
     """An engine would misread the table, so no definition is given."""
 
 
@@ -36,7 +36,7 @@ class Partition(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class TableFiles:
     """`root` is the table's folder in `store`. The rest covers files both stored and to come.
 
     `irregular` says why folders are not all partitions; it is empty if they are.
@@ -52,8 +52,8 @@ class Layout:
     files: tuple[Fragment, ...]
 
 
-def survey(table: Table, schema: Schema, everything: Sequence[Journal]) -> Layout:
-    """Raises RefusedError unless one folder holds each of the table's bytes once, and no more."""
+def find_files(table: Table, schema: Schema, everything: Sequence[Journal]) -> TableFiles:
+    """Raises MisreadError unless one folder holds each of the table's bytes once, and no more."""
     store = _only_store(table)
     files = [file for journal in table.journals for file in _files(journal, store)]
     root = _root(table, store, everything)
@@ -61,7 +61,7 @@ def survey(table: Table, schema: Schema, everything: Sequence[Journal]) -> Layou
     paths = [path.removeprefix(root) for path in (*planned, *(file.path for file in files))]
     folders = {tuple(path.split("/")[:-1]) for path in paths}
     partitions, irregular = _partitions(folders, schema)
-    return Layout(
+    return TableFiles(
         store,
         root,
         partitions,
@@ -76,7 +76,7 @@ def survey(table: Table, schema: Schema, everything: Sequence[Journal]) -> Layou
 def _only_store(table: Table) -> Address:
     written = sorted({journal.stores[0] for journal in table.journals})
     if len(written) > 1:
-        raise RefusedError(
+        raise MisreadError(
             f"its journals are written to different stores, {' and '.join(written[:2])}. "
             "Give them the same first store."
         )
@@ -87,14 +87,14 @@ def _files(journal: Journal, store: Address) -> list[Fragment]:
     files = list_fragments([store.url], journal.name)
     for earlier, later in itertools.pairwise(files):
         if later.begin < earlier.end:
-            raise RefusedError(
+            raise MisreadError(
                 f"the files {earlier.path} and {later.path} overlap, so rows would count twice. "
                 "Remove the copy; `newsreel journals verify` lists them all."
             )
     index = FragmentIndex(files)
     for other in list_fragments(journal.stores[1:], journal.name):
         if index.missing(other.begin, other.end):
-            raise RefusedError(
+            raise MisreadError(
                 f"the file {other.path} is only in {other.store}, and a definition names one "
                 f"folder. Copy that store's files to {store.url}."
             )
@@ -119,7 +119,7 @@ def _root(table: Table, store: Address, everything: Sequence[Journal]) -> str:
         stranger = stranger or _strange_file(store, root, tuple(folders))
         if not stranger:
             return root
-    raise RefusedError(
+    raise MisreadError(
         f"{stranger} lies in its folder without being part of it, and would be read too. "
         "Move that away, or name the table's journals so that they have a folder to themselves."
     )

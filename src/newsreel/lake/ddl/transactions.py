@@ -8,7 +8,7 @@ from newsreel.client.tables import Table
 from newsreel.formats.arrow.codec import decode_chunks
 from newsreel.formats.framing import CSV, Framing
 from newsreel.formats.uuids import OUTSIDE_TXN
-from newsreel.lake.ddl.layout import COPY_REMEDY, RefusedError
+from newsreel.lake.ddl.layout import COPY_REMEDY, MisreadError
 from newsreel.model.fragment import Fragment
 from newsreel.model.units import format_size
 
@@ -20,7 +20,7 @@ _HARM = "Its files keep acknowledgements and rolled-back rows, which would be re
 
 def check_labels(table: Table) -> None:
     if any(TRANSACTIONAL in journal.spec.labels for journal in table.journals):
-        raise RefusedError(f"it is labelled {TRANSACTIONAL}. {_HARM} {COPY_REMEDY}")
+        raise MisreadError(f"it is labelled {TRANSACTIONAL}. {_HARM} {COPY_REMEDY}")
 
 
 def check_rows(
@@ -39,9 +39,9 @@ def check_rows(
         for offset, flags in _stamps(client, fragment, framing):
             where = f"at offset {offset} of {fragment.journal!r}"
             if flags != OUTSIDE_TXN:
-                raise RefusedError(f"it holds a transaction, {where}. {_HARM} {COPY_REMEDY}")
+                raise MisreadError(f"it holds a transaction, {where}. {_HARM} {COPY_REMEDY}")
             if framing.content_type == CSV:
-                raise RefusedError(f"a UUID shifts the columns of the row {where}. {COPY_REMEDY}")
+                raise MisreadError(f"a UUID shifts the columns of the row {where}. {COPY_REMEDY}")
             notes["stamped"] = "Rows carry UUIDs. Any that a publisher repeated will show twice."
         done += fragment.end - fragment.begin
         progress(completed=done, total=total)

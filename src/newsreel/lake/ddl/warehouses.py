@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from newsreel.formats.framing import CSV, JSON_LINES
 from newsreel.lake.ddl.dialect import Dialect, backslashed, block, same_names
-from newsreel.lake.ddl.layout import RefusedError
+from newsreel.lake.ddl.layout import MisreadError
 from newsreel.model.schema import DataType
 
 _AZURE = "azure://{account}.blob.core.windows.net/{host}/"
@@ -24,7 +24,7 @@ class _Warehouse(Dialect):
     def connection(self, pattern: str) -> str | None:
         name = self.request.connection
         if name is not None and not re.fullmatch(pattern, name, re.ASCII):
-            raise RefusedError(f"{name!r} cannot name a connection there. Check --connection.")
+            raise MisreadError(f"{name!r} cannot name a connection there. Check --connection.")
         return name
 
 
@@ -70,9 +70,9 @@ class BigQuery(_Warehouse):
         folder = self.folder
         connection = self.connection(r"[\w.-]+")
         if "*" in folder:
-            raise RefusedError(f"it takes the '*' in {folder} for a pattern. Rename that folder.")
+            raise MisreadError(f"it takes the '*' in {folder} for a pattern. Rename that folder.")
         if connection is None and not folder.startswith("gs://"):
-            raise RefusedError("it reads other clouds through a connection. Add --connection.")
+            raise MisreadError("it reads other clouds through a connection. Add --connection.")
         if "." not in self.request.name:
             self.notes.append("Set a default dataset, or add --name DATASET.TABLE.")
         lines = [
@@ -85,7 +85,7 @@ class BigQuery(_Warehouse):
 
     def _options(self, folder: str) -> list[str]:
         if len(self.layout.extensions) > 1:
-            raise RefusedError(
+            raise MisreadError(
                 "it cannot read compressed and plain files as one table. Keep one "
                 "compression_codec, and prune the other files or copy the rows to a new table."
             )

@@ -15,8 +15,8 @@ from newsreel.formats.errors import BadRecordError, OnBad
 from newsreel.lake.export.partitions import PartitionKey, split
 from newsreel.lake.export.target import (
     LATEST_FILE,
+    ExportFolder,
     Manifest,
-    Target,
     check_free,
     exclusive,
     read_manifest,
@@ -74,7 +74,7 @@ def export(
     wanted = Manifest(table, list(map(str, _keys(partition_by, schema, key))), key, schema)
     check_free(store)
     with exclusive(client, store) as check_claim:
-        target = Target(store, check_claim)
+        target = ExportFolder(store, check_claim)
         manifest = None
         with contextlib.suppress(DamagedDataError) if rebuild else contextlib.nullcontext():
             manifest = read_manifest(store)
@@ -110,7 +110,7 @@ def export(
 
 
 class _Export:
-    def __init__(self, target: Target, manifest: Manifest, report: ExportReport) -> None:
+    def __init__(self, target: ExportFolder, manifest: Manifest, report: ExportReport) -> None:
         self.report = report
         self._target = target
         self._manifest = manifest

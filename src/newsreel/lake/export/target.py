@@ -56,7 +56,7 @@ class Manifest(msgspec.Struct):
         return Position.from_json(self.position) if self.position else None
 
 
-class Target:
+class ExportFolder:
     """Use it within `exclusive`, whose `check_claim` it takes."""
 
     def __init__(self, store: Store, check_claim: Callable[[], None]) -> None:
