@@ -14,6 +14,7 @@ _KEPT_TOGETHER = (
     "consumer/state",
     "gateway/gazette",
     "lake",
+    "system/buckets",
     "spark",
     "store",
     "system/ops",

@@ -20,7 +20,7 @@ from newsreel.store.backends.folder import FolderStore
 from newsreel.store.urls import open_store
 from newsreel.tables.latest import latest_label
 from newsreel.tables.making import ensure_table
-from tests.lake.history import noted
+from tests.system.buckets.history import noted
 
 SCHEMA = {"id": "int", "city": "string"}
 

@@ -15,8 +15,8 @@ from newsreel.store.tenancy import Tenancy
 from newsreel.store.urls import normalise, open_store
 from newsreel.testing import BrokerProcess, Cluster, EtcdProcess, wait_until
 from newsreel.testing.process import StartError
-from tests.lake.history import read
 from tests.support.scripted_http import Reply, ScriptedServer, forward
+from tests.system.buckets.history import read
 
 IN_USE = "is the store of another cluster, which is running"
 FIRST, SECOND = ClusterClaim("id", 1, "a"), ClusterClaim("id", 2, "b")

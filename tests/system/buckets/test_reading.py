@@ -17,8 +17,8 @@ from newsreel import FragmentSpec, GapError, JournalSpec, NotAllowedError
 from newsreel.store.fragments import list_fragments
 from newsreel.tables.making import ensure_table
 from newsreel.testing import wait_until
-from tests.lake.history import noted, read, write
 from tests.support.proxy import Proxy
+from tests.system.buckets.history import noted, read, write
 
 BY_HOUR = (
     'date={{ .Spool.FirstAppendTime.Format "2006-01-02" }}/'

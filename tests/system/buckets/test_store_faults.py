@@ -8,9 +8,9 @@ import newsreel
 from newsreel import FragmentSpec, InvalidInputError, JournalSpec, StoreError
 from newsreel.testing import wait_until
 from newsreel.testing.process import StartError
-from tests.lake.history import read
 from tests.support.s3_server import ACCESS_KEY, SECRET_KEY
 from tests.support.scripted_http import Reply, ScriptedServer, forward
+from tests.system.buckets.history import read
 
 WRONG_KEY = "wrong-but-still-secret"
 

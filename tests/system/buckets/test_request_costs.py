@@ -16,8 +16,8 @@ from newsreel.model.fragment import fragment_path
 from newsreel.model.postfix import render_postfix
 from newsreel.store import notes
 from newsreel.testing import BrokerProcess, Cluster, wait_until
-from tests.lake.history import read
 from tests.support.counting_s3 import ENVIRONMENT, CountingS3
+from tests.system.buckets.history import read
 
 # One every ten minutes. To list them all takes six requests.
 FILES = 5500

@@ -11,9 +11,9 @@ from newsreel.client.blocking import inner
 from newsreel.model.spec_yaml import format_specs, parse_specs
 from newsreel.store import notes
 from newsreel.testing import BrokerProcess, Cluster, wait_until
-from tests.lake.history import read, write
 from tests.support.journals import refusal
 from tests.support.scripted_http import ScriptedServer, forward
+from tests.system.buckets.history import read, write
 
 
 def restore(command, url, *options):

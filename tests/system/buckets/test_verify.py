@@ -10,7 +10,7 @@ from newsreel.model.epoch import Gap
 from newsreel.store.fragments import write_fragment
 from newsreel.store.urls import open_store
 from newsreel.testing import Cluster, wait_until
-from tests.lake.history import flipped, noted, read, rewrite, truncated, write
+from tests.system.buckets.history import flipped, noted, read, rewrite, truncated, write
 
 
 @pytest.mark.parametrize("change", [flipped, truncated])

@@ -12,7 +12,7 @@ from newsreel.model.units import parse_time
 from newsreel.store.fragments import list_fragments
 from newsreel.testing import wait_until
 from newsreel.wire.messages import FRAGMENTS_PER_PAGE
-from tests.lake.history import read, write
+from tests.system.buckets.history import read, write
 
 
 def begins(client, name):
