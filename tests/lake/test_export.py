@@ -1,4 +1,4 @@
-"""`tables export`, read back by DuckDB. Spark reads one in tests/spark/test_export_reading.py."""
+"""`tables export`, read back by DuckDB. Spark reads one in tests/spark/sql."""
 
 import contextlib
 import fcntl

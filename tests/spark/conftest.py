@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from newsreel.cli import main
-from newsreel.cli.sql import spark_session
+from newsreel.cli.sql.session import spark_session
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.spark.errors import plain_errors
 from newsreel.store.urls import open_store

@@ -13,7 +13,7 @@ from newsreel.formats.errors import BadRecordError
 from newsreel.model.errors import InvalidInputError
 from newsreel.spark import BatchWriter, SparkError, register
 from newsreel.spark.errors import plain_errors
-from newsreel.spark.workers import garbage
+from newsreel.spark.workers import process
 from tests.spark.support import ids, lines, make_table, read_table
 
 EVERY_TYPE = """
@@ -150,16 +150,16 @@ def test_errors_in_workers_come_back_typed_and_short(spark, client, name):
 def test_only_workers_exempt_their_imports_from_garbage_collection(spark):
     def frozen(_):
         gc.unfreeze()
-        garbage._frozen_modules = 0
-        garbage.freeze_imports()
+        process._frozen_modules = 0
+        process.freeze_imports()
         first, _newer = gc.get_freeze_count(), [[] for _ in range(1000)]
-        garbage.freeze_imports()
+        process.freeze_imports()
         return first, gc.get_freeze_count()
 
     [(first, second)] = spark.sparkContext.parallelize([0], 1).map(frozen).collect()
     assert 0 < second <= first
     before = gc.get_freeze_count()
-    garbage.freeze_imports()
+    process.freeze_imports()
     assert gc.get_freeze_count() <= before
 
 

@@ -20,11 +20,11 @@ from newsreel.cli.common.output import (
     print_table,
     progress,
 )
-from newsreel.cli.sql import ConfOption, MasterOption, spark_session
+from newsreel.cli.sql.session import ConfOption, MasterOption, spark_session
 from newsreel.model.errors import NewsreelError
 
 if TYPE_CHECKING:
-    from newsreel.spark.pipeline.runner import Run
+    from newsreel.spark.pipeline.running.runner import PipelineRun
 
 
 def run(
@@ -56,10 +56,10 @@ def run(
 
     Example: newsreel run pipeline.yaml
     """
-    from newsreel.spark.pipeline.definition import read_pipeline
-    from newsreel.spark.pipeline.outages import PATIENCE_SECONDS, ride_out
-    from newsreel.spark.pipeline.plan import check_files
-    from newsreel.spark.pipeline.runner import Run, check_computed
+    from newsreel.spark.pipeline.definition.file import read_pipeline
+    from newsreel.spark.pipeline.planning.plan import check_files
+    from newsreel.spark.pipeline.running.outages import MAX_OUTAGE_SECONDS, ride_out
+    from newsreel.spark.pipeline.running.runner import PipelineRun, check_computed
 
     for name in set(rebuild or ()) & set(keep or ()):
         raise UsageError(f"--rebuild and --keep both name {name!r}. Choose one.")
@@ -67,13 +67,13 @@ def run(
     check_computed(pipeline, [*(rebuild or ()), *(keep or ())])
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(open_client(broker, data, create=not dry_run))
-        patience = PATIENCE_SECONDS
+        max_outage = MAX_OUTAGE_SECONDS
         if follow:
             # After a power cut, the brokers may be slower to start than this.
-            ride_out(client.brokers, threading.Event(), patience)
+            ride_out(client.brokers, threading.Event(), max_outage)
             # Nothing would start a dead embedded broker again.
             if broker or (data is None and os.environ.get("NEWSREEL_BROKER")):
-                patience = math.inf
+                max_outage = math.inf
         with progress("Checking the files") as update:
             files = check_files(client, pipeline)
             spark = None
@@ -81,7 +81,9 @@ def run(
                 update(description="Starting Spark")
                 spark = stack.enter_context(spark_session(client.url, master, conf))
                 update(description="Checking the queries")
-            work = Run(spark, client, pipeline, files, rebuild=rebuild or (), keep=keep or ())
+            work = PipelineRun(
+                spark, client, pipeline, files, rebuild=rebuild or (), keep=keep or ()
+            )
         if dry_run:
             _print_graph(work)
             return
@@ -90,7 +92,7 @@ def run(
                 _stop_on_signal() if follow else contextlib.nullcontext() as stop,
                 progress("") as update,
             ):
-                work.execute(lambda text: update(description=text), stop, patience)
+                work.execute(lambda text: update(description=text), stop, max_outage)
         except NewsreelError:
             # What did commit stays, and no later run would report it.
             if any(each.rows_in or each.rows_out for each in work.counts()):
@@ -123,7 +125,7 @@ def _stop_on_signal() -> Iterator[threading.Event]:
         restore()
 
 
-def print_counts(work: "Run") -> None:
+def print_counts(work: "PipelineRun") -> None:
     counts = work.counts()
     columns = {
         "ROWS IN": [each.rows_in for each in counts],
@@ -146,7 +148,7 @@ def print_counts(work: "Run") -> None:
         print_table(("TABLE", "EXPECTATION", "OTHERWISE", "BROKEN BY"), broken, right=(3,))
 
 
-def _print_graph(work: "Run") -> None:
-    from newsreel.spark.pipeline.drawing import draw
+def _print_graph(work: "PipelineRun") -> None:
+    from newsreel.spark.pipeline.planning.drawing import draw
 
     print_table(("TABLE", "NOTES"), draw(work.plan, work.replaced))

@@ -14,7 +14,7 @@ from newsreel.client.folder import attach
 from newsreel.client.journals import JournalClient
 from newsreel.model.errors import InvalidInputError
 from newsreel.spark.options import SinkOptions, SourceOptions
-from newsreel.spark.sink.writers import StreamWriter, Writer
+from newsreel.spark.sink.writers import FrameWriter, StreamWriter
 from newsreel.spark.source.readers import BatchReader, StreamReader, source_schema
 from newsreel.spark.workers.connections import Brokers, remember, serve
 from newsreel.wire.auth.credentials import Credentials
@@ -42,8 +42,8 @@ class _NewsreelSource(DataSource):
     def streamReader(self, schema: StructType) -> StreamReader:  # noqa: N802
         return StreamReader(SourceOptions.parse(self.options, self.broker), schema)
 
-    def writer(self, schema: StructType, overwrite: bool) -> Writer:
-        return Writer(SinkOptions.parse(self.options, self.broker), schema, overwrite)
+    def writer(self, schema: StructType, overwrite: bool) -> FrameWriter:
+        return FrameWriter(SinkOptions.parse(self.options, self.broker), schema, overwrite)
 
     def streamWriter(self, schema: StructType, overwrite: bool) -> StreamWriter:  # noqa: N802
         return StreamWriter(SinkOptions.parse(self.options, self.broker), schema, overwrite)

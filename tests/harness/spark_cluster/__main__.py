@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.harness.spark_cluster.run import Run
+from tests.harness.spark_cluster.run import FaultRun
 
 
 def main():
@@ -33,7 +33,7 @@ def main():
         print(f"{time.monotonic() - began:4.0f} s  {text}", flush=True)
 
     say(f"seed {seed}; logs are in {folder} until the run has passed")
-    if faults := Run(folder, arguments.times, arguments.kills, seed, say).execute():
+    if faults := FaultRun(folder, arguments.times, arguments.kills, seed, say).execute():
         sys.exit("FAILED: " + "; ".join(faults))
     shutil.rmtree(folder)
     say("passed")

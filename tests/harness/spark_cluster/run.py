@@ -59,10 +59,10 @@ VICTIMS = ("worker", "broker", "driver")
 MOMENTS = ("the join has uncommitted rows", "the aggregate runs", "the join runs")
 # A kill whose moment passes unseen waits for the next part of the input.
 SPARE_PARTS = 6
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
 
-class Run:
+class FaultRun:
     def __init__(self, folder, times, kills, seed, say):
         self.folder = folder
         self._say = say
@@ -91,7 +91,7 @@ class Run:
             self._wait(self._is_caught_up, "the last batches")
             os.kill(self._driver.pid, signal.SIGTERM)
             faults = [f"no kill of a {victim} landed while {when}" for victim, when in self._due]
-            if status := self._driver.wait(PATIENCE_SECONDS):
+            if status := self._driver.wait(TIMEOUT_SECONDS):
                 faults.append(f"the driver ended with status {status} on SIGTERM")
             self._submit_batch_job(stack)
             work = [each for worker in self._workers for each in worker.work()]
@@ -121,7 +121,7 @@ class Run:
         self._driver = Program(self.folder / "run", [*command, "--broker", brokers.url], self._keys)
         stack.callback(self._driver.kill)
         for daemon in (self._master, *self._workers):
-            daemon.wait_ready(PATIENCE_SECONDS)
+            daemon.wait_ready(TIMEOUT_SECONDS)
         self._say("a master, two workers, three brokers and S3 are up")
 
     def _flags(self):
@@ -164,7 +164,7 @@ class Run:
                 worker.resume()
             if is_due:
                 self._due.pop(0)
-                server.start(wait=False).wait_ready(PATIENCE_SECONDS)
+                server.start(wait=False).wait_ready(TIMEOUT_SECONDS)
             return is_due
 
         self._wait(lambda: kill_if_due() or self._is_caught_up(), moment)
@@ -208,14 +208,14 @@ class Run:
                 )
             return condition() or time.sleep(0.05)
 
-        wait_until(holds, PATIENCE_SECONDS, what)
+        wait_until(holds, TIMEOUT_SECONDS, what)
 
     def _submit_batch_job(self, stack):
         command = ["bash", SPARK_HOME / "bin/spark-submit", *self._flags()]
         command += [Path(__file__).with_name("batch_job.py"), self._cluster.url]
         command += [f"{name}={query}" for name, query in QUERIES.items()]
         job = stack.enter_context(Program(self.folder / "submit", command, self._keys))
-        assert job.wait(PATIENCE_SECONDS) == 0, job.output()[-4000:]
+        assert job.wait(TIMEOUT_SECONDS) == 0, job.output()[-4000:]
         self._say("spark-submit computed the same in one batch")
 
     def _differences(self):

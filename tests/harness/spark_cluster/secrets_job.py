@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 import newsreel.cli.run
 import newsreel.spark
 from newsreel.cli import main
-from newsreel.spark.pipeline import webhdfs
+from newsreel.spark.pipeline.state import webhdfs
 from newsreel.spark.workers import grants
 
 PAGES = ("environment", "jobs", "stages?details=true", "sql?length=1000", "allexecutors")

@@ -130,7 +130,7 @@ def offered(refuse, *arguments):
 def yaml_keys():
     from newsreel.consumer.spec_yaml import parse_shards
     from newsreel.model.spec_yaml import parse_specs
-    from newsreel.spark.pipeline.definition import read_pipeline
+    from newsreel.spark.pipeline.definition.file import read_pipeline
 
     def pipeline(text, name):
         with tempfile.TemporaryDirectory() as folder:

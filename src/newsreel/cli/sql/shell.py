@@ -12,7 +12,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from newsreel.cli.common.output import note
-from newsreel.cli.sql import Output, print_result, remedy_for_bad_records
+from newsreel.cli.sql.printing import ResultFormat, print_result, remedy_for_bad_records
 from newsreel.cli.sql.text import on_one_line, split_statements
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import list_tables
@@ -31,9 +31,13 @@ Tab completes names, Ctrl-C cancels a query or a line, and Ctrl-D or quit leaves
 \o table, \o csv or \o jsonl chooses how results print."""
 
 
-class Shell:
+class SqlShell:
     def __init__(
-        self, spark: SparkSession, client: BlockingJournalClient, output: Output, skip_gaps: bool
+        self,
+        spark: SparkSession,
+        client: BlockingJournalClient,
+        output: ResultFormat,
+        skip_gaps: bool,
     ) -> None:
         self._spark = spark
         self._client = client
@@ -79,8 +83,8 @@ class Shell:
 
     def _obey(self, command: str) -> None:
         match command.split():
-            case [r"\o", name] if name in tuple(Output):
-                self._output = Output(name)
+            case [r"\o", name] if name in tuple(ResultFormat):
+                self._output = ResultFormat(name)
             case _:
                 note(_HELP)
 

@@ -25,7 +25,7 @@ from pyspark.sql import SparkSession
 
 from newsreel.programs.machine import usable_cores, usable_memory
 from newsreel.spark.errors import SparkError, last_words, plain_errors
-from newsreel.spark.workers import early_start
+from newsreel.spark.jvm import early_start
 
 _EXIT_SECONDS = 30
 _DYING_SECONDS = 0.3

@@ -26,7 +26,7 @@ from newsreel.spark.options import SinkOptions
 from newsreel.spark.schemas import table_schema
 from newsreel.spark.sink.commit_log import Announcement, CommitLog, Written, roll_back
 from newsreel.spark.workers.connections import client_for, for_tasks
-from newsreel.spark.workers.garbage import freeze_imports
+from newsreel.spark.workers.process import freeze_imports
 from newsreel.tables.latest import identities, latest_per
 from newsreel.tables.making import ensure_table
 from newsreel.wire.auth.tokens import Capability

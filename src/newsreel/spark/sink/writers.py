@@ -50,7 +50,7 @@ class _Writer:
         self._destination = Destination.open(options, schema)
 
 
-class Writer(_Writer, DataSourceArrowWriter):
+class FrameWriter(_Writer, DataSourceArrowWriter):
     def write(self, iterator: Iterator[Any]) -> TaskResult:
         return TaskResult(*self._destination.write(iterator))
 

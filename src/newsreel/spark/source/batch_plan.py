@@ -10,10 +10,10 @@ from newsreel.formats.undecoded import MAX_FRAME_BYTES
 from newsreel.model.errors import NewsreelError
 from newsreel.model.fragment import Fragment
 from newsreel.spark.options import SourceOptions
+from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.journal_plan import JournalPlanner, first_positions
-from newsreel.spark.source.offsets import Position
+from newsreel.spark.source.offsets import JournalOffset
 from newsreel.spark.source.path_columns import path_values
-from newsreel.spark.source.survey import Span, Survey
 from newsreel.spark.source.tasks import Step, Task, pack
 from newsreel.spark.workers.connections import client_for
 from newsreel.store.index import FragmentIndex
@@ -32,7 +32,7 @@ class BatchPlan:
 
 
 def plan_batch(
-    survey: Survey,
+    index: BlockIndex,
     table: Table,
     options: SourceOptions,
     heads: dict[str, int],
@@ -40,82 +40,86 @@ def plan_batch(
 ) -> BatchPlan:
     """It has at least the rows that `choose` asks for, and perhaps others."""
     starts = first_positions(client_for(options.broker), options, heads)
-    wholes = {name: Span(name, starts[name].offset, head) for name, head in heads.items()}
+    wholes = {name: JournalSpan(name, starts[name].offset, head) for name, head in heads.items()}
     keys = {journal.name: latest_per(journal.spec) for journal in table.journals}
-    fragments = [each for whole in wholes.values() for each in survey.covering(whole)]
+    fragments = [each for whole in wholes.values() for each in index.covering(whole)]
     chosen = set(fragments)
     if choose is not None:
         verdicts = choose(list(map(path_values, fragments)))
         chosen = {each for each, is_needed in zip(fragments, verdicts, strict=True) if is_needed}
-    parts = {name: _parts(survey, whole, chosen, keys[name]) for name, whole in wholes.items()}
-    survey.prepare([span for spans in parts.values() for span in spans])
+    parts = {name: _parts(index, whole, chosen, keys[name]) for name, whole in wholes.items()}
+    index.prepare([span for spans in parts.values() for span in spans])
     for name, spans in parts.items():
-        if spans != [wholes[name]] and not all(_stands_alone(survey, span) for span in spans):
+        if spans != [wholes[name]] and not all(_stands_alone(index, span) for span in spans):
             parts[name] = [wholes[name]]
-    survey.prepare([span for spans in parts.values() for span in spans])
+    index.prepare([span for spans in parts.values() for span in spans])
 
     files: list[Fragment] = []
     tasks: list[Task] = []
     shared: list[Step] = []
     for name, spans in parts.items():
-        steps = [step for span in spans for step in _steps(survey, span, options.skip_gaps)]
+        steps = [step for span in spans for step in _steps(index, span, options.skip_gaps)]
         if keys[name] is not None:
-            tasks += [Task(options.broker, survey.framing, steps, keys[name])] if steps else []
+            tasks += [Task(options.broker, index.framing, steps, keys[name])] if steps else []
             continue
         steps = [step for step in steps if not chosen.isdisjoint(step.fragments or chosen)]
-        plain, others = _split_off_plain_files(survey, steps)
+        plain, others = _split_off_plain_files(index, steps)
         files += plain
         shared += others
-    tasks += pack(options.broker, survey.framing, shared, options.task_bytes)
+    tasks += pack(options.broker, index.framing, shared, options.task_bytes)
     return BatchPlan(files, tasks)
 
 
-def _parts(survey: Survey, whole: Span, chosen: set[Fragment], key: list[str] | None) -> list[Span]:
+def _parts(
+    index: BlockIndex, whole: JournalSpan, chosen: set[Fragment], key: list[str] | None
+) -> list[JournalSpan]:
     """The stretches of chosen fragments; all of the journal if it cannot be read in parts."""
-    fragments = survey.covering(whole)
+    fragments = index.covering(whole)
     # Nobody knows the path values of bytes that are missing.
     if FragmentIndex(fragments).missing(whole.begin, whole.end):
         return [whole]
-    parts: list[Span] = []
+    parts: list[JournalSpan] = []
     for fragment in filter(chosen.__contains__, fragments):
         begin = max(whole.begin, fragment.begin)
         if parts and parts[-1].end >= begin:
             begin = parts.pop().begin
-        parts.append(Span(whole.journal, begin, min(whole.end, fragment.end)))
+        parts.append(JournalSpan(whole.journal, begin, min(whole.end, fragment.end)))
     # Only in JSON can the rest of a record that began in an earlier file not pass for a record.
-    divisible = key is None and survey.framing.content_type == JSON_LINES
+    divisible = key is None and index.framing.content_type == JSON_LINES
     return parts if divisible or not parts else [whole]
 
 
-def _stands_alone(survey: Survey, span: Span) -> bool:
+def _stands_alone(index: BlockIndex, span: JournalSpan) -> bool:
     """Whether nothing outside it bears on its rows: they are whole, and have no UUIDs."""
     try:
-        blocks = survey.blocks(span)
+        blocks = index.blocks(span)
     except NewsreelError:
         return False
     is_whole = bool(blocks) and blocks[0].starts_well and blocks[-1].end == span.end
     return is_whole and not any(block.runs for block in blocks)
 
 
-def _steps(survey: Survey, span: Span, skip_gaps: bool) -> list[Step]:
-    planner = JournalPlanner(survey, span.journal, Position(span.begin), skip_gaps=skip_gaps)
+def _steps(index: BlockIndex, span: JournalSpan, skip_gaps: bool) -> list[Step]:
+    planner = JournalPlanner(index, span.journal, JournalOffset(span.begin), skip_gaps=skip_gaps)
     steps, end = planner.plan(span.end)
     if end.offset < span.end:
         # Half a record, which its task reports as it does any bad one.
         rest = span._replace(begin=end.offset)
-        step = Step(*rest, [], True, None, survey.covering(rest))
+        step = Step(*rest, [], True, None, index.covering(rest))
         steps.append(step.as_oversized() if rest.end - rest.begin > MAX_FRAME_BYTES else step)
     return steps
 
 
-def _split_off_plain_files(survey: Survey, steps: list[Step]) -> tuple[list[Fragment], list[Step]]:
+def _split_off_plain_files(
+    index: BlockIndex, steps: list[Step]
+) -> tuple[list[Fragment], list[Step]]:
     """The plain files that some of one journal's steps cover exactly, and the other steps."""
     files, others = [], []
     place = 0
     while place < len(steps):
         step, stop = steps[place], place + 1
         file = next(iter(step.fragments), None)
-        if file and file.begin == step.begin and survey.is_plain(file):
+        if file and file.begin == step.begin and index.is_plain(file):
             while stop < len(steps) and steps[stop - 1].end == steps[stop].begin < file.end:
                 stop += 1
             if steps[stop - 1].end == file.end:

@@ -1,4 +1,7 @@
-"""A journal's bytes: from the store where it has them, and from a broker only for the rest."""
+"""A journal's bytes: from the store where it has them, and from a broker only for the rest.
+
+Here too is what a query says about bytes that are gone.
+"""
 
 import contextlib
 import logging
@@ -8,7 +11,7 @@ from isal import isal_zlib
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table
-from newsreel.model.errors import DamagedDataError, StoreError
+from newsreel.model.errors import DamagedDataError, GapError, StoreError
 from newsreel.model.fragment import Fragment
 from newsreel.store.base import Pieces
 from newsreel.store.codecs import decompress
@@ -17,6 +20,7 @@ from newsreel.store.index import FragmentIndex
 
 # Up to this much of a file is kept while its checksum is worked out, to save a second pass.
 _HOLD_BYTES = 128 << 20
+HOW_TO_SKIP = "--skip-gaps in `newsreel sql`, skip_gaps in a pipeline, the option skipGaps in Spark"
 
 log = logging.getLogger(__name__)
 
@@ -125,3 +129,19 @@ def _unchecked(file: Fragment, begin: int, end: int) -> Pieces:
 
 def heads_of(client: BlockingJournalClient, table: Table) -> dict[str, int]:
     return {name: client.head(name).offset for name in table.journal_names}
+
+
+def refusal_of(gap: GapError) -> GapError:
+    return GapError(
+        f"offsets {gap.begin} to {gap.end} of {gap.journal!r} were {gap.reason}, and the query "
+        f"needs them. Restore them, or go on without their rows: {HOW_TO_SKIP}.",
+        **vars(gap),
+    )
+
+
+def report_gaps(client: BlockingJournalClient, selector: str) -> None:
+    """Warn of what a query that skips gaps went without. Its workers tell only Spark's log."""
+    for journal in client.journals(selector):
+        name, head = journal.name, client.head(journal.name).offset
+        for begin, end in FragmentIndex(client.fragments(name)).missing(journal.first, head):
+            log.warning("skipped offsets %d to %d of %r, which are gone.", begin, end, name)

@@ -11,11 +11,11 @@ from newsreel.formats.arrow.codec import decode_batch
 from newsreel.formats.undecoded import MAX_FRAME_BYTES, unfinished_error
 from newsreel.model.errors import GapError, InvalidInputError, suggestion
 from newsreel.spark.options import HEAD, SourceOptions
-from newsreel.spark.source.gaps import refusal_of
-from newsreel.spark.source.offsets import Position
-from newsreel.spark.source.sequencing import NO_CLOCKS, ProducerState, RunSequencer
-from newsreel.spark.source.summaries import Block
-from newsreel.spark.source.survey import Span, Survey
+from newsreel.spark.source.block_index import BlockIndex, JournalSpan
+from newsreel.spark.source.journal_bytes import refusal_of
+from newsreel.spark.source.offsets import JournalOffset
+from newsreel.spark.source.sequencing import NO_CLOCKS, ProducerClocks, RunSequencer
+from newsreel.spark.source.summaries import BlockSummary
 from newsreel.spark.source.tasks import Step
 
 # Every micro-batch writes its positions to the checkpoint, and every sink task is a new producer.
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def first_positions(
     client: BlockingJournalClient, options: SourceOptions, heads: dict[str, int]
-) -> dict[str, Position]:
+) -> dict[str, JournalOffset]:
     start = options.start
     given = heads if start == HEAD else start if isinstance(start, dict) else {}
     if isinstance(start, float):
@@ -48,27 +48,29 @@ def first_positions(
 
 def first_position(
     client: BlockingJournalClient, journal: str, given: int | None = None
-) -> Position:
+) -> JournalOffset:
     offset = client.journal(journal).first if given is None else given
-    return Position(offset, first=offset)
+    return JournalOffset(offset, first=offset)
 
 
 class JournalPlanner:
     """Plans from `start` on."""
 
-    def __init__(self, survey: Survey, journal: str, start: Position, *, skip_gaps: bool) -> None:
-        self._survey = survey
+    def __init__(
+        self, index: BlockIndex, journal: str, start: JournalOffset, *, skip_gaps: bool
+    ) -> None:
+        self._index = index
         self._journal = journal
         self._start = start
         self._skip_gaps = skip_gaps
 
-    def plan(self, end: int) -> tuple[list[Step], Position]:
+    def plan(self, end: int) -> tuple[list[Step], JournalOffset]:
         """What commits up to the last record that is whole at `end`, and the position there."""
         start = self._start
         blocks, reached, skipped = self._blocks(start.offset, end)
         sequencer = RunSequencer(start.producers)
         sequencer.add(run for block in blocks for run in block.runs)
-        earlier: list[Block] = []
+        earlier: list[BlockSummary] = []
         if sequencer.resumed_from is not None:
             earlier = self._blocks(sequencer.resumed_from, start.offset)[0]
             sequencer.add_earlier(run for block in earlier for run in block.runs)
@@ -90,8 +92,8 @@ class JournalPlanner:
         """Name the record, if the bytes from `begin` to the head at `end` are half of one."""
         if end - begin > MAX_FRAME_BYTES:
             raise unfinished_error(self._journal, begin, b"")
-        data = self._survey.fetch(Span(self._journal, begin, end))
-        framing = self._survey.framing
+        data = self._index.fetch(JournalSpan(self._journal, begin, end))
+        framing = self._index.framing
         decode_batch(framing, data, journal=self._journal, offset=begin, columns=()).kept()
 
     def has_same_history(self) -> bool:
@@ -99,36 +101,38 @@ class JournalPlanner:
         offset, seal = self._start.offset, self._start.seal
         with contextlib.suppress(GapError):
             if seal is not None:
-                return seal == self._survey.seal(Span(self._journal, offset - seal.length, offset))
+                return seal == self._index.seal(
+                    JournalSpan(self._journal, offset - seal.length, offset)
+                )
         return True
 
-    def _blocks(self, begin: int, end: int) -> tuple[list[Block], int, int]:
+    def _blocks(self, begin: int, end: int) -> tuple[list[BlockSummary], int, int]:
         """The blocks of a range, the offset that they reach, and the number of bytes skipped."""
-        blocks: list[Block] = []
+        blocks: list[BlockSummary] = []
         skipped = 0
         while True:
             try:
-                last = self._survey.blocks(Span(self._journal, begin, end))
+                last = self._index.blocks(JournalSpan(self._journal, begin, end))
             except GapError as gap:
                 if not self._skip_gaps:
                     raise refusal_of(gap) from None
                 log.warning("skipping a gap: %s", gap)
-                blocks += self._survey.blocks(Span(self._journal, begin, gap.begin))
+                blocks += self._index.blocks(JournalSpan(self._journal, begin, gap.begin))
                 skipped += gap.end - gap.begin
                 begin = gap.end
             else:
                 return blocks + last, last[-1].end if last else begin, skipped
 
-    def _step(self, block: Block, sequencer: RunSequencer, unstamped: bool) -> Step | None:
+    def _step(self, block: BlockSummary, sequencer: RunSequencer, unstamped: bool) -> Step | None:
         delivered = [sequencer.delivered.get(run.offset, NO_CLOCKS) for run in block.runs]
         if not unstamped and not any(above < up_to for above, up_to in delivered):
             return None
-        span = Span(self._journal, block.begin, block.end)
-        step = Step(*span, delivered, unstamped, block.crc, self._survey.covering(span))
+        span = JournalSpan(self._journal, block.begin, block.end)
+        step = Step(*span, delivered, unstamped, block.crc, self._index.covering(span))
         return step.as_oversized() if block.oversized else step
 
 
-def _remembered(producers: Mapping[int, ProducerState]) -> dict[int, ProducerState]:
+def _remembered(producers: Mapping[int, ProducerClocks]) -> dict[int, ProducerClocks]:
     idle = [id for id, state in producers.items() if state.open_at is None]
     waiting = [id for id, state in producers.items() if state.open_at is not None]
     if given_up := waiting[:-MAX_OPEN_PRODUCERS]:

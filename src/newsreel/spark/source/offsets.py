@@ -8,13 +8,13 @@ import msgspec
 
 from newsreel.model.formats import STREAM_OFFSET
 from newsreel.spark.errors import CheckpointError
-from newsreel.spark.source.sequencing import ProducerState
+from newsreel.spark.source.sequencing import ProducerClocks
 from newsreel.spark.source.summaries import Seal
 
 LAG = "lagBytes"
 
 
-class Position(msgspec.Struct, frozen=True, omit_defaults=True):
+class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far a journal has been read.
 
     Reading began at `first` and has passed over `skipped` bytes. `restarts` counts the times
@@ -26,14 +26,14 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True):
     skipped: int = 0
     restarts: int = 0
     seal: Seal | None = None
-    producers: dict[int, ProducerState] = {}
+    producers: dict[int, ProducerClocks] = {}
 
 
 class StreamOffset(msgspec.Struct, frozen=True):
     """Before the first batch it has no journals."""
 
     version: int = STREAM_OFFSET.version
-    journals: dict[str, Position] = {}
+    journals: dict[str, JournalOffset] = {}
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> "StreamOffset":

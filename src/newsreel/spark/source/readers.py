@@ -25,13 +25,12 @@ from newsreel.model.errors import GapError
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.schemas import arrow_schema
 from newsreel.spark.source.batch_plan import plan_batch
+from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.columns import framing_for, source_columns
-from newsreel.spark.source.gaps import HOW_TO_SKIP
-from newsreel.spark.source.journal_bytes import heads_of
+from newsreel.spark.source.journal_bytes import HOW_TO_SKIP, heads_of
 from newsreel.spark.source.journal_plan import JournalPlanner, first_position, first_positions
-from newsreel.spark.source.offsets import LAG, Position, StreamOffset
+from newsreel.spark.source.offsets import LAG, JournalOffset, StreamOffset
 from newsreel.spark.source.path_columns import has_postfixes
-from newsreel.spark.source.survey import Span, Survey
 from newsreel.spark.source.tasks import Step, Task, pack, read_task
 from newsreel.spark.workers.connections import brokers_at, client_for
 from newsreel.spark.workers.driver import RunJob
@@ -67,9 +66,9 @@ class _Reader:
     def _table(self) -> Table:
         return select_table(self._client, self._options.selector)
 
-    def _survey(self, table: Table) -> Survey:
+    def _index(self, table: Table) -> BlockIndex:
         options = self._options
-        return Survey(
+        return BlockIndex(
             options.broker,
             framing_for(table, options, self._schema),
             _jobs(options),
@@ -82,7 +81,7 @@ class BatchReader(_Reader, DataSourceReader):
     def partitions(self) -> list[Task]:
         table = self._table()
         heads = heads_of(self._client, table)
-        return plan_batch(self._survey(table), table, self._options, heads).tasks
+        return plan_batch(self._index(table), table, self._options, heads).tasks
 
 
 class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow):
@@ -93,8 +92,8 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         self._final_heads: dict[str, int] | None = None
         self._latest: dict[str, Any] | None = None
         self._verified: set[str] = set()
-        self._planned: dict[str, tuple[Position, Position, list[Step]]] = {}
-        self._stuck: dict[str, Span] = {}
+        self._planned: dict[str, tuple[JournalOffset, JournalOffset, list[Step]]] = {}
+        self._stuck: dict[str, JournalSpan] = {}
 
     def initialOffset(self) -> dict[str, Any]:  # noqa: N802
         # Spark asks again when it replays the first batch, so this cannot depend on the heads.
@@ -114,48 +113,50 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         before = StreamOffset.load(start).journals
         table = self._table()
         heads = self._final_heads or heads_of(self._client, table)
-        survey = self._survey(table)
+        index = self._index(table)
         if before:
-            positions = self._resume(before, heads, survey)
+            positions = self._resume(before, heads, index)
         else:
             positions = first_positions(self._client, self._options, heads)
-        waiting = [Span(name, positions[name].offset, head) for name, head in heads.items()]
+        waiting = [JournalSpan(name, positions[name].offset, head) for name, head in heads.items()]
         waiting = [s for s in waiting if s.begin < s.end and self._stuck.get(s.journal) != s]
         shares = _shares(waiting, limit)
-        survey.summarise_files(shares)
-        shares = list(map(survey.at_block, shares))
-        survey.prepare(shares)
+        index.summarise_files(shares)
+        shares = list(map(index.at_block, shares))
+        index.prepare(shares)
         for share in shares:
             name = share.journal
-            positions[name] = self._advance(survey, share, positions[name], heads[name])
-        latest = StreamOffset(journals={name: Position(head) for name, head in heads.items()})
+            positions[name] = self._advance(index, share, positions[name], heads[name])
+        latest = StreamOffset(journals={name: JournalOffset(head) for name, head in heads.items()})
         behind = sum(head - positions[name].offset for name, head in heads.items())
         self._latest = latest.saved() | {LAG: behind}
         return start if positions == before else StreamOffset(journals=positions).saved()
 
     def partitions(self, start: dict[str, Any], end: dict[str, Any]) -> list[Task]:
         before = StreamOffset.load(start).journals
-        survey = self._survey(self._table())
+        index = self._index(self._table())
         steps: list[Step] = []
         replays = {}
         for name, last in StreamOffset.load(end).journals.items():
             first = before.get(name)
             if first is None or first.restarts != last.restarts:
-                first = Position(last.first, last.first, restarts=last.restarts)
+                first = JournalOffset(last.first, last.first, restarts=last.restarts)
             if self._planned.get(name, ())[:2] == (first, last):
                 steps += self._planned[name][2]
-            elif first.offset < last.offset and self._may_replay(survey, name, last):
-                replays[Span(name, first.offset, last.offset)] = first
-        survey.prepare(list(replays))
+            elif first.offset < last.offset and self._may_replay(index, name, last):
+                replays[JournalSpan(name, first.offset, last.offset)] = first
+        index.prepare(list(replays))
         for span, first in replays.items():
-            steps += self._planner(survey, span.journal, first).plan(span.end)[0]
-        return pack(self._options.broker, survey.framing, steps, self._options.task_bytes)
+            steps += self._planner(index, span.journal, first).plan(span.end)[0]
+        return pack(self._options.broker, index.framing, steps, self._options.task_bytes)
 
-    def _planner(self, survey: Survey, journal: str, start: Position) -> JournalPlanner:
-        return JournalPlanner(survey, journal, start, skip_gaps=self._options.skip_gaps)
+    def _planner(self, index: BlockIndex, journal: str, start: JournalOffset) -> JournalPlanner:
+        return JournalPlanner(index, journal, start, skip_gaps=self._options.skip_gaps)
 
-    def _advance(self, survey: Survey, share: Span, start: Position, head: int) -> Position:
-        planner = self._planner(survey, share.journal, start)
+    def _advance(
+        self, index: BlockIndex, share: JournalSpan, start: JournalOffset, head: int
+    ) -> JournalOffset:
+        planner = self._planner(index, share.journal, start)
         size = share.end - share.begin
         while True:
             steps, end = planner.plan(min(head, start.offset + size))
@@ -172,39 +173,41 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         self._planned[share.journal] = (start, end, steps)
         return end
 
-    def _may_replay(self, survey: Survey, journal: str, last: Position) -> bool:
+    def _may_replay(self, index: BlockIndex, journal: str, last: JournalOffset) -> bool:
         """For a batch that an earlier run of the query began."""
-        if self._continues(survey, journal, last, self._client.head(journal).offset):
+        if self._continues(index, journal, last, self._client.head(journal).offset):
             return True
         self._report_loss(journal, last, "was deleted and made again")
         return False
 
     def _resume(
-        self, before: dict[str, Position], heads: dict[str, int], survey: Survey
-    ) -> dict[str, Position]:
+        self, before: dict[str, JournalOffset], heads: dict[str, int], index: BlockIndex
+    ) -> dict[str, JournalOffset]:
         for name in before.keys() - heads.keys():
             self._report_loss(name, before[name], "was deleted, or no longer matches the selector")
         positions = {}
         for name, head in heads.items():
             position = before.get(name) or first_position(self._client, name)
-            if not self._continues(survey, name, position, head):
+            if not self._continues(index, name, position, head):
                 self._report_loss(name, position, "was deleted and made again")
                 restarts = position.restarts + 1
                 position = replace(first_position(self._client, name), restarts=restarts)
             positions[name] = position
         return positions
 
-    def _continues(self, survey: Survey, journal: str, position: Position, head: int) -> bool:
+    def _continues(
+        self, index: BlockIndex, journal: str, position: JournalOffset, head: int
+    ) -> bool:
         """Whether this is still the journal that was read up to `position`."""
         if head < position.offset:
             return False
         if journal not in self._verified:
-            if not self._planner(survey, journal, position).has_same_history():
+            if not self._planner(index, journal, position).has_same_history():
                 return False
             self._verified.add(journal)
         return True
 
-    def _report_loss(self, journal: str, position: Position, fate: str) -> None:
+    def _report_loss(self, journal: str, position: JournalOffset, fate: str) -> None:
         loss = (
             f"the query has read offsets {position.first} to {position.offset} of {journal!r}, "
             f"but that journal {fate}."
@@ -221,7 +224,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         log.warning("%s", loss)
 
 
-def _shares(waiting: list[Span], limit: ReadLimit) -> list[Span]:
+def _shares(waiting: list[JournalSpan], limit: ReadLimit) -> list[JournalSpan]:
     """Each journal's part of one batch, in proportion to what waits in it."""
     total = sum(span.end - span.begin for span in waiting)
     budget = min(limit.max_bytes, total) if isinstance(limit, ReadMaxBytes) else total

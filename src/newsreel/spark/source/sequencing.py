@@ -20,7 +20,7 @@ Clocks: TypeAlias = tuple[int, int]
 NO_CLOCKS = (0, 0)
 
 
-class Run(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class MessageRun(msgspec.Struct, frozen=True, array_like=True, gc=False):
     offset: int
     last_offset: int
     producer: int
@@ -29,7 +29,7 @@ class Run(msgspec.Struct, frozen=True, array_like=True, gc=False):
     last_clock: int
 
 
-class ProducerState(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class ProducerClocks(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """`open_at` is the offset from which the producer has messages that wait for an ACK."""
 
     acked: int
@@ -37,7 +37,7 @@ class ProducerState(msgspec.Struct, frozen=True, array_like=True, gc=False):
     open_at: int | None = None
 
 
-def find_runs(rows: Rows) -> tuple[list[Run], Numbers]:
+def find_runs(rows: Rows) -> tuple[list[MessageRun], Numbers]:
     """The runs by offset, and each record's place in that list: -1 if it has no clock."""
     stamped = np.flatnonzero(rows.clocks)
     places = np.full(len(rows), -1, np.int64)
@@ -61,7 +61,7 @@ def find_runs(rows: Rows) -> tuple[list[Run], Numbers]:
         *(rows.producers[firsts], rows.flags[firsts]),
         *(rows.clocks[firsts], rows.clocks[lasts]),
     )
-    return list(map(Run, *(field.tolist() for field in fields))), places
+    return list(map(MessageRun, *(field.tolist() for field in fields))), places
 
 
 def delivered_mask(rows: Rows, delivered: Sequence[Clocks], unstamped: bool) -> Numbers:
@@ -80,7 +80,7 @@ class RunSequencer:
     runs here: if it commits, `resumed` has the clock of its producer's ACK.
     """
 
-    def __init__(self, producers: Mapping[int, ProducerState] | None = None) -> None:
+    def __init__(self, producers: Mapping[int, ProducerClocks] | None = None) -> None:
         self.producers = dict(producers or {})
         self.delivered: dict[int, Clocks] = {}
         self.resumed: dict[int, int] = {}
@@ -88,20 +88,20 @@ class RunSequencer:
         self._undecided = set(self._carried)
         self._spans: dict[int, list[tuple[int, int]]] = {}
 
-    def add(self, runs: Iterable[Run]) -> None:
+    def add(self, runs: Iterable[MessageRun]) -> None:
         for run in runs:
             state = self.producers.pop(run.producer, None)
-            state = state or ProducerState(run.first_clock - 1, run.first_clock - 1)
+            state = state or ProducerClocks(run.first_clock - 1, run.first_clock - 1)
             self.producers[run.producer] = self._step(run, state)
 
-    def _step(self, run: Run, state: ProducerState) -> ProducerState:
+    def _step(self, run: MessageRun, state: ProducerClocks) -> ProducerClocks:
         clock = run.last_clock
         if run.flags == CONTINUE_TXN:
             if clock <= state.high:
                 return state
             self._spans.setdefault(run.producer, []).append((run.offset, state.high))
             open_at = run.offset if state.open_at is None else state.open_at
-            return ProducerState(state.acked, clock, open_at)
+            return ProducerClocks(state.acked, clock, open_at)
         if run.flags != ACK_TXN:
             if clock <= state.acked:
                 return state
@@ -112,14 +112,14 @@ class RunSequencer:
             if run.producer in self._undecided:
                 self.resumed[run.producer] = clock
         self._undecided.discard(run.producer)
-        return ProducerState(clock, clock)
+        return ProducerClocks(clock, clock)
 
     @property
     def resumed_from(self) -> int | None:
         """Where the earliest of the resumed spans begins."""
         return min((self._carried[id].open_at or 0 for id in self.resumed), default=None)
 
-    def add_earlier(self, runs: Iterable[Run]) -> None:
+    def add_earlier(self, runs: Iterable[MessageRun]) -> None:
         """Decide on the runs from `resumed_from` up to the start."""
         high = {id: self._carried[id].acked for id in self.resumed}
         for run in runs:

@@ -23,7 +23,7 @@ from newsreel.model.names import RESERVED_FOLDER
 from newsreel.spark.source.journal_bytes import JournalBytes, checksum
 from newsreel.spark.source.json_plain import is_plainly_spelled
 from newsreel.spark.source.json_skim import skim
-from newsreel.spark.source.sequencing import Run, find_runs
+from newsreel.spark.source.sequencing import MessageRun, find_runs
 from newsreel.spark.workers.connections import client_for
 from newsreel.store.base import in_blocks
 from newsreel.store.urls import open_store
@@ -46,7 +46,7 @@ class Seal(msgspec.Struct, frozen=True, array_like=True):
         return cls(len(data), zlib.crc32(data))
 
 
-class Block(msgspec.Struct, frozen=True, array_like=True):
+class BlockSummary(msgspec.Struct, frozen=True, array_like=True):
     """Whole records. `unstamped` says that some have no UUID, and so are committed as they are.
 
     `starts_well` says that the first of them parses. An `oversized` block is one record that is
@@ -55,7 +55,7 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
 
     begin: int
     end: int
-    runs: list[Run]
+    runs: list[MessageRun]
     unstamped: bool
     seal: Seal
     crc: int
@@ -66,13 +66,13 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
 class Summary(msgspec.Struct, frozen=True):
     """`plain` says that Spark's own reader may have the file, as long as `judged_as` holds."""
 
-    blocks: list[Block]
+    blocks: list[BlockSummary]
     judged_as: str = ""
     plain: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
-class Fetch:
+class RangeRead:
     """A call that reads a range. It returns its error, which a job would reduce to text."""
 
     broker: str
@@ -92,7 +92,7 @@ class Fetch:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scan(Fetch):
+class Scan(RangeRead):
     """Summarises the whole records of a range. With `judge_as`, it sees if they are plain too."""
 
     framing: Framing
@@ -120,7 +120,7 @@ class Scan(Fetch):
             left = left.after(rows.end)
         return Summary(blocks, self.judge_as, plain and not left.data and not source.asked_broker)
 
-    def _oversized_block(self, record: Oversized, last: bytes) -> Block:
+    def _oversized_block(self, record: Oversized, last: bytes) -> BlockSummary:
         rows = decode_batch(
             self.framing, b"", journal=self.journal, offset=record.end, columns=(), after=record
         )
@@ -128,10 +128,10 @@ class Scan(Fetch):
         return replace(block, seal=Seal.of(last[-_SEAL_BYTES:]), oversized=True)
 
 
-def _block(begin: int, rows: Rows, data: memoryview) -> Block:
+def _block(begin: int, rows: Rows, data: memoryview) -> BlockSummary:
     seal = Seal.of(bytes(data[-_SEAL_BYTES:]))
     runs, unstamped = find_runs(rows)[0], not rows.clocks.all()
-    return Block(begin, rows.end, runs, unstamped, seal, checksum(data), 0 not in rows.bad)
+    return BlockSummary(begin, rows.end, runs, unstamped, seal, checksum(data), 0 not in rows.bad)
 
 
 def load_summary(framing: Framing, file: Fragment) -> Summary | None:

@@ -1,9 +1,9 @@
-"""What one Spark task reads, and reading it."""
+"""Sharing work out among Spark's tasks, and reading what one task is given."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +16,20 @@ from newsreel.formats.undecoded import KEPT_BYTES, Oversized
 from newsreel.model.errors import GapError, InvalidInputError
 from newsreel.model.fragment import Fragment
 from newsreel.spark.schemas import JOURNAL_COLUMN, OFFSET_COLUMN, REASON_COLUMN, RECORD_COLUMN
-from newsreel.spark.source.gaps import refusal_of
-from newsreel.spark.source.journal_bytes import JournalBytes
-from newsreel.spark.source.packing import OPENING_BYTES, in_groups
+from newsreel.spark.source.journal_bytes import JournalBytes, refusal_of
 from newsreel.spark.source.path_columns import path_values
 from newsreel.spark.source.sequencing import Clocks, delivered_mask
 from newsreel.spark.workers.connections import client_for
-from newsreel.spark.workers.garbage import freeze_imports
+from newsreel.spark.workers.process import freeze_imports
 from newsreel.tables.latest import keep_latest
+
+T = TypeVar("T")
+
+# Opening a file costs about as much as reading this many bytes.
+OPENING_BYTES = 32 << 10
+_SMALLEST_TASK = 16 << 20
+_LARGEST_TASK = 64 << 20
+_WANTED_TASKS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +70,19 @@ def pack(broker: str, framing: Framing, steps: Sequence[Step], size: int | None)
         return step.end - step.begin + (0 if size else opened * OPENING_BYTES)
 
     return [Task(broker, framing, each) for each in in_groups(steps, list(map(cost, steps)), size)]
+
+
+def in_groups(items: Sequence[T], sizes: Sequence[int], target: int | None = None) -> list[list[T]]:
+    """The items in order, in groups of about equal bytes."""
+    total = sum(sizes)
+    target = target or min(max(total // _WANTED_TASKS, _SMALLEST_TASK), _LARGEST_TASK)
+    count = -(-total // target)
+    groups: dict[int, list[T]] = {}
+    packed = 0
+    for item, size in zip(items, sizes, strict=True):
+        groups.setdefault((packed + size // 2) * count // total, []).append(item)
+        packed += size
+    return list(groups.values())
 
 
 def read_task(task: Task, target: Any, *, keep_bad: bool = False) -> Iterator[Any]:

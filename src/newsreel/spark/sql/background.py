@@ -14,7 +14,7 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.model.errors import NewsreelError
 from newsreel.spark.errors import SparkError, plain_errors
 from newsreel.spark.sql import catalog
-from newsreel.spark.sql.results import Result
+from newsreel.spark.sql.results import QueryResult
 
 _WAITING_BATCHES = 2
 _POLL_SECONDS = 0.1
@@ -43,9 +43,9 @@ class BackgroundQuery:
         if failure is not None:
             threading.Thread(target=self._cancel, daemon=True).start()
 
-    def result(self) -> Result:
+    def result(self) -> QueryResult:
         """It waits for the first rows too, so that nothing is printed before an early error."""
-        result: Result = self._next()
+        result: QueryResult = self._next()
         self._first = [self._next()]
         return result
 
@@ -69,7 +69,7 @@ class BackgroundQuery:
                     skipping_gaps=gaps if skip_gaps else None,
                     lasting=True,
                 )
-                self._put(result := Result(frame))
+                self._put(result := QueryResult(frame))
                 if not all(map(self._put, result.batches())):
                     return
             self._put(None)

@@ -13,11 +13,11 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import list_tables, no_table
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
 from newsreel.spark.jvm.catalyst import is_query, names_in_subqueries, parse
+from newsreel.spark.jvm.needs import Need, needs_of, stand_in
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.columns import is_path
-from newsreel.spark.source.gaps import report_gaps
+from newsreel.spark.source.journal_bytes import report_gaps
 from newsreel.spark.sql.frames import batch_frame, columns_of
-from newsreel.spark.sql.needs import Need, needs_of, stand_in
 
 # These would act on Spark's own catalog, which ends with the command, and look as if they worked.
 _CHANGES = re.compile(

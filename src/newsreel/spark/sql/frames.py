@@ -13,10 +13,10 @@ from newsreel.client.tables import Table
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.schemas import arrow_schema
 from newsreel.spark.source.batch_plan import BatchPlan, Choose, plan_batch
+from newsreel.spark.source.block_index import BlockIndex
 from newsreel.spark.source.columns import framing_for, source_columns
 from newsreel.spark.source.journal_bytes import heads_of
 from newsreel.spark.source.path_columns import has_postfixes
-from newsreel.spark.source.survey import Survey
 from newsreel.spark.source.tasks import Task, read_task
 from newsreel.spark.sql.files import FileReader
 from newsreel.spark.workers.connections import client_for
@@ -46,7 +46,7 @@ def batch_frame(
     heads = heads_of(client_for(options.broker), table)
 
     def planned(*, with_files: bool) -> BatchPlan:
-        survey = Survey(
+        index = BlockIndex(
             options.broker,
             framing,
             functools.partial(run_job, spark),
@@ -56,7 +56,7 @@ def batch_frame(
             probe=options.skip_gaps,
             postfixes=options.path_columns and has_postfixes(table),
         )
-        return plan_batch(survey, table, options, heads, choose)
+        return plan_batch(index, table, options, heads, choose)
 
     # Spark's reader cannot tell a row's offset.
     plan = planned(with_files=not options.added_fields)

@@ -25,7 +25,7 @@ _SMALL_RESULT = 100_000
 _NO_UUID_KEY = "\0"
 
 
-class Result:
+class QueryResult:
     """`names` are the columns' as the query gave them, which may repeat."""
 
     def __init__(self, frame: DataFrame) -> None:

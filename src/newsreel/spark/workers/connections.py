@@ -9,9 +9,9 @@ from pyspark import SparkContext, TaskContext
 from pyspark.sql import SparkSession
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.spark.workers.clients import shared_client
 from newsreel.spark.workers.driver import Driver
 from newsreel.spark.workers.grants import Grant, Scope, issue
+from newsreel.spark.workers.process import shared_client
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.tokens import Capability
 

@@ -24,7 +24,7 @@ from pyspark.sql import SparkSession
 
 from newsreel.model.errors import NewsreelError
 from newsreel.spark.errors import SparkError, explain
-from newsreel.spark.workers.garbage import freeze_imports
+from newsreel.spark.workers.process import freeze_imports
 
 Call: TypeAlias = Callable[[], Any]
 # Makes each group of calls as one task of a job, and returns all their results in order.

@@ -25,8 +25,8 @@ from newsreel.client.loop_thread import LoopThread
 from newsreel.model.errors import NewsreelError
 from newsreel.model.selector import parse_selector
 from newsreel.spark.errors import SparkError
-from newsreel.spark.workers.clients import shared_client
 from newsreel.spark.workers.driver import addresses, listen
+from newsreel.spark.workers.process import shared_client
 from newsreel.wire import messages as wire
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.tokens import MAX_TOKEN_BYTES, Capability, unverified_claims
@@ -35,7 +35,7 @@ TOKEN_SECONDS = 600.0
 
 _TICKET_BYTES = 32
 _NONCE_BYTES = 12
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
 class Scope(NamedTuple):
@@ -67,7 +67,7 @@ class Grant:
             ) from None
 
     def _renewed(self) -> str:
-        with socket.create_connection(self.driver, _PATIENCE_SECONDS) as connection:
+        with socket.create_connection(self.driver, _TIMEOUT_SECONDS) as connection:
             connection.sendall(_name_of(self.ticket))
             with connection.makefile("rb") as answer:
                 nonce, sealed = answer.read(_NONCE_BYTES), answer.read(2 * MAX_TOKEN_BYTES)
@@ -131,7 +131,7 @@ def _serve(bind: str, _process: int) -> int:
 
 async def _renew(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, NewsreelError):
-        name = await asyncio.wait_for(reader.readexactly(_TICKET_BYTES), _PATIENCE_SECONDS)
+        name = await asyncio.wait_for(reader.readexactly(_TICKET_BYTES), _TIMEOUT_SECONDS)
         if issuer := _by_ticket.get(name):
             token, _ = await asyncio.to_thread(issuer.current)
             nonce = secrets.token_bytes(_NONCE_BYTES)

@@ -1,0 +1,65 @@
+"""Printing a query's rows, or its failure, for the command and its shell."""
+
+import contextlib
+import enum
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from newsreel.cli.common.output import print_table
+
+if TYPE_CHECKING:
+    from newsreel.spark.sql.results import QueryResult
+
+# Aligning columns takes all their rows, so a longer result is printed as several tables.
+_PAGE_ROWS = 10_000
+
+
+class ResultFormat(enum.StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSONL = "jsonl"
+
+
+def print_result(result: "QueryResult", batches: Iterable[Any], output: ResultFormat) -> None:
+    if not result.names:
+        return
+    if output is ResultFormat.TABLE:
+        _print_pages(result, batches)
+        return
+    if output is ResultFormat.CSV:
+        sys.stdout.buffer.write(result.csv_header())
+    spell = result.csv_lines if output is ResultFormat.CSV else result.json_lines
+    for batch in batches:
+        sys.stdout.buffer.write(spell(batch))
+        sys.stdout.buffer.flush()
+
+
+def _print_pages(result: "QueryResult", batches: Iterable[Any]) -> None:
+    def rows() -> Iterator[tuple[str, ...]]:
+        for batch in batches:
+            texts = (text.fill_null("NULL").to_pylist() for text in result.texts(batch))
+            yield from zip(*texts, strict=True)
+
+    remaining = rows()
+    print_table(result.names, itertools.islice(remaining, _PAGE_ROWS), right=result.numeric)
+    while page := list(itertools.islice(remaining, _PAGE_ROWS)):
+        print()
+        print_table(result.names, page, right=result.numeric)
+
+
+@contextlib.contextmanager
+def remedy_for_bad_records() -> Iterator[None]:
+    """A reader's usual remedies are options that this command lacks."""
+    from newsreel.formats.errors import BadRecordError
+
+    try:
+        yield
+    except BadRecordError as error:
+        cause = str(error).rpartition(". ")[0]
+        error.args = (
+            f"{cause}. To go on without such records, query a copy of the table: make one with "
+            "`newsreel tables export --skip-bad`, and read it as parquet.`FOLDER`.",
+        )
+        raise

@@ -1,0 +1,33 @@
+"""How far a checkpoint has got, as the files that Spark writes in it say."""
+
+import dataclasses
+
+import msgspec
+
+from newsreel.model.errors import BlobNotFoundError
+from newsreel.store.base import Store
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointState:
+    """The id of the query, and the numbers of its last batches; -1 if there is none."""
+
+    query: str
+    begun: int
+    finished: int
+
+
+class _Metadata(msgspec.Struct):
+    id: str
+
+
+def read_checkpoint(store: Store, folder: str) -> CheckpointState | None:
+    def last_batch(log: str) -> int:
+        names = (blob.path.rpartition("/")[2] for blob in store.list(f"{folder}{log}/"))
+        return max((int(name) for name in names if name.isdecimal()), default=-1)
+
+    try:
+        metadata = msgspec.json.decode(b"".join(store.get(f"{folder}metadata")), type=_Metadata)
+    except (BlobNotFoundError, msgspec.DecodeError):
+        return None
+    return CheckpointState(metadata.id, last_batch("offsets"), last_batch("commits"))

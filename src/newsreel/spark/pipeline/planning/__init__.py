@@ -1,0 +1,1 @@
+"""Checking a pipeline's queries and putting them in order. Nothing is written."""

@@ -1,0 +1,256 @@
+"""Checking a whole pipeline against empty stand-ins for its tables. Nothing is written."""
+
+import dataclasses
+import hashlib
+from collections.abc import Collection
+
+from pyspark.sql import DataFrame, SparkSession
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import Table, list_tables, no_table, select_table
+from newsreel.messages.inference import schema_of
+from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.model.schema import Schema, merge_schemas
+from newsreel.spark.errors import SparkError, plain_errors
+from newsreel.spark.pipeline import dead_letters
+from newsreel.spark.pipeline.definition.tables import (
+    FilesTable,
+    Pipeline,
+    QueryTable,
+    SelectorTable,
+    blamed_on,
+    describe_cycle,
+)
+from newsreel.spark.pipeline.definition.transforms import Function
+from newsreel.spark.pipeline.planning.steps import check_expectation, compose
+from newsreel.spark.pipeline.planning.streamable import aggregate_key, not_incremental
+from newsreel.spark.schemas import BAD_RECORD_COLUMNS, spark_schema, table_schema
+from newsreel.tables.latest import latest_per
+from newsreel.tables.making import table_specs
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """`latest_per` is the key of a table whose later rows replace earlier ones."""
+
+    schema: Schema
+    latest_per: list[str] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedQuery:
+    """A checked query. It reads `streams` incrementally and `statics` whole."""
+
+    table: QueryTable
+    shape: Shape
+    streams: list[str]
+    statics: list[str]
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+
+@dataclasses.dataclass(frozen=True)
+class PipelinePlan:
+    """Each query comes after those that it reads. `selectors` finds every table in use."""
+
+    files: list[FilesTable]
+    queries: list[PlannedQuery]
+    selectors: dict[str, str]
+
+    def logic(self, query: PlannedQuery) -> str:
+        """A digest of what the query computes."""
+        return digest(query.table.transform.essence(), *map(self.selectors.get, query.statics))
+
+    def layout(self, query: PlannedQuery) -> str:
+        """A digest of what a checkpoint and the rows already written depend on."""
+        table, sources = query.table, [self.selectors[name] for name in query.streams]
+        state = (query.shape.latest_per, table.deduplicate, table.final)
+        times = sorted(watermark.column for watermark in table.watermarks)
+        return digest(sources, table.key, table.partitions, state, times)
+
+
+def digest(*parts: object) -> str:
+    """Digests are stored. Any change to one makes every user's query look changed."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def check_files(client: BlockingJournalClient, pipeline: Pipeline) -> dict[str, Shape]:
+    """The shapes that the tables of files will have. This needs no Spark, so it goes first."""
+    existing = {table.name: table for table in list_tables(client)}
+    known = {*pipeline.tables, *pipeline.dead_letters, *existing}
+    shapes = {}
+    for name, table in pipeline.tables.items():
+        if isinstance(table, QueryTable):
+            for stream in set(table.streams) - known:
+                with blamed_on(table.at("from")):
+                    raise no_table(stream, sorted(known - {name}))
+            if table.dead_letters:
+                with blamed_on(table.at("dead_letters")):
+                    dead_letters.check_name(client, table.dead_letters)
+    for name, table in pipeline.tables.items():
+        if isinstance(table, FilesTable):
+            with blamed_on(table.at("files")):
+                schema = table.ingest(client, dry_run=True).schema
+                recorded = existing[name].schema if name in existing else None
+                shapes[name] = Shape(merge_schemas(recorded, schema) if recorded else schema)
+    return shapes
+
+
+def make_plan(
+    spark: SparkSession | None,
+    client: BlockingJournalClient,
+    pipeline: Pipeline,
+    files: dict[str, Shape],
+) -> PipelinePlan:
+    checker = _Checker(spark, client, pipeline, files)
+    for name in pipeline.tables:
+        checker.shape(name)
+    return checker.plan
+
+
+class _Checker:
+    def __init__(
+        self,
+        spark: SparkSession | None,
+        client: BlockingJournalClient,
+        pipeline: Pipeline,
+        files: dict[str, Shape],
+    ) -> None:
+        self._spark = spark
+        self._client = client
+        self._defined = pipeline.tables
+        self._existing = {table.name: table for table in list_tables(client)}
+        self._dead_letters = pipeline.dead_letters
+        self._names = {*self._existing, *self._defined, *self._dead_letters}
+        self._shapes = dict(files)
+        self._under_way: list[str] = []
+        sources = [table for table in self._defined.values() if isinstance(table, FilesTable)]
+        self.plan = PipelinePlan(sources, [], {name: f"table={name}" for name in self._names})
+
+    def shape(self, name: str) -> Shape:
+        if name in self._under_way:
+            cycle = [*self._under_way[self._under_way.index(name) :], name]
+            raise InvalidInputError(describe_cycle(cycle))
+        if name not in self._shapes:
+            self._under_way.append(name)
+            self._shapes[name] = self._find_shape(name)
+            self._under_way.pop()
+        return self._shapes[name]
+
+    def _find_shape(self, name: str) -> Shape:
+        table = self._defined.get(name)
+        if isinstance(table, QueryTable):
+            self.plan.queries.append(query := self._check(table))
+            return query.shape
+        if isinstance(table, SelectorTable):
+            self.plan.selectors[name] = table.selector
+            with blamed_on(table.at("selector")):
+                return self._stored_shape(self._selected(table.selector))
+        if name in self._dead_letters:
+            for writer in self._dead_letters[name]:
+                self.shape(writer)  # So that they run before a table that reads their letters.
+            return Shape(dead_letters.SCHEMA)
+        return self._stored_shape(self._existing[name])
+
+    def _selected(self, selector: str) -> Table:
+        table = select_table(self._client, selector)
+        for name, defined in self._defined.items():
+            own = self._existing.get(name) if isinstance(defined, QueryTable) else None
+            if own and set(own.journal_names) & set(table.journal_names):
+                raise InvalidInputError(
+                    f"this selects journals of {name!r}, which the pipeline writes. "
+                    "Narrow the selector, and read that table by its name."
+                )
+        return table
+
+    def _stored_shape(self, table: Table) -> Shape:
+        return Shape(schema_of(self._client, table), latest_per(table.journals[0].spec))
+
+    def _check(self, table: QueryTable) -> PlannedQuery:
+        with blamed_on(table.at("sql", "python")):
+            streams = table.streams or self._only_input(table)
+            frame, inputs = self._try(table, streams)
+        with blamed_on(table.at("from")):
+            self._check_streams(streams, inputs)
+        with blamed_on(table.at("dead_letters")):
+            for name in streams if table.dead_letters else ():
+                _check_room_for_bad_records(name, self.shape(name))
+        with blamed_on(table.at("sql", "python")):
+            if not frame.isStreaming:
+                raise InvalidInputError(f"the result does not come from {streams[0]!r}.")
+            shape = Shape(table_schema(frame.schema), aggregate_key(frame, final=table.final))
+            table_specs(table.name, shape.schema)
+        with blamed_on(table.at("key")):
+            _check_key(table.key, shape)
+        for expectation in table.expectations:
+            check_expectation(frame, expectation, is_aggregate=shape.latest_per is not None)
+        # A checkpoint knows its sources only by their order in the query.
+        ordered = [name for name in dict.fromkeys(inputs) if name in streams]
+        return PlannedQuery(table, shape, ordered, sorted(set(inputs) - set(streams)))
+
+    def _only_input(self, table: QueryTable) -> list[str]:
+        transform = table.transform
+        is_function = isinstance(transform, Function)
+        inputs = self._try(table, self._names if is_function else [])[1]
+        if len(inputs) != 1:
+            raise InvalidInputError(
+                f"the query reads {' and '.join(inputs) or 'no table'}. Add `from:` to name the "
+                "table whose new rows it handles."
+            )
+        return inputs
+
+    def _try(self, table: QueryTable, streams: Collection[str]) -> tuple[DataFrame, list[str]]:
+        """The query over stand-ins, and the tables that it reads."""
+        spark = self._spark
+        assert spark is not None
+        inputs: list[str] = []
+
+        def stand_in(name: str) -> DataFrame:
+            inputs.append(name)
+            return _stand_in(spark, self.shape(name).schema, is_stream=name in streams)
+
+        try:
+            with plain_errors():
+                return compose(spark, table, self._names, stand_in), inputs
+        except SparkError as error:
+            raise not_incremental(str(error)) if "STREAMING" in str(error)[:60] else error from None
+
+    def _check_streams(self, streams: list[str], inputs: list[str]) -> None:
+        for name in streams:
+            if name not in inputs:
+                raise InvalidInputError(f"the query does not read {name!r}. Name one that it does.")
+            if self.shape(name).latest_per is not None:
+                raise InvalidInputError(
+                    f"{name!r} is an aggregate, whose rows replace one another, so it cannot be "
+                    "read incrementally. Start from its input, query it with `newsreel sql`, or if "
+                    "it groups by a time window, give it a `watermark:` and `emit: final`."
+                )
+
+
+def _stand_in(spark: SparkSession, schema: Schema, *, is_stream: bool) -> DataFrame:
+    """It has no rows, but Spark cannot tell, and so optimises nothing away."""
+    session = spark._jsparkSession
+    columns = session.parseDataType(spark_schema(schema).json())
+    rows = spark._jsc.emptyRDD().rdd()
+    return DataFrame(session.internalCreateDataFrame(rows, columns, is_stream), spark)
+
+
+def _check_room_for_bad_records(name: str, shape: Shape) -> None:
+    for column in shape.schema:
+        if column.casefold() in BAD_RECORD_COLUMNS:
+            raise InvalidInputError(
+                f"{name!r} has a column {column!r}, a name that dead letters need. "
+                "Rename it in a table before this one."
+            )
+
+
+def _check_key(key: str | None, shape: Shape) -> None:
+    if key is not None and key not in shape.schema:
+        raise InvalidInputError(f"the query has no column {key!r}.{suggestion(key, shape.schema)}")
+    if key is not None and shape.latest_per is not None and key not in shape.latest_per:
+        raise InvalidInputError(
+            "an aggregate's key must be a column that it groups by, which keeps each group in "
+            "one partition. Name one of those, or leave the key out."
+        )

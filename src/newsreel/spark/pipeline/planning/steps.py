@@ -1,0 +1,90 @@
+"""A table's whole query: watermarks on its input, its SQL or function, then deduplication."""
+
+from collections.abc import Collection
+
+from pyspark.sql import DataFrame, SparkSession, functions
+from pyspark.sql.types import BooleanType, TimestampNTZType, TimestampType
+
+from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.spark.pipeline.definition.tables import (
+    DROP,
+    Expectation,
+    QueryTable,
+    Watermark,
+    blamed_on,
+)
+from newsreel.spark.pipeline.definition.transforms import FrameOf
+from newsreel.spark.schemas import quoted
+
+# How Spark marks the column of a watermark, and those that follow from it.
+_EVENT_TIME = "spark.watermarkDelayMs"
+
+
+def compose(
+    spark: SparkSession, table: QueryTable, names: Collection[str], frame_of: FrameOf
+) -> DataFrame:
+    streams: dict[str, list[str]] = {}
+
+    def watermarked(name: str) -> DataFrame:
+        frame = frame_of(name)
+        if not frame.isStreaming:
+            return frame
+        streams[name] = frame.columns
+        found = [(w, c) for w in table.watermarks if (c := _column(w, name, frame.columns))]
+        if len(found) > 1:
+            raise found[1][0].node.error(f"{name!r} already has a watermark. Keep one of the two.")
+        return _with_watermark(frame, *found[0]) if found else frame
+
+    frame = table.transform.apply(spark, names, watermarked)
+    if not frame.isStreaming:
+        return frame
+    for watermark in table.watermarks:
+        if not any(_column(watermark, *stream) for stream in streams.items()):
+            known = [n for t, columns in streams.items() for c in columns for n in (c, f"{t}.{c}")]
+            raise watermark.node.error(
+                f"this is not a column of {' or '.join(streams)}, whose new rows the query handles."
+                + suggestion(watermark.column, known)
+            )
+    with blamed_on(table.at("deduplicate")):
+        return _deduplicated(frame, table.deduplicate) if table.deduplicate else frame
+
+
+def check_expectation(frame: DataFrame, expectation: Expectation, *, is_aggregate: bool) -> None:
+    with blamed_on(expectation.node):
+        check = functions.expr(expectation.check)
+        if [field.dataType for field in frame.select(check).schema] != [BooleanType()]:
+            raise InvalidInputError("this is not a condition. Write one like amount > 0.")
+        frame.where(check)  # Spark refuses aggregates and windows here.
+        if is_aggregate and expectation.otherwise == DROP:
+            raise InvalidInputError(
+                "dropping a row of an aggregate would leave its group's earlier row standing. "
+                "Use warn or fail, or drop rows in a table before this one."
+            )
+
+
+def _column(watermark: Watermark, table: str, columns: list[str]) -> str | None:
+    written = watermark.column.casefold()
+    return next((c for c in columns if written in (c.casefold(), f"{table}.{c}".casefold())), None)
+
+
+def _with_watermark(frame: DataFrame, watermark: Watermark, column: str) -> DataFrame:
+    kind = frame.schema[column].dataType
+    if kind == TimestampNTZType():
+        # Spark takes only instants. In UTC they read as the same times of day.
+        frame = frame.withColumn(column, frame[quoted(column)].cast(TimestampType()))
+    elif kind != TimestampType():
+        raise watermark.node.error(
+            f"a watermark needs a timestamp, and this is a {kind.simpleString()}. "
+            "Make one with CAST or to_timestamp, in a table before this one."
+        )
+    return frame.withWatermark(quoted(column), f"{round(watermark.seconds * 1000)} milliseconds")
+
+
+def _deduplicated(frame: DataFrame, key: list[str]) -> DataFrame:
+    for column in key:
+        if column.casefold() not in map(str.casefold, frame.columns):
+            hint = suggestion(column, frame.columns)
+            raise InvalidInputError(f"the query has no column {column!r}.{hint}")
+    if any(_EVENT_TIME in field.metadata for field in frame.schema):
+        return frame.dropDuplicatesWithinWatermark(key)
+    return frame.dropDuplicates(key)

@@ -1,0 +1,1 @@
+"""The `runner` gives each query a Spark stream (`streams`), which ends in `output`."""

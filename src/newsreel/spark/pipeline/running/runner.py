@@ -1,0 +1,188 @@
+"""Bringing a pipeline's tables up to date, and keeping them so."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
+
+from pyspark.sql import SparkSession
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.spark.pipeline.definition.tables import (
+    Expectation,
+    FilesTable,
+    Pipeline,
+    QueryTable,
+    blamed_on,
+)
+from newsreel.spark.pipeline.planning.plan import Shape, make_plan
+from newsreel.spark.pipeline.running.outages import MAX_OUTAGE_SECONDS, ride_out
+from newsreel.spark.pipeline.running.streams import QueryStream
+from newsreel.spark.pipeline.state.builds import Build
+from newsreel.spark.pipeline.state.lost_input import check_inputs, describe_loss
+
+Show: TypeAlias = Callable[[str], None]
+
+_POLL_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Counts:
+    """`late` rows were behind a watermark. `broken` has the rows that broke each expectation."""
+
+    table: str
+    rows_in: int
+    rows_out: int
+    dead_letters: int = 0
+    late: int = 0
+    broken: Sequence[tuple[Expectation, int]] = ()
+
+
+def check_computed(pipeline: Pipeline, names: Collection[str]) -> None:
+    """Refuse to rebuild or keep anything but a table that the pipeline computes."""
+    computed = [name for name, table in pipeline.tables.items() if isinstance(table, QueryTable)]
+    for name in set(names) - set(computed):
+        raise InvalidInputError(
+            f"{name!r} is not a table that this pipeline computes with sql or python."
+            + suggestion(name, computed)
+        )
+
+
+class PipelineRun:
+    """Making one checks the pipeline and writes nothing.
+
+    `files` comes from `check_files`. A pipeline that has nothing else needs no `spark`.
+    """
+
+    def __init__(
+        self,
+        spark: SparkSession | None,
+        client: BlockingJournalClient,
+        pipeline: Pipeline,
+        files: dict[str, Shape],
+        *,
+        rebuild: Collection[str] = (),
+        keep: Collection[str] = (),
+    ) -> None:
+        self.plan = plan = make_plan(spark, client, pipeline, files)
+        self._client = client
+        self._rebuild = rebuild
+        self._keep = keep
+        self._builds = [Build(client, plan, query, pipeline.checkpoints) for query in plan.queries]
+        self._streams = [QueryStream(spark, client, plan, each) for each in self._builds if spark]
+        self._ingested: list[Counts] = []
+        self.replaced: list[str] = []
+        self._warn_of_losses(self._tables_to_start())
+
+    def counts(self) -> list[Counts]:
+        return self._ingested + list(map(_counts, self._streams))
+
+    def execute(
+        self,
+        show: Show = lambda _: None,
+        follow_until: threading.Event | None = None,
+        max_outage: float = MAX_OUTAGE_SECONDS,
+    ) -> None:
+        """Handle all input so far; then, if given an event, new input until that is set.
+
+        It waits out an outage of the brokers for up to `max_outage` seconds.
+        """
+        stop = follow_until or threading.Event()
+
+        def do(step: Callable[..., object], *arguments: object) -> None:
+            """Each step is safe to repeat, as it is after a crash."""
+
+            def afresh() -> None:
+                for stream in self._streams:
+                    stream.stop()
+                step(*arguments)
+
+            ride_out(afresh, stop, max_outage, lambda: [each.rows_in for each in self._streams])
+
+        with contextlib.ExitStack() as stack:
+            for build in self._builds:
+                do(lambda each: stack.enter_context(each.exclusive()), build)
+            for stream in self._streams:
+                stack.callback(stream.stop)
+            # Another run may have come and gone before this one had the locks.
+            fresh: set[str] = set()
+            do(lambda: fresh.update(self._tables_to_start()))
+            for table in self.plan.files:
+                do(self._ingest, table, show)
+            do(self._prepare, fresh)
+            for stream in self._streams:
+                do(_catch_up, stream, show, stop)
+            if follow_until is not None:
+                do(self._follow, show, stop)
+
+    def _tables_to_start(self) -> set[str]:
+        """The tables that start afresh, which includes all that read one of them."""
+        fresh: set[str] = set()
+        for build in self._builds:
+            query = build.query
+            rebuild = query.name in self._rebuild or bool(fresh & {*query.streams, *query.statics})
+            with blamed_on(query.table.node):
+                if build.needs_start(rebuild=rebuild, keep=query.name in self._keep):
+                    fresh.add(query.name)
+                    if query.table.dead_letters and build.has_dead_letters():
+                        fresh.add(query.table.dead_letters)
+                elif not query.table.skip_gaps:
+                    check_inputs(self._client, query.name, build.sources, build.log.progress())
+        starting = (build for build in self._builds if build.query.name in fresh)
+        self.replaced = [build.query.name for build in starting if build.has_rows()]
+        return fresh
+
+    def _warn_of_losses(self, fresh: Collection[str]) -> None:
+        for build in self._builds:
+            # An input that is rebuilt too has new journals, of which nothing is pruned.
+            if build.query.name in self.replaced and (pruned := build.pruned_inputs(but=fresh)):
+                log.warning("%r is to be rebuilt. %s", build.query.name, describe_loss(pruned))
+
+    def _prepare(self, fresh: Collection[str]) -> None:
+        # Readers first: if this is cut short, none goes on from a table that was replaced.
+        for build in reversed(self._builds):
+            with blamed_on(build.query.table.node):
+                if build.query.name in fresh:
+                    build.start()
+                else:
+                    build.record_definition()
+
+    def _ingest(self, table: FilesTable, show: Show) -> None:
+        def show_step(step: str, done: int, total: int) -> None:
+            show(f"{table.name}: {step}" + (f" {done / total:.0%}" if total else ""))
+
+        with blamed_on(table.at("files")):
+            report = table.ingest(self._client, progress=show_step)
+        warnings = [f"{file.name}: {text}" for file in report.files for text in file.warnings]
+        for warning in (*report.warnings, *warnings):
+            log.warning("%s", warning)
+        rows_in = report.added + report.set_aside
+        self._ingested.append(Counts(table.name, rows_in, report.added, report.set_aside))
+
+    def _follow(self, show: Show, stop: threading.Event) -> None:
+        while not stop.is_set():
+            for stream in self._streams:
+                stream.follow()
+            written = sum(stream.tally.rows for stream in self._streams)
+            show(f"Following until Ctrl-C: {written:,} rows written")
+            time.sleep(_POLL_SECONDS)
+
+
+def _counts(stream: QueryStream) -> Counts:
+    query, tally = stream.query, stream.tally
+    broken = [(each, tally.broken[each.name]) for each in query.table.expectations]
+    return Counts(query.name, stream.rows_in, tally.rows, tally.dead_letters, stream.late, broken)
+
+
+def _catch_up(stream: QueryStream, show: Show, stop: threading.Event) -> None:
+    for _ in stream.catch_up():
+        if stop.is_set():
+            return
+        so_far = f": {stream.rows_in:,} rows read" if stream.rows_in else ""
+        show(f"Computing {stream.query.name}{so_far}")

@@ -1,0 +1,217 @@
+"""One query of a pipeline as a running Spark stream."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterable, Iterator
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.streaming.query import StreamingQuery
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import select_table
+from newsreel.formats.errors import BadRecordError
+from newsreel.model.errors import NewsreelError
+from newsreel.spark.data_source import FORMAT
+from newsreel.spark.errors import SparkError
+from newsreel.spark.jvm.driver import is_local
+from newsreel.spark.options import SourceOptions
+from newsreel.spark.pipeline import dead_letters
+from newsreel.spark.pipeline.definition.tables import blamed_on
+from newsreel.spark.pipeline.planning.plan import PipelinePlan, digest
+from newsreel.spark.pipeline.planning.steps import compose
+from newsreel.spark.pipeline.planning.streamable import output_mode
+from newsreel.spark.pipeline.running.output import HOW_TO_SET_ASIDE, QueryOutput
+from newsreel.spark.pipeline.state import webhdfs
+from newsreel.spark.pipeline.state.builds import Build
+from newsreel.spark.source.journal_bytes import report_gaps
+from newsreel.spark.sql.frames import batch_frame, columns_of
+from newsreel.spark.workers.driver import addresses
+
+# Spark reads a whole table once for the life of a stream, so a change to one takes a restart.
+RESTART_SECONDS = 30.0
+# The tasks that read it also hold signed URLs of that moment, which expire.
+RENEW_SECONDS = 20 * 60.0
+# A batch that fails is done again from its start, so a backlog is taken in parts.
+DEFAULT_BATCH_BYTES = 4 << 30
+# Each keeps state and runs a task in every batch. Spark's own 200 make a small batch slow.
+CLUSTER_PARTITIONS = 16
+# Spark gives the process of a stream's source a fixed ten seconds, which a busy machine can miss.
+# Only local Spark avoids that, through `early_start`.
+_SLOW_START = "Python worker failed to connect back"
+_START_ATTEMPTS = 5
+_PARTITIONS = "spark.sql.shuffle.partitions"
+
+
+class QueryStream:
+    def __init__(
+        self, spark: SparkSession, client: BlockingJournalClient, plan: PipelinePlan, build: Build
+    ) -> None:
+        self.query = build.query
+        self.rows_in = 0
+        self.late = 0
+        self._spark = spark
+        self._client = client
+        self._plan = plan
+        self._build = build
+        self._place = self.query.table.node
+        self._output = QueryOutput(spark, client, build)
+        self.tally = self._output.tally
+        self._sharing = contextlib.ExitStack()
+        self._running: StreamingQuery | None = None
+        self._counted_to = ""
+        self._statics = ""
+        self._started_at = 0.0
+        self._follows = False
+        self._slow_starts = 0
+
+    def catch_up(self) -> Iterator[None]:
+        """Handle all the input that there is now, yielding a few times a second meanwhile."""
+        waiting = self._heads(self.query.streams)
+        if self._build.is_caught_up(waiting):
+            return
+        yield
+        self._start(follow=False)
+        while not self._wait(0.25):
+            if self._needs_renewal():
+                self.stop()
+                self._start(follow=False)
+            yield
+        self.stop()
+        self._build.record_caught_up(waiting)
+
+    def follow(self) -> None:
+        """Start the stream, or see that it still runs on current tables. Call this often."""
+        if self._running:
+            self._wait(0.001)
+            if self._needs_renewal() or (
+                self._may_restart(RESTART_SECONDS)
+                and self._heads(self.query.statics) != self._statics
+            ):
+                self.stop()
+        if not self._running:
+            self._start(follow=True)
+
+    def stop(self) -> None:
+        with self._sharing:
+            if not self._running:
+                return
+            self._running.stop()
+        self._count()
+        has_failed = self._running._jsq.exception().isDefined()
+        self._running = None
+        if not has_failed:
+            self._build.save_checkpoint()  # Or the next run would do the last batch again.
+        if self.query.table.skip_gaps:
+            for name in (*self.query.streams, *self.query.statics):
+                report_gaps(self._client, self._plan.selectors[name])
+
+    def _needs_renewal(self) -> bool:
+        return self._may_restart(RENEW_SECONDS)
+
+    def _may_restart(self, seconds: float) -> bool:
+        """Not before Spark has reported a trigger, or a long batch would never get to its end."""
+        assert self._running is not None
+        if not self.query.statics or time.monotonic() - self._started_at <= seconds:
+            return False
+        return self._running._jsq.lastProgress() is not None
+
+    def _start(self, *, follow: bool) -> None:
+        self._statics, self._started_at = self._heads(self.query.statics), time.monotonic()
+        self._follows = follow
+        with self._reporting_errors():
+            self._build.record_error(None)
+            frame = compose(self._spark, self.query.table, self._plan.selectors, self._load)
+            writer = (
+                frame.writeStream.queryName(self.query.name)
+                .outputMode(output_mode(self.query.shape.latest_per))
+                .option("checkpointLocation", self._checkpoint_url())
+                .foreachBatch(self._output.write)
+            )
+            self._running = (writer if follow else writer.trigger(availableNow=True)).start()
+
+    def _checkpoint_url(self) -> str:
+        folder, context = self._build.checkpoint(), self._spark.sparkContext
+        if is_local(str(context.master)):
+            return f"file:{folder}"
+        if self._spark.conf.get(_PARTITIONS, None) is None:
+            self._spark.conf.set(_PARTITIONS, max(CLUSTER_PARTITIONS, context.defaultParallelism))
+        if self._build.has_named_folder:
+            return f"file:{folder}"
+        webhdfs.admit(context)
+        return self._sharing.enter_context(webhdfs.shared(folder, *addresses(context)))
+
+    def _load(self, name: str) -> DataFrame:
+        table, wanted = select_table(self._client, self._plan.selectors[name]), self.query.table
+        options = SourceOptions(self._client.url, table.selector, skip_gaps=wanted.skip_gaps)
+        if name not in self.query.streams:
+            return batch_frame(self._spark, table, options)
+        options = dataclasses.replace(options, keep_bad=bool(wanted.dead_letters))
+        stream = self._spark.readStream.load(
+            format=FORMAT,
+            schema=columns_of(self._spark, table, options),
+            broker=self._client.url,
+            selector=table.selector,
+            skipGaps=wanted.skip_gaps,
+            badRecords="keep" if options.keep_bad else "stop",
+            maxBytesPerTrigger=wanted.max_bytes_per_trigger or DEFAULT_BATCH_BYTES,
+        )
+        return dead_letters.good_rows(stream, name) if options.keep_bad else stream
+
+    def _wait(self, seconds: float) -> bool:
+        """Whether the stream has ended. Raises what ended it, if that was an error."""
+        assert self._running is not None
+        try:
+            with self._reporting_errors():
+                ended = self._running._jsq.awaitTermination(int(seconds * 1000))
+        except SparkError as error:
+            self._slow_starts += 1
+            if _SLOW_START not in str(error) or self._slow_starts >= _START_ATTEMPTS:
+                raise
+            self.stop()
+            self._start(follow=self._follows)
+            return False
+        self._count()
+        return bool(ended)
+
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            with blamed_on(self._place):
+                yield
+        except NewsreelError as error:
+            if isinstance(error, BadRecordError):
+                error.args = (self._with_our_remedy(str(error)),)
+            with contextlib.suppress(NewsreelError):
+                self._build.record_error(str(error))
+            raise
+
+    def _with_our_remedy(self, bad_record: str) -> str:
+        cause = bad_record.rpartition(". ")[0]
+        for name in self.query.statics:
+            journals = self._client.journals(self._plan.selectors[name])
+            if any(f" of {journal.name!r}" in cause for journal in journals):
+                return (
+                    f"{cause}. Only a table in `from` can have its records set aside. Read a copy "
+                    f"of {name!r} that has `dead_letters: NAME`."
+                )
+        return f"{cause}. {HOW_TO_SET_ASIDE}"
+
+    def _count(self) -> None:
+        # PySpark's own accessor would copy every field of every report from the JVM.
+        assert self._running is not None
+        reports = self._running._jsq.recentProgress()
+        counted_to = self._counted_to
+        for place in reversed(range(len(reports))):
+            if (timestamp := reports[place].timestamp()) <= counted_to:
+                break
+            self.rows_in += reports[place].numInputRows()
+            self.late += sum(s.numRowsDroppedByWatermark() for s in reports[place].stateOperators())
+            self._slow_starts = 0
+            self._counted_to = max(self._counted_to, timestamp)
+
+    def _heads(self, tables: Iterable[str]) -> str:
+        """A digest that changes when any of these tables does."""
+        selectors = [self._plan.selectors[name] for name in tables]
+        names = [journal.name for each in selectors for journal in self._client.journals(each)]
+        return digest([(name, self._client.head(name).offset) for name in names])

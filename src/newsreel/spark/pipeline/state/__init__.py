@@ -1,0 +1,1 @@
+"""What a pipeline remembers between runs: each table's build, and Spark's checkpoint of it."""

@@ -1,0 +1,281 @@
+"""What a pipeline remembers of each table that it computes, and starting one afresh.
+
+A build is one set of journals with one checkpoint. A journal's offsets are never reused, so each
+rebuild has new journals. The record is in the registers of the table's commit log, where it
+cannot be lost apart from the rows.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.formats.key_column import KEY_COLUMN, key_label
+from newsreel.model.errors import ConflictError, InvalidInputError
+from newsreel.model.formats import PIPELINE_CHECKPOINT
+from newsreel.model.labels import TABLE
+from newsreel.model.names import RESERVED_FOLDER
+from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.values import Journal
+from newsreel.spark.errors import CheckpointError
+from newsreel.spark.jvm.checkpoint import read_checkpoint
+from newsreel.spark.pipeline import dead_letters
+from newsreel.spark.pipeline.planning.plan import PipelinePlan, PlannedQuery
+from newsreel.spark.pipeline.state.in_place import SyncedFolder
+from newsreel.spark.pipeline.state.lost_input import describe_loss, pruned_tables
+from newsreel.spark.pipeline.state.packs import PACK_SUFFIX, SAVED, SavedCheckpoint
+from newsreel.spark.sink.commit_log import BATCH, QUERY, CommitLog
+from newsreel.spark.sink.destination import TRANSACTIONAL
+from newsreel.store.urls import local_folder, open_store
+from newsreel.tables.deletion import how_to_erase
+from newsreel.tables.latest import LATEST_PER, latest_label
+from newsreel.tables.making import place_for, table_specs
+from newsreel.tables.names import journal_name
+from newsreel.tables.pipeline_status import BUILD, Progress, is_of_build
+
+# Of these registers, of the digests in them, and of the checkpoint wherever it is kept.
+_VERSION = "checkpoint-version"
+# Set once the build's journals exist.
+_LOGIC = "logic"
+_LAYOUT = "layout"
+_CAUGHT_UP = "caught-up"
+_MAX_ERROR_CHARACTERS = 2000
+
+
+class Build:
+    def __init__(
+        self,
+        client: BlockingJournalClient,
+        plan: PipelinePlan,
+        query: PlannedQuery,
+        checkpoints: Path | None,
+    ) -> None:
+        self.query = query
+        self.log = CommitLog(client, f"pipelines/{query.name}")
+        self.sources = {name: plan.selectors[name] for name in query.streams}
+        self._inputs = self.sources | {name: plan.selectors[name] for name in query.statics}
+        self._client = client
+        self._definition = {_LOGIC: plan.logic(query), _LAYOUT: plan.layout(query)}
+        self._checkpoints = checkpoints
+        self._prefix = f"{RESERVED_FOLDER}/checkpoints/{query.name}/"
+        self._saved: SavedCheckpoint | None = None
+        self._in_place: SyncedFolder | None = None
+
+    @property
+    def has_named_folder(self) -> bool:
+        return self._checkpoints is not None
+
+    def checkpoint(self) -> Path:
+        """The folder for Spark's checkpoint. Call this within `exclusive`."""
+        recorded = self.log.registers()
+        if self._saved is not None:
+            return self._saved.folder(_loose_folder(recorded))
+        if self._in_place is None:
+            folder = self._folder()
+            assert folder is not None
+            folder /= _loose_folder(recorded)
+            if SAVED in recorded:
+                self._take_over_packs().move_to(folder)
+            self._in_place = SyncedFolder(folder, int(recorded.get(BATCH, -1)))
+        return self._in_place.folder
+
+    def save_checkpoint(self) -> None:
+        """Call this before a batch is written, so that no commit is ahead of the checkpoint."""
+        if checkpoint := self._saved or self._in_place:
+            checkpoint.save()
+
+    def needs_start(self, *, rebuild: bool, keep: bool) -> bool:
+        """Whether to start afresh. Raises if neither that nor going on is safe. Writes nothing."""
+        name, recorded, journals = self.query.name, self.log.registers(), self._journals()
+        PIPELINE_CHECKPOINT.check(int(recorded.get(_VERSION, 1)), f"the state of {name!r}")
+        # Someone may have deleted the table, and made another of its name.
+        foreign = BUILD not in recorded or (
+            _LOGIC in recorded and not is_of_build(name, journals, recorded)
+        )
+        if foreign and self.has_rows():
+            raise InvalidInputError(
+                f"the table {name!r} already has rows that no pipeline wrote. Choose another name. "
+                + how_to_erase(name)
+            )
+        if rebuild or foreign or _LOGIC not in recorded:
+            return True
+        changed = [part for part, digest in self._definition.items() if recorded[part] != digest]
+        if BATCH not in recorded:
+            return bool(changed)
+        if _LAYOUT in changed:
+            raise self._refusal(
+                f"the input, key, partitions, grouping, watermark or deduplication of {name!r} "
+                "changed since its rows were written. Change it back"
+            )
+        if changed and not keep:
+            raise self._refusal(
+                f"the query of {name!r} changed since its rows were written. Run with "
+                f"`--keep {name}` to keep those rows and use the new query on new input only"
+            )
+        if SAVED not in recorded:
+            self._check_loose_files(recorded)
+        return False
+
+    def pruned_inputs(self, but: Collection[str] = ()) -> list[str]:
+        kept = {name: selector for name, selector in self._inputs.items() if name not in but}
+        return pruned_tables(self._client, kept)
+
+    def has_rows(self) -> bool:
+        return any(self._client.head(journal.name).offset for journal in self._journals())
+
+    def start(self) -> None:
+        """Replace the table with an empty one. If this is cut short, the next run does it again."""
+        table, recorded, found = self.query.name, self.log.registers(), self._journals()
+        last, place = int(recorded.get(BUILD, 0)), place_for(self._client, table)
+        # A table that the user made beforehand keeps its number of partitions.
+        is_users = not (last and is_of_build(table, found, recorded))
+        count = self.query.table.partitions or (len(found) if is_users else 0) or 1
+        for number in itertools.count(max(last + 1, place.build + bool(place.old_partitions))):
+            cleared = dict.fromkeys((_LOGIC, _LAYOUT, _CAUGHT_UP, QUERY, BATCH, SAVED))
+            begun = {BUILD: str(number), _VERSION: str(PIPELINE_CHECKPOINT.version)}
+            self.log.set_registers(cleared | begun, Progress(self.sources))
+            old = self._journals()
+            specs = self._specs(number, count, old)
+            gone = {journal.name for journal in old} - {spec.name for spec in specs}
+            self._client.apply(*specs, *(Change(name, None) for name in sorted(gone)))
+            # A deleted journal of the same name leaves files, which the new one would read.
+            if not self.has_rows():
+                break
+        # Only a journal that was appended to keeps its name from the next table, once deleted.
+        self._client.append(specs[0].name, b"")
+        if folder := self._folder():
+            for checkpoint in folder.glob("build=*"):
+                shutil.rmtree(checkpoint)
+            for pack in folder.glob(f"*{PACK_SUFFIX}"):
+                pack.unlink()
+        self.record_definition()
+
+    def record_definition(self) -> None:
+        if not self._definition.items() <= self.log.registers().items():
+            self.log.set_registers(self._definition)
+        if letters := self.query.table.dead_letters:
+            number = self.log.registers()[BUILD]
+            dead_letters.prepare(self._client, letters, self.query.name, number)
+
+    def dead_letter_journal(self) -> str | None:
+        if (letters := self.query.table.dead_letters) is None:
+            return None
+        return dead_letters.journal_of(letters, self.query.name, self.log.registers()[BUILD])
+
+    def has_dead_letters(self) -> bool:
+        letters = self.query.table.dead_letters
+        return bool(letters and dead_letters.journals_of(self._client, letters, self.query.name))
+
+    def record_error(self, error: str | None) -> None:
+        """Note what stopped the query, for `tables list` and the console; None once it runs."""
+        progress, error = self.log.progress(), error and error[:_MAX_ERROR_CHARACTERS]
+        if progress is not None and progress.error != error:
+            self.log.set_registers({}, replace(progress, error=error))
+
+    def is_caught_up(self, input_digest: str) -> bool:
+        return self.log.registers().get(_CAUGHT_UP) == input_digest
+
+    def record_caught_up(self, input_digest: str) -> None:
+        self.log.set_registers({_CAUGHT_UP: input_digest})
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep other runs off the table's checkpoint. A bucket has no locks: the last run wins."""
+        if (folder := self._folder()) is None:
+            self._saved = self._take_over_packs()
+            with contextlib.closing(self._saved):
+                yield
+            return
+        self._in_place = None
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "lock").open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConflictError(
+                    f"another run is computing {self.query.name!r}. Wait for it, or stop it."
+                ) from None
+            yield
+
+    def _take_over_packs(self) -> SavedCheckpoint:
+        return SavedCheckpoint(open_store(self.log.store()), self._prefix, self.log)
+
+    def _check_loose_files(self, recorded: Mapping[str, str]) -> None:
+        """Refuse any but those that the last commit was made with."""
+        loose = _loose_folder(recorded)
+        if (folder := self._folder()) is None:
+            store, path = open_store(self.log.store()), f"{self._prefix}{loose}/"
+            place = f"{path} in {store.url}"
+        else:
+            store, path, place = open_store(folder), f"{loose}/", str(folder / loose)
+        found = read_checkpoint(store, path)
+        if found is None or found.query != recorded[QUERY] or found.begun < int(recorded[BATCH]):
+            fault = f"is missing from {place} or is out of date, so going on would repeat rows."
+        # Read again, since another run may have committed more meanwhile.
+        elif found.finished > int(self.log.registers().get(BATCH, -1)):
+            fault = (
+                f"at {place} is newer than the table, so going on would skip rows. If a newer "
+                "store was copied over this one, run `newsreel journals restore` on it with a new "
+                "data folder or cluster."
+            )
+        else:
+            return
+        raise self._refusal(
+            f"the checkpoint of {self.query.name!r} {fault} Put back the checkpoint that its last "
+            "rows were written with, name the folder that has it with `checkpoints:`"
+        )
+
+    def _refusal(self, cause_and_remedy: str) -> CheckpointError:
+        """A rebuild comes last, as the one remedy that can lose rows."""
+        return CheckpointError(
+            f"{cause_and_remedy}, or run with `--rebuild {self.query.name}` to compute it again. "
+            + describe_loss(self.pruned_inputs())
+        )
+
+    def _folder(self) -> Path | None:
+        """Where the table's checkpoints stay; None if the store is not a folder."""
+        if self._checkpoints is not None:
+            return self._checkpoints.resolve() / self.query.name
+        store = self.log.store()
+        if (folder := local_folder(store)) is None:
+            return None
+        if not folder.is_dir():
+            raise InvalidInputError(
+                f"Spark cannot keep checkpoints in {store}, which is not a folder of this machine. "
+                "Name one with `checkpoints:` at the top of the pipeline."
+            )
+        return folder / self._prefix
+
+    def _journals(self) -> list[Journal]:
+        return self._client.journals(f"{TABLE}={self.query.name}")
+
+    def _specs(self, number: int, count: int, old: list[Journal]) -> list[JournalSpec]:
+        """The build's journals, with any settings that the user gave the table before."""
+        name, shape = self.query.name, self.query.shape
+        model = old[0].spec if old else table_specs(name, shape.schema)[0]
+        ours = (LATEST_PER, KEY_COLUMN)
+        labels = {label: value for label, value in model.labels.items() if label not in ours}
+        labels |= TRANSACTIONAL | key_label(self.query.table.key)
+        if shape.latest_per is not None:
+            labels |= latest_label(shape.latest_per)
+        return [
+            replace(
+                model, name=journal_name(name, index, number), labels=labels, schema=shape.schema
+            )
+            for index in range(count)
+        ]
+
+
+def _loose_folder(recorded: Mapping[str, str]) -> str:
+    # Whoever may append to the commit log sets this, and the folder may be replaced whole.
+    if not recorded[BUILD].isdecimal():
+        raise CheckpointError(
+            f"the register {BUILD!r} of the table's commit log is {recorded[BUILD]!r}, which no "
+            "pipeline wrote. Set it back to the number of the table's build."
+        )
+    return f"build={recorded[BUILD]}"
