@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Generator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from newsreel.client.content import Content, take_content
-from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS, JournalClient
+from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS, JournalClient, submit_content
 from newsreel.client.loop_thread import LoopThread
 from newsreel.model.names import check_journal_name
 from newsreel.model.registers import make_conditions
@@ -133,7 +133,7 @@ class BlockingJournalClient:
 
         def begin() -> None:
             try:
-                self._aio._submit(name, content, conditions).add_done_callback(finish)
+                submit_content(self._aio, name, content, conditions).add_done_callback(finish)
             except Exception as error:
                 outcome.set_exception(error)
 

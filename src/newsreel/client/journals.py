@@ -7,7 +7,7 @@ import logging
 import math
 import numbers
 import os
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Self, TypeVar
 
 import msgspec
@@ -122,16 +122,7 @@ class JournalClient:
 
     async def journals(self, selector: str = "") -> list[Journal]:
         """The journals that match, in order of name."""
-        return await self._selected(parse_selector(selector))
-
-    async def _selected(self, selector: Selector) -> list[Journal]:
-        found: list[Journal] = []
-        more = True
-        while more:
-            call = wire.ListJournals(0, selector, found[-1].name if found else "")
-            page, more = await self._page(call)
-            found += page
-        return found
+        return await list_journals(self._page, parse_selector(selector))
 
     async def _page(self, call: wire.ListJournals) -> tuple[list[Journal], bool]:
         return await self._source.call(call, tuple[list[Journal], bool])
@@ -417,6 +408,38 @@ class JournalClient:
             self._tidy_at = max(_FIRST_TIDY, 2 * len(self._writers))
         writer = self._writers[name] = Writer(self._source, name)
         return writer
+
+
+# The inner interface: what newsreel's own packages need of a client, and users never see.
+
+
+def source_of(client: JournalClient) -> Router | Bucket:
+    """What carries its calls: the brokers, or a store that is read without them."""
+    return client._source
+
+
+def credentials_of(client: JournalClient) -> Credentials:
+    return client._credentials
+
+
+def submit_content(
+    client: JournalClient, name: str, data: bytes | FileRange, conditions: Conditions | None
+) -> asyncio.Future[Commit]:
+    """As `submit`, with the content already taken and the conditions made."""
+    return client._submit(name, data, conditions)
+
+
+async def list_journals(
+    fetch_page: Callable[[wire.ListJournals], Awaitable[tuple[list[Journal], bool]]],
+    selector: Selector,
+) -> list[Journal]:
+    found: list[Journal] = []
+    more = True
+    while more:
+        call = wire.ListJournals(0, selector, found[-1].name if found else "")
+        page, more = await fetch_page(call)
+        found += page
+    return found
 
 
 def _is_number(value: object) -> bool:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, credentials_of
 from newsreel.model.epoch import LOST, PRUNED, Gap
 from newsreel.model.errors import (
     BlobNotFoundError,
@@ -82,7 +82,7 @@ async def verify(
     pool = ThreadPoolExecutor(_THREADS, "newsreel-verify")
     try:
         async with JournalClient(
-            client.url, timeout=_TIMEOUT_SECONDS, credentials=client._credentials
+            client.url, timeout=_TIMEOUT_SECONDS, credentials=credentials_of(client)
         ) as hasty:
             verifier = _Verifier(client, hasty, pool, read, progress)
             return await _each(verifier.journal, names, _JOURNALS_AT_ONCE)

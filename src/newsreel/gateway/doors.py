@@ -12,71 +12,20 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
-import msgspec
-
-from newsreel.broker.scheduling import in_turns
 from newsreel.broker.server.staging import Staging
-from newsreel.client.journals import JournalClient
+from newsreel.gateway.client import DoorClient
 from newsreel.gateway.port.presence import Presence, presence
 from newsreel.gateway.port.security import Security
 from newsreel.model.errors import (
     ForbiddenError,
-    JournalNotFoundError,
     UnauthenticatedError,
     UnavailableError,
 )
-from newsreel.model.fragment import Fragment
-from newsreel.model.names import check_journal_name
-from newsreel.model.values import ClusterView, Journal, Location
-from newsreel.wire import messages as wire
 from newsreel.wire.addresses import is_loopback
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.tokens import UNCHECKED, Capability, Claims
-
-_JournalOrNone: Any = Journal | None
-_JOURNAL = msgspec.msgpack.Decoder(Journal)
-
-
-class DoorClient(JournalClient):
-    async def find(self, name: str) -> Journal | None:
-        """As `journal`, but None if there is no such journal."""
-        try:
-            found = await self._ask(name, wire.Describe(0, name, True), _JournalOrNone)
-        except JournalNotFoundError:
-            return None
-        return cast(Journal | None, found)
-
-    async def _page(self, call: wire.ListJournals) -> tuple[list[Journal], bool]:
-        """Decoding a spec checks it, and a page has thousands."""
-        page, more = await self._source.call(call, tuple[list[msgspec.Raw], bool])
-        return [_JOURNAL.decode(one) async for one in in_turns(page)], more
-
-    async def locate(self, name: str, revision: int = 0) -> Location:
-        """The journal's brokers, as the nearest one knows them. It costs etcd nothing."""
-        check_journal_name(name)
-        return await self._source.call(wire.Locate(0, name, revision), Location)
-
-    async def view(self, after: int | None = None) -> ClusterView:
-        """The revision and the brokers; with `after`, once a spec has changed beyond that one."""
-        while True:
-            view = await self._source.call(wire.ViewCluster(0, after), ClusterView)
-            # A revision that went backwards is of a keyspace that was wiped.
-            if after is None or not view.specs_revision <= after <= view.revision:
-                return view
-
-    async def check_store(self, url: str, *, delete_under: str | None = None) -> str:
-        """What is wrong with one store as a broker sees it, or "". It may try a deletion too."""
-        return await self._source.call(wire.CheckStore(0, url, delete_under), str)
-
-    async def fragments_for_pruner(
-        self, name: str, offset: int, sign_seconds: float, limit: int
-    ) -> tuple[list[Fragment], bool]:
-        """A page, and whether more follow. Its files past retention are recorded as pruned."""
-        call = wire.ListFragments(0, name, offset, sign_seconds, limit, expire=True)
-        return await self._ask(name, call, tuple[list[Fragment], bool])
-
 
 MAX_CLIENTS = 1024
 

@@ -8,7 +8,9 @@ from collections.abc import AsyncIterator
 
 from newsreel.broker.server.staging import Staging
 from newsreel.client.content import take_content
-from newsreel.gateway.doors import DoorClient, Doors
+from newsreel.client.journals import submit_content
+from newsreel.gateway.client import DoorClient
+from newsreel.gateway.doors import Doors
 from newsreel.model.errors import DiskError, OutcomeUnknownError, UnauthenticatedError
 from newsreel.model.registers import Conditions
 from newsreel.model.values import Commit
@@ -44,7 +46,7 @@ class Upload:
 
     async def commit(self, name: str, conditions: Conditions | None = None) -> Commit:
         self._body.seek(0)
-        self.sent = self.client._submit(name, take_content(self._body), conditions)
+        self.sent = submit_content(self.client, name, take_content(self._body), conditions)
         return await asyncio.shield(self.sent)
 
     def close(self) -> None:

@@ -76,7 +76,7 @@ class Runner:
         """Publish these records, by their field `key`. A table that does not exist is made."""
         from newsreel.consumer.runtime.directory import Directory
 
-        inner(self.client).thread.run(Directory(inner(self.client).aio, {}).journals(selector))
+        inner(self.client).call(lambda aio: Directory(aio, {}).journals(selector))
         with self.client.publisher(selector, mapping=self._definition.cls.mapping) as publisher:
             for value in values:
                 publisher.publish(value, None if key is None else _field(value, key))

@@ -69,7 +69,7 @@ def read_exactly(process, size):
 
 
 def verdicts(client, names):
-    return inner(client).thread.wait(lambda: verify(inner(client).aio, names))
+    return inner(client).call(verify, names)
 
 
 def apply_and_list(world):

@@ -71,7 +71,7 @@ def consumers(cluster, client):
 
         def is_settled():
             """The first process leads both shards until it has handed one over."""
-            shards = inner(client).thread.wait(lambda: list_shards(keys_through(inner(client).aio)))
+            shards = inner(client).call(lambda aio: list_shards(keys_through(aio)))
             roles = [[one.role for one in shard.replicas] for shard in shards]
             steady = roles == [["primary", "standby"]] * 2
             return steady and len({shard.replicas[0].member.id for shard in shards}) == 2
@@ -235,9 +235,7 @@ def test_shards_are_listed_and_statted_at_any_process(cluster, client, connect, 
 
 def test_shards_are_changed_and_fail_in_sight(client, connect, consumers):
     def our_spec():
-        return (
-            inner(client).thread.wait(lambda: list_shards(keys_through(inner(client).aio)))[1].spec
-        )
+        return inner(client).call(lambda aio: list_shards(keys_through(aio)))[1].spec
 
     stub = connect(consumers[0].url, kind=ShardStub)
     wait_until(lambda: codes(stub) == [["PRIMARY", "STANDBY"]] * 2)

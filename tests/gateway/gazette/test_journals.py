@@ -36,7 +36,7 @@ def store_files(client, name, *contents):
 
 
 def findings(client, name):
-    [verdict] = inner(client).thread.wait(lambda: verify(inner(client).aio, [name]))
+    [verdict] = inner(client).call(verify, [name])
     return [(one.kind, one.begin, one.end) for one in verdict.findings]
 
 

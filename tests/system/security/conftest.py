@@ -3,7 +3,7 @@ import secrets as random_names
 
 import pytest
 
-from newsreel.gateway.doors import DoorClient
+from newsreel.gateway.client import DoorClient
 from newsreel.testing import BrokerProcess
 from newsreel.testing.security import Secrets
 

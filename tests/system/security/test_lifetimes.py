@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from newsreel.cli.keys import write_secret
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, source_of
 from newsreel.gateway.port.security import Security
 from newsreel.model.errors import (
     InvalidInputError,
@@ -87,7 +87,7 @@ async def test_a_token_that_comes_late_loses_and_repeats_nothing(secured, secret
         async with Load(client, [name]) as load:
             tail = asyncio.ensure_future(read_all(client, name, end=1 << 40, follow=True))
             seconds = 1
-            [link] = client._source.links._links.values()
+            [link] = source_of(client).links._links.values()
             # The broker keeps the last token if it finds this one expired already.
             while not link._lapsed:
                 write_secret(file, secrets.token(seconds=seconds))

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from newsreel.broker.server.gate import Gate
+from newsreel.client.journals import source_of
 from newsreel.model.errors import (
     ForbiddenError,
     JournalNotFoundError,
@@ -98,8 +99,8 @@ async def test_a_broker_makes_one_for_a_good_token_only(admin, client_with, secr
     call = wire.Narrow(0, Capability.READ.value, parse_selector(f"prefix={mine}/"), [], 60)
     for bad in ("", secrets.forged_token(), secrets.token(seconds=-2)):
         with pytest.raises(UnauthenticatedError):
-            await client_with(bad)._source.call(call, str)
-    token = await admin._source.call(call, str)
+            await source_of(client_with(bad)).call(call, str)
+    token = await source_of(admin).call(call, str)
     assert 0 < unverified_claims(token).seconds_left <= 60
     task = client_with(token)
     assert (await task.head(f"{mine}/a")).offset == 0

@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 import pytest
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, source_of
 from newsreel.model.errors import UnavailableError
 from newsreel.wire import messages as wire
 from newsreel.wire.auth.tls import server_context
@@ -56,7 +56,7 @@ async def test_no_redirect_leads_from_https_to_http(secrets, operation):
             for _ in range(2):
                 await redirected.get()
         # It has come back, where following would have taken it away. Now let it give up.
-        client._source.timeout = 0.1
+        source_of(client).timeout = 0.1
         with pytest.raises(UnavailableError, match="has no TLS"):
             await outcome
     assert not in_the_clear

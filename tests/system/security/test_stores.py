@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from newsreel import ForbiddenError, Fragment, FragmentSpec, JournalSpec
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, source_of
 from newsreel.model.errors import InvalidInputError, InvalidSpecError, StoreError, UnavailableError
 from newsreel.store.fragments import read_fragment
 from newsreel.store.policy import StorePolicy
@@ -150,7 +150,7 @@ async def test_a_signed_url_ends_with_the_token_that_asked_for_it(tmp_path):
                 await client.append(name, content)
                 await client.flush(name)
                 [listed] = await client.fragments(name, sign=86400)
-                link = await client._source.links.get(broker.url)
+                link = await source_of(client).links.get(broker.url)
                 read = wire.Read(0, name, 0, len(content), False, 1 << 20, delegate=True)
                 # The spool serves the read until it has been freed.
                 await client.suspend(name)

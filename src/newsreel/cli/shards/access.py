@@ -97,10 +97,9 @@ def open_shards(
 
     with open_client(broker, data, create=create) as client:
         stack = contextlib.AsyncExitStack()
-        keys = inner(client).thread.run(
-            stack.enter_async_context(open_keys(inner(client).aio, etcd))
-        )
+        aio, thread = inner(client)
+        keys = thread.run(stack.enter_async_context(open_keys(aio, etcd)))
         try:
-            yield ShardAccess(inner(client).aio, keys, inner(client).thread)
+            yield ShardAccess(aio, keys, thread)
         finally:
-            inner(client).thread.run(stack.aclose())
+            thread.run(stack.aclose())

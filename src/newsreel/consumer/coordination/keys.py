@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, source_of
 from newsreel.client.router import Attempts, Router
 from newsreel.cluster.keyspace.base import Keyspace, LeaseExpiredError
 from newsreel.cluster.keyspace.etcd.config import EtcdConfig
@@ -42,7 +42,7 @@ def application_keys(keys: Keyspace, application: str) -> Keyspace:
 
 
 def keys_through(client: JournalClient) -> Keyspace:
-    router = client._source
+    router = source_of(client)
     if not isinstance(router, Router):
         raise InvalidInputError(
             "shards need brokers, and a store's URL is named. Use --broker URL."

@@ -5,7 +5,8 @@ import collections
 from typing import Any
 
 from newsreel.broker.scheduling import in_turns
-from newsreel.gateway.doors import Caller, DoorClient, Doors
+from newsreel.gateway.client import DoorClient
+from newsreel.gateway.doors import Caller, Doors
 from newsreel.gateway.gazette.calls import Call, converted, first_request
 from newsreel.gateway.gazette.messages import Message, enum_name, protocol
 from newsreel.gateway.gazette.routes import Identity, make_route
@@ -61,7 +62,7 @@ async def _list(client: DoorClient, me: Identity, request: Message, call: Call) 
     view = await client.view()
     while True:
         if view.revision > seen:
-            journals = await client._selected(selector)
+            journals = await client.selected(selector)
             state = [(one.name, one.revision, one.suspended) for one in journals]
             if state != shown:
                 seen, shown = view.revision, state

@@ -5,7 +5,8 @@ import contextlib
 from msgspec.structs import replace
 
 from newsreel.broker.scheduling import in_turns
-from newsreel.gateway.doors import DoorClient, Doors
+from newsreel.gateway.client import DoorClient
+from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette.calls import Call, first_request
 from newsreel.gateway.gazette.locating import Answer, RefusalError
 from newsreel.gateway.gazette.messages import Message, protocol

@@ -1,6 +1,6 @@
 """The status and the header of an answer about one journal."""
 
-from newsreel.gateway.doors import DoorClient
+from newsreel.gateway.client import DoorClient
 from newsreel.gateway.gazette.messages import Message
 from newsreel.gateway.gazette.routes import Identity, route_of
 from newsreel.gateway.gazette.statuses import status_for

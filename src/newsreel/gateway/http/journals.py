@@ -11,7 +11,8 @@ from typing import Any
 
 from aiohttp import HttpVersion11, hdrs, web
 
-from newsreel.gateway.doors import DoorClient, Doors
+from newsreel.gateway.client import DoorClient
+from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette.reading import fragment_at, readable_head
 from newsreel.gateway.gazette.routes import route_of, route_token
 from newsreel.gateway.gazette.statuses import journal_name, status_for

@@ -21,6 +21,7 @@ from pyspark import SparkContext
 
 from newsreel.client.blocking import inner
 from newsreel.client.bucket import names_a_store
+from newsreel.client.journals import source_of
 from newsreel.client.loop_thread import LoopThread
 from newsreel.model.errors import NewsreelError
 from newsreel.model.selector import parse_selector
@@ -101,7 +102,7 @@ class _Issuer:
             names = [journal.name for journal in client.journals(selector)]
             reads = [one for one in claims.reads if any(name.startswith(one) for name in names)]
         call = wire.Narrow(0, capabilities.value, parse_selector(selector), reads, TOKEN_SECONDS)
-        return inner(client).thread.run(inner(client).aio._source.call(call, str))
+        return inner(client).call(lambda aio: source_of(aio).call(call, str))
 
 
 _issuers: dict[tuple[str, Credentials, Scope], _Issuer] = {}
