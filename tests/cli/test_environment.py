@@ -1,5 +1,6 @@
 import collections
 import json
+import os
 
 import pytest
 
@@ -71,3 +72,11 @@ def test_a_command_s_own_variable_wins_over_a_shared_one(monkeypatch):
     monkeypatch.setenv("NEWSREEL_SERVE_ZONE", "own")
     assert parsed("serve")["zone"] == "own"
     assert parsed("serve", "--zone", "typed")["zone"] == "typed"
+
+
+def test_variables_change_no_help_and_stay_in_the_environment(alone, monkeypatch):
+    variables = {"NEWSREEL_ZONE": "shared", "NEWSREEL_SERVE_LEASE": "9s"}
+    assert alone("serve", "--help", env=variables) == alone("serve", "--help")
+    monkeypatch.setenv("NEWSREEL_ZONE", "shared")
+    parsed("serve")
+    assert os.environ["NEWSREEL_ZONE"] == "shared"

@@ -13,11 +13,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from newsreel.cli.common.environment import add_variables
-from newsreel.cli.common.help import GuidingGroup, PlainCommand
+from newsreel.cli.common.environment import CommandWithVariables, add_variables
+from newsreel.cli.common.help import GuidingGroup
 from newsreel.cli.common.output import note
 from newsreel.cli.common.security import client_options
-from newsreel.cli.completion import REQUEST_VARIABLE
+from newsreel.cli.completion import REQUEST_VARIABLE, completing_command
 from newsreel.model.errors import NewsreelError
 from newsreel.server.logs import is_json
 
@@ -35,9 +35,7 @@ def load_command(typed: list[str]) -> Callable[[], object]:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     logging.getLogger("newsreel").addHandler(_WARNINGS)
     if REQUEST_VARIABLE in os.environ:
-        from typer._completion_classes import completion_init
-
-        completion_init()
+        completing_command()
     group = _build(arguments[0] if arguments else "")
     return lambda: group(arguments, prog_name="newsreel")
 
@@ -69,7 +67,7 @@ def _build(wanted: str) -> TyperGroup:
 def _finish_commands(app: typer.Typer) -> None:
     """All get the same help, and those that reach a broker take a token and certificates."""
     for command in app.registered_commands:
-        command.cls = PlainCommand
+        command.cls = CommandWithVariables
         assert command.callback is not None
         takes = inspect.signature(command.callback).parameters
         if "broker" in takes and "token_file" not in takes:

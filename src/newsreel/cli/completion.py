@@ -1,6 +1,10 @@
 """`newsreel completion`: the script that teaches a shell to complete commands and flags."""
 
+import contextlib
 import enum
+import io
+import os
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -9,14 +13,14 @@ import typer
 REQUEST_VARIABLE = "_NEWSREEL_COMPLETE"
 
 
-class Shell(enum.StrEnum):
+class ShellName(enum.StrEnum):
     BASH = "bash"
     ZSH = "zsh"
     FISH = "fish"
 
 
 def completion(
-    shell: Annotated[Shell, typer.Argument(metavar="SHELL", help="bash, zsh or fish.")],
+    shell: Annotated[ShellName, typer.Argument(metavar="SHELL", help="bash, zsh or fish.")],
 ) -> None:
     """Print a shell's completion script.
 
@@ -24,6 +28,18 @@ def completion(
     In ~/.bashrc or ~/.zshrc:       eval "$(newsreel completion bash)"   (or zsh)
     In ~/.config/fish/config.fish:  newsreel completion fish | source
     """
-    from typer._completion_shared import get_completion_script
+    os.environ[REQUEST_VARIABLE] = f"source_{shell}"
+    with contextlib.redirect_stdout(io.StringIO()) as script, contextlib.suppress(SystemExit):
+        completing_command()([], prog_name="newsreel")
+    # zsh knows a file for a completion script by its first line.
+    print(script.getvalue().strip())
 
-    print(get_completion_script(prog_name="newsreel", complete_var=REQUEST_VARIABLE, shell=shell))
+
+def completing_command() -> Callable[..., object]:
+    """Typer answers a shell's requests only once it has built a command that offers completion.
+
+    Ours does not, since that would add two flags which `newsreel completion` replaces.
+    """
+    app = typer.Typer(add_completion=True)
+    app.command("newsreel")(lambda: None)
+    return typer.main.get_command(app)
