@@ -35,7 +35,7 @@ def start_logging(level: LogLevel, format: LogFormat = LogFormat.TEXT) -> None:
     # At debug level, libraries log the headers that they send, with tokens and signatures in them.
     others = LogLevel.INFO if level is LogLevel.DEBUG else level
     logging.basicConfig(level=level.name, handlers=[handler], force=True)
-    for library in ("botocore", "google", "urllib3", "hpack", "h2", "grpclib", "py4j"):
+    for library in ("botocore", "google", "urllib3", "hpack", "h2", "py4j"):
         logging.getLogger(library).setLevel(others.name)
     logging.captureWarnings(True)
     sys.excepthook = _log_uncaught

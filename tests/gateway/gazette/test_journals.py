@@ -50,7 +50,7 @@ def test_a_broker_loads_no_protobuf_until_it_is_called():
         "import sys, newsreel.server.broker, newsreel.gateway.gazette.server; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"google.protobuf", "grpclib", "h2"} & set(loaded)
+    assert not {"google.protobuf", "h2"} & set(loaded)
 
 
 def test_our_own_fields_survive_an_edit(stub, client, name):

@@ -1,197 +1,166 @@
-"""Carries a service's calls over gRPC. All that leans on grpclib's insides is here."""
+"""Carries a service's calls over gRPC: messages with a length before them, and a last status."""
 
 import asyncio
-import contextlib
+import enum
 import functools
 import logging
+import re
 import struct
-import weakref
-from collections.abc import Awaitable, Callable, Hashable
-from typing import Any, cast
+import urllib.parse
+from collections.abc import Hashable
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
-from grpclib import const
-from grpclib.config import Configuration
-from grpclib.exceptions import GRPCError
-from grpclib.protocol import H2Protocol
-from grpclib.server import Server, Stream
-from h2.settings import SettingCodes
 
-from newsreel.broker.scheduling import turns
 from newsreel.gateway import upload
-from newsreel.gateway.gazette.calls import MAX_MESSAGE_BYTES, Call, Service
+from newsreel.gateway.gazette.calls import MAX_MESSAGE_BYTES, Service
+from newsreel.gateway.gazette.http2 import Connection, Stream
 from newsreel.model import errors
-from newsreel.wire.intake import Intake
 
-# Each journal that a client follows is a call. HTTP/2's usual limit would stall the 101st.
-MAX_CALLS_PER_CONNECTION = 16384
+log = logging.getLogger(__name__)
 
-# One stalled append must not use up the window that its connection's other calls share.
-_WINDOWS = Configuration(http2_connection_window_size=8 << 20, http2_stream_window_size=512 << 10)
-_CARDINALITIES = {tuple(one.value): one for one in const.Cardinality}
-# h2 goes through all of a connection's calls for each new one.
-_FRAMES_PER_TURN = 16
-_PREFACE_BYTES, _FRAME_HEADER_BYTES, _FRAME_LENGTH_BYTES = 24, 9, 3
-_PREFIX = struct.Struct(">?I")
+
+class Code(enum.IntEnum):
+    """Those of gRPC's status codes that we send."""
+
+    OK = 0
+    UNKNOWN = 2
+    DEADLINE_EXCEEDED = 4
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
 # The first class that fits decides. Clients retry UNAVAILABLE, so it never hides a doubt.
-_CODES: dict[type[errors.NewsreelError], const.Status] = {
-    errors.UnauthenticatedError: const.Status.UNAUTHENTICATED,
-    errors.ForbiddenError: const.Status.UNAUTHENTICATED,
-    errors.LimitExceededError: const.Status.RESOURCE_EXHAUSTED,
-    errors.GapError: const.Status.DATA_LOSS,
-    errors.UnavailableError: const.Status.UNAVAILABLE,
-    errors.ClosedError: const.Status.UNAVAILABLE,
-    errors.NewsreelError: const.Status.UNKNOWN,
+_CODES: dict[type[errors.NewsreelError], Code] = {
+    errors.UnauthenticatedError: Code.UNAUTHENTICATED,
+    errors.ForbiddenError: Code.UNAUTHENTICATED,
+    errors.LimitExceededError: Code.RESOURCE_EXHAUSTED,
+    errors.GapError: Code.DATA_LOSS,
+    errors.UnavailableError: Code.UNAVAILABLE,
+    errors.ClosedError: Code.UNAVAILABLE,
+    errors.NewsreelError: Code.UNKNOWN,
 }
-# What each connection has been told.
-_told: weakref.WeakKeyDictionary[object, set[Hashable]] = weakref.WeakKeyDictionary()
+# Whether a message is compressed, and its size.
+_PREFIX = struct.Struct(">?I")
+_CONTENT_TYPES = ("application/grpc", "application/grpc+proto")
+_TIMEOUT = re.compile(r"([0-9]{1,18})([HMSmun])")
+_TIMEOUT_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+# A status's message is percent-encoded, but for these.
+_PLAIN = "".join(map(chr, range(32, 127))).replace("%", "")
 
-# It notes every call that a client cancels, which is how all tails end.
-logging.getLogger("grpclib").setLevel(logging.WARNING)
 
-
-def code_for(error: errors.NewsreelError) -> const.Status:
+def code_for(error: errors.NewsreelError) -> Code:
     return next(code for kind, code in _CODES.items() if isinstance(error, kind))
+
+
+class _StatusError(Exception):
+    """A call that is wrong as gRPC, or that ran out of time."""
+
+    def __init__(self, code: Code, message: str, http_status: int = 200) -> None:
+        super().__init__(message)
+        self.code = code
+        self.http_status = http_status
 
 
 class GrpcTransport:
     def __init__(self, service: Service) -> None:
-        self._service = service
-        self._server = Server([self], config=_WINDOWS)
-        self._connections: set[_Connection] = set()
-
-    def __mapping__(self) -> dict[str, const.Handler]:
-        descriptor = self._service.descriptor
-        return {
-            f"/{descriptor.full_name}/{method.name}": const.Handler(
-                functools.partial(_serve, self._service.methods[method.name]),
-                _CARDINALITIES[method.client_streaming, method.server_streaming],
+        self._methods = {
+            f"/{service.descriptor.full_name}/{method.name}": (
+                service.methods[method.name],
                 GetMessageClass(method.input_type),
-                GetMessageClass(method.output_type),
             )
-            for method in descriptor.methods
+            for method in service.descriptor.methods
         }
+        self._connections: set[Connection] = set()
 
     def protocol(self) -> asyncio.Protocol:
-        return _Connection(self._server._protocol_factory(), self._connections)
+        return Connection(functools.partial(self._serve, set()), self._connections)
 
     async def close(self) -> None:
-        closing = list(self._connections)
-        for connection in closing:
-            connection.close()
-        for connection in closing:
-            handler: Any = connection.handler
-            await handler.wait_closed()
+        await asyncio.gather(*(connection.close() for connection in self._connections))
+
+    async def _serve(self, told: set[Hashable], stream: Stream) -> None:
+        call = _GrpcCall(stream, told)
+        try:
+            await self._run(call, stream)
+        except _StatusError as error:
+            await call.finish(error.code, str(error), error.http_status)
+        except errors.NewsreelError as error:
+            await call.finish(code_for(error), errors.shortened(error))
+        except Exception:
+            log.exception("Unexpected error")
+            await call.finish(Code.UNKNOWN, "Internal Server Error")
+        else:
+            await call.finish(Code.OK)
+
+    async def _run(self, call: "_GrpcCall", stream: Stream) -> None:
+        headers = stream.headers
+        if headers.get(":method") != "POST":
+            raise _StatusError(Code.UNKNOWN, "a gRPC call is a POST.", 405)
+        if headers.get("content-type") not in _CONTENT_TYPES:
+            raise _StatusError(Code.UNKNOWN, "send 'content-type: application/grpc'.", 415)
+        if headers.get("te") != "trailers":
+            raise _StatusError(Code.UNKNOWN, "send 'te: trailers'.", 400)
+        if (found := self._methods.get(headers.get(":path", ""))) is None:
+            raise _StatusError(Code.UNIMPLEMENTED, "Method not found")
+        method, call.request_type = found
+        deadline = asyncio.timeout(_seconds(headers.get("grpc-timeout")))
+        try:
+            async with deadline:
+                await method(call)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise _StatusError(Code.DEADLINE_EXCEEDED, "Deadline Exceeded") from None
 
 
-class FrameCutter:
-    """Cuts what a client sends wherever an HTTP/2 frame ends, so that frames can be counted."""
-
-    def __init__(self) -> None:
-        self._held = b""
-        self._frame_left = _PREFACE_BYTES
-
-    def cut(self, data: bytes) -> list[bytes]:
-        data, pieces, at = self._held + data, [], 0
-        while len(data) - at >= (1 if self._frame_left else _FRAME_LENGTH_BYTES):
-            size = self._frame_left or (
-                _FRAME_HEADER_BYTES + int.from_bytes(data[at : at + _FRAME_LENGTH_BYTES])
-            )
-            pieces.append(piece := data[at : at + size])
-            self._frame_left = size - len(piece)
-            at += len(piece)
-        self._held = data[at:]
-        return pieces
-
-
-class _Connection(H2Protocol):
-    def __init__(self, plain: H2Protocol, open_ones: set["_Connection"]) -> None:
-        super().__init__(plain.handler, plain.config, plain.h2_config)
-        self._open_ones = open_ones
-        self._cutter = FrameCutter()
-        self._intake: Intake[bytes]
-        self._transport: asyncio.Transport
-        self._end_at_once: Callable[..., None]
-        handler: Any = self.handler
-        handler.accept = functools.partial(self._accept, handler, handler.accept)
-
-    def _accept(
-        self, handler: Any, accept: Any, stream: Any, headers: Any, release: Callable[[], None]
-    ) -> None:
-        """grpclib never frees a call that is cancelled before it starts, nor its flow window."""
-        accept(stream, headers, release)
-        handler._tasks[stream].add_done_callback(
-            lambda _: release() if stream.id in self.processor.streams else None
-        )
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._open_ones.add(self)
-        self._transport = cast(asyncio.Transport, transport)
-        self._intake = Intake(self._transport, self._feed, _FRAMES_PER_TURN)
-        processor: Any = self.processor
-        self._end_at_once, processor.close = processor.close, self._end_in_turns
-        limit = SettingCodes.MAX_CONCURRENT_STREAMS
-        self.connection._connection.update_settings({limit: MAX_CALLS_PER_CONNECTION})
-        # h2 would end the connection at the 101st call of a client that has not heard this yet.
-        self.connection._connection.local_settings._settings[limit][0] = MAX_CALLS_PER_CONNECTION
-        self.connection.flush()
-
-    def data_received(self, data: bytes) -> None:
-        self._intake.add(self._cutter.cut(data))
-
-    def _feed(self, frames: list[bytes]) -> None:
-        super().data_received(b"".join(frames))
-
-    def connection_lost(self, exc: BaseException | None) -> None:
-        self._open_ones.discard(self)
-        super().connection_lost(exc)
-
-    def close(self) -> None:
-        if not self.connection.is_closing():
-            # This tells the client which of its calls were never seen, and are safe to repeat.
-            self.connection._connection.close_connection()
-            self.connection.flush()
-        self._end_at_once()
-
-    def _end_in_turns(self, reason: str = "Connection closed") -> None:
-        """grpclib would end all calls in one turn. Those that must wait can send nothing."""
-        connection: Any = self.connection
-        handler: Any = self.handler
-        self._transport.close()
-        connection.pause_writing()
-        connection.flush = lambda: None
-        for task in handler._tasks.values():
-            turns().wake(task.cancel)
-        turns().wake(functools.partial(self._end_at_once, reason))
-
-
-async def _serve(method: Callable[[Call], Awaitable[None]], stream: Stream[Any, Any]) -> None:
-    try:
-        await method(_GrpcCall(stream))
-    except errors.NewsreelError as error:
-        message = errors.shortened(error).encode(errors="backslashreplace").decode()
-        raise GRPCError(code_for(error), message) from None
+def _seconds(timeout: str | None) -> float | None:
+    if timeout is None:
+        return None
+    if (match := _TIMEOUT.fullmatch(timeout)) is None:
+        raise _StatusError(Code.UNKNOWN, "write grpc-timeout as a number and a unit, as in 30S.")
+    return int(match[1]) * _TIMEOUT_UNITS[match[2]]
 
 
 class _GrpcCall:
-    def __init__(self, stream: Stream[Any, Any]) -> None:
-        token = stream.metadata and stream.metadata.get("authorization")
-        self.authorization = token if isinstance(token, str) else None
+    """See `Call`. `told` holds what all calls of its connection have asked about."""
+
+    request_type: Any
+
+    def __init__(self, stream: Stream, told: set[Hashable]) -> None:
+        self.authorization = stream.headers.get("authorization")
         self._stream = stream
+        self._told = told
+        self._began = False
 
     async def send(self, response: Any) -> None:
-        await self._stream.send_message(response)
+        if not self._began:
+            await self._stream.send_headers(_opening(200))
+            self._began = True
+        data = response.SerializeToString()
+        await self._stream.send_data(_PREFIX.pack(False, len(data)) + data)
+
+    async def finish(self, code: Code, message: str = "", http_status: int = 200) -> None:
+        trailers = {} if self._began else _opening(http_status)
+        trailers["grpc-status"] = str(code.value)
+        if message:
+            trailers["grpc-message"] = urllib.parse.quote(
+                message, safe=_PLAIN, errors="backslashreplace"
+            )
+        await self._stream.send_headers(trailers, end=True)
+        if code is not Code.OK:
+            self._stream.refuse_rest()
 
     def is_news(self, fact: Hashable) -> bool:
-        told = _told.setdefault(self._stream._stream.connection, set())
-        known = fact in told
-        told.add(fact)
+        known = fact in self._told
+        self._told.add(fact)
         return not known
 
     async def receive(self) -> Any:
-        """grpclib's own would take a message of any size, and log a trace for a malformed one."""
         try:
             async with asyncio.timeout(upload.IDLE_SECONDS):
                 data = await self._next_message()
@@ -200,23 +169,25 @@ class _GrpcCall:
                 f"the call sent nothing for {upload.IDLE_SECONDS:g} s, and was dropped."
             ) from None
         try:
-            return None if data is None else self._stream._recv_type.FromString(data)
+            return None if data is None else self.request_type.FromString(data)
         except DecodeError as error:
             raise errors.InvalidInputError(f"the request is malformed: {error}") from None
 
     async def _next_message(self) -> bytes | None:
-        source = self._stream._stream
-        # grpclib asserts that a stream does not end within a read.
-        with contextlib.suppress(AssertionError):
-            if not (prefix := await source.recv_data(_PREFIX.size)):
-                return None
+        if not (prefix := await self._stream.read(_PREFIX.size)):
+            return None
+        if len(prefix) == _PREFIX.size:
             compressed, size = _PREFIX.unpack(prefix)
             if compressed:
-                raise GRPCError(const.Status.UNIMPLEMENTED, "send messages uncompressed.")
+                raise _StatusError(Code.UNIMPLEMENTED, "send messages uncompressed.")
             if size > MAX_MESSAGE_BYTES:
                 raise errors.LimitExceededError(
                     f"a message holds at most {MAX_MESSAGE_BYTES:,} bytes. Send smaller ones."
                 )
-            if len(data := await source.recv_data(size)) == size:
+            if len(data := await self._stream.read(size)) == size:
                 return data
         raise errors.InvalidInputError("the call ended in the middle of a message.")
+
+
+def _opening(http_status: int) -> dict[str, str]:
+    return {":status": str(http_status), "content-type": "application/grpc+proto"}

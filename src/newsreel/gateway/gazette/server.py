@@ -1,4 +1,4 @@
-"""Gazette's services on a port. Protobuf and grpclib load only when the first caller comes."""
+"""Gazette's services on a port. Protobuf and h2 load only when the first caller comes."""
 
 import asyncio
 import functools
