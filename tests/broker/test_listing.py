@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from newsreel.broker.storage.listing import Listing
+from newsreel.broker.storage.listing import BrokerListing
+from newsreel.model.environment import SYSTEM
 from newsreel.model.errors import StoreError
 from newsreel.model.fragment import Fragment
 from newsreel.store.index import FragmentIndex
@@ -25,7 +26,9 @@ def listing(asked):
         return FragmentIndex([Fragment("rides", 0, await answer)])
 
     epochs = SimpleNamespace(revision=lambda _: 1)
-    return Listing(SimpleNamespace(in_store=in_store, epochs=epochs, stores=lambda _: ()), "rides")
+    return BrokerListing(
+        SimpleNamespace(env=SYSTEM, in_store=in_store, epochs=epochs, stores=lambda _: ()), "rides"
+    )
 
 
 async def test_a_listing_outlasts_a_caller_who_gives_up_and_serves_the_retry(listing, asked):

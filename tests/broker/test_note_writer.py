@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from newsreel.broker.storage import note_writer
+from newsreel.model.environment import SYSTEM
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import ArchivedError
 from newsreel.model.spec import JournalSpec
@@ -28,6 +29,7 @@ class OneJournal:
     """The context of the broker "me"."""
 
     def __init__(self, store):
+        self.env = SYSTEM
         self.settings = SimpleNamespace(store=store, lease_seconds=0)
         self.policy = SimpleNamespace(file_root="")
         self.specs, self.epochs = Table(rides=JournalSpec("rides")), Table(rides=CLOSED)

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from newsreel.broker.storage.listing import Listing
+from newsreel.broker.storage.listing import BrokerListing
+from newsreel.model.environment import SYSTEM
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.fragment import Codec, fragment_path
 from newsreel.model.postfix import render_postfix
@@ -70,6 +71,7 @@ class History:
 
         self.pages = 0
         context = SimpleNamespace(
+            env=SYSTEM,
             in_store=in_store,
             epochs=SimpleNamespace(revision=lambda _: 1),
             stores=lambda _: (self.url,),
@@ -77,7 +79,7 @@ class History:
             record=lambda _: EpochRecord(number=2, start=self.head),
             is_mounted=lambda _: False,
         )
-        return Listing(context, "rides")
+        return BrokerListing(context, "rides")
 
 
 @pytest.fixture

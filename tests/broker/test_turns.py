@@ -2,12 +2,13 @@
 
 import asyncio
 import collections
+import dataclasses
 import types
 
 import pytest
 
-from newsreel.broker import scheduling as turns_module
-from newsreel.broker.scheduling import TURN_SECONDS, WAKES_PER_TURN, in_turns, turns
+from newsreel.broker.scheduling import TURN_SECONDS, WAKES_PER_TURN, in_turns, time_turns_by, turns
+from newsreel.model.environment import SYSTEM
 from newsreel.wire.intake import Intake
 
 ITEMS_PER_TURN = 10
@@ -32,9 +33,9 @@ class Work:
 
 
 @pytest.fixture
-async def work(monkeypatch):
+async def work():
     work = Work()
-    monkeypatch.setattr(turns_module, "time", types.SimpleNamespace(monotonic=lambda: work.now))
+    time_turns_by(dataclasses.replace(SYSTEM, monotonic=lambda: work.now))
     counting = asyncio.create_task(work.count_turns())
     yield work
     counting.cancel()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -54,7 +53,7 @@ class Broker:
         context.assignments.on_change(self._on_change)
         # Journals whose changes wait for a later turn, so that the lease is renewed meanwhile.
         self._changed: dict[str, None] = {}
-        self._review = Chore(lambda _: None, self._take_in_changed, lambda: None, 1.0)
+        self._review = Chore(context.env, lambda _: None, self._take_in_changed, lambda: None, 1.0)
         self._reviewed: object = None
         context.members.on_change(self._on_member_change)
         context.peers.on_return = context.size.on_change = self._reconsider_all
@@ -85,7 +84,7 @@ class Broker:
         if journal is None:
             journal = self._in_use.get(name) or HostedJournal(self.context, name)
             self.journals[name] = self._in_use[name] = journal
-        journal.last_used_at = time.monotonic()
+        journal.last_used_at = self.context.env.monotonic()
         return journal
 
     async def find(self, name: str) -> HostedJournal:
@@ -141,11 +140,13 @@ class Broker:
     async def _check_own_url(self) -> None:
         """Peers would take this broker for the other. One that died here gets a lease to leave."""
         context, me = self.context, self.context.membership.member
-        deadline = time.monotonic() + context.settings.lease_seconds + _LEASE_MARGIN_SECONDS
+        deadline = (
+            self.context.env.monotonic() + context.settings.lease_seconds + _LEASE_MARGIN_SECONDS
+        )
         while twin := next(
             (m for m in context.members if m != me.id and context.url_of(m) == me.url), None
         ):
-            if time.monotonic() > deadline:
+            if self.context.env.monotonic() > deadline:
                 raise InvalidInputError(
                     f"broker {twin!r} already has the address {me.url}. Give this one a --listen "
                     "or --advertise address of its own, at which the other brokers can reach it."
@@ -224,7 +225,7 @@ class Broker:
         has_lapsed = False
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            now = time.monotonic()
+            now = self.context.env.monotonic()
             self.context.commits.tick()
             had_lapsed, has_lapsed = has_lapsed, self.context.membership.has_lapsed
             if has_lapsed and not had_lapsed:

@@ -5,7 +5,6 @@ import collections
 import contextlib
 import functools
 import logging
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -94,6 +93,7 @@ class Context:
         self.id = me.id
         self.zone = me.zone
         self.mirror = mirror
+        self.env = mirror.env
         self.commits = commits
         self.settings = settings
         self.specs = mirror.key_range("journals/", JournalSpec)
@@ -117,7 +117,7 @@ class Context:
         self.keyspace_reachable = True
         self.queued_bytes = 0
         self.counters = Counters()
-        self.backlog = Backlog()
+        self.backlog = Backlog(self.env)
         self.gate = settings.gate
         self.policy = settings.policy or StorePolicy(settings.store)
         self._store_calls = StoreCalls(settings.tenancy)
@@ -205,7 +205,7 @@ class Context:
 
     def warn(self, what: str, error: Exception) -> None:
         """A dead broker fails every journal alike, and one line says as much as thousands."""
-        now = time.monotonic()
+        now = self.env.monotonic()
         if now - self._warned_at.get(str(error), float("-inf")) > _WARN_AGAIN_SECONDS:
             recent = self._warned_at.items()
             self._warned_at = {k: at for k, at in recent if now - at <= _WARN_AGAIN_SECONDS}

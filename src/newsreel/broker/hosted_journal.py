@@ -1,6 +1,5 @@
 """A journal with its reconciler and uploader, and the requests that need them together."""
 
-import time
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -36,7 +35,7 @@ class HostedJournal(JournalState):
         super().__init__(context, name, lambda: self.uploader.wake())
         self.reconciler = Reconciler(self)
         self.uploader: Uploader = Uploader(self, self.reconciler)
-        self.last_used_at = time.monotonic()
+        self.last_used_at = self.context.env.monotonic()
 
     @property
     def primary(self) -> Primary | None:
@@ -165,7 +164,7 @@ class HostedJournal(JournalState):
         end = min(end, self.record.start if primary is None else primary.spool.replica.known)
         if primary is not None:
             primary.flush(end)
-        asked_at = time.monotonic()
+        asked_at = self.context.env.monotonic()
         self.uploader.chore.wake()
         while True:
             self.context.require_readable(self.name)
@@ -189,7 +188,7 @@ class HostedJournal(JournalState):
         for span in spans:
             if not any(map(self.context.is_live, span.members)):
                 raise self.stranded(span.begin, span.members)
-        if not await self.changed.wait(deadline - time.monotonic()):
+        if not await self.changed.wait(deadline - self.context.env.monotonic()):
             raise StrandedError(
                 f"offset {spans[0].begin} of {self.name!r} is not stored yet by the brokers that "
                 f"hold it ({', '.join(spans[0].members)}). Their logs say if its store is failing."

@@ -3,8 +3,6 @@
 import contextlib
 import errno
 import logging
-import secrets
-import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -14,9 +12,10 @@ from newsreel.broker.scheduling import Signal
 from newsreel.broker.spool.group_commit import Acknowledger
 from newsreel.broker.spool.recovery import recover
 from newsreel.broker.spool.spool import Spool
-from newsreel.broker.storage.listing import Listing
+from newsreel.broker.storage.listing import BrokerListing
 from newsreel.cluster.keyspace.base import Put
 from newsreel.model import envelope
+from newsreel.model.environment import Environment
 from newsreel.model.epoch import EpochRecord, FilePlan, Span, Testimony
 from newsreel.model.errors import DamagedDataError, NewsreelError, UnavailableError
 from newsreel.model.spec import FragmentSpec
@@ -39,8 +38,8 @@ class Tail(Protocol):
         """Look again at where the next bytes are."""
 
 
-def new_epoch_id() -> str:
-    return secrets.token_hex(12)
+def new_epoch_id(env: Environment) -> str:
+    return env.token_hex(12)
 
 
 class JournalState:
@@ -53,8 +52,8 @@ class JournalState:
         self.acknowledgers: dict[str, Acknowledger] = {}
         # For each spool whose epoch this process led, the links to the other members.
         self.followers: dict[str, tuple[Link, ...]] = {}
-        self.listing = Listing(context, name)
-        self.tails: set[Tail] = set()
+        self.listing = BrokerListing(context, name)
+        self.tails: dict[Tail, None] = {}
         # Fires for any change but a commit, which only `tails` hear of.
         self.changed = Signal()
         self.upload_error: NewsreelError | None = None
@@ -87,7 +86,7 @@ class JournalState:
 
     def new_plan(self) -> FilePlan:
         spec = self.fragment_spec
-        return FilePlan(time.time(), spec.compression_codec, spec.path_postfix_template)
+        return FilePlan(self.context.env.time(), spec.compression_codec, spec.path_postfix_template)
 
     def own_spans(self) -> list[Span]:
         return [span for span in self.record.unstored if self.context.id in span.members]
@@ -191,7 +190,7 @@ class JournalState:
 
     def add_tail(self, tail: Tail) -> None:
         """A follower's first reader asks the primary for any watermark that it has held back."""
-        self.tails.add(tail)
+        self.tails[tail] = None
         if len(self.tails) == 1:
             for epoch, spool in self.spools.items():
                 replica = spool.replica

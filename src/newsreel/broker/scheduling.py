@@ -1,24 +1,30 @@
-"""Waking and retrying on a broker's loop: signals, and chores that run until they succeed."""
+"""Work on a broker's loop: turns that costly work shares, signals, and chores that are retried."""
 
 import asyncio
 import collections
 import functools
 import logging
-import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from newsreel.model.environment import SYSTEM, Environment
 from newsreel.model.errors import NewsreelError
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 TURN_SECONDS = 0.002
 WAKES_PER_TURN = 64
+_FIRST_RETRY_SECONDS = 0.05
 
 
 class Turns:
     """What one loop's present turn has left, and who waits for a later one."""
 
-    def __init__(self) -> None:
+    def __init__(self, env: Environment) -> None:
+        self._env = env
         self._ends_at: float | None = None
         self._wakes_left = WAKES_PER_TURN
         self._waiting: collections.deque[Callable[[], object]] = collections.deque()
@@ -29,7 +35,7 @@ class Turns:
         if self._ends_at is None:
             self._begin()
             return False
-        return time.monotonic() >= self._ends_at + grace_seconds
+        return self._env.monotonic() >= self._ends_at + grace_seconds
 
     async def wait(self) -> None:
         """Return in a turn that has time left, which may be this one."""
@@ -51,14 +57,14 @@ class Turns:
             self._waiting.append(callback)
 
     def _begin(self) -> None:
-        self._ends_at = time.monotonic() + TURN_SECONDS
+        self._ends_at = self._env.monotonic() + TURN_SECONDS
         asyncio.get_running_loop().call_soon(self._end)
 
     def _end(self) -> None:
         self._ends_at, self._wakes_left = None, WAKES_PER_TURN
         if self._passed_over or self._waiting:
             # The next begins just before the woken run, so no newcomer can use it up.
-            self._ends_at = time.monotonic()
+            self._ends_at = self._env.monotonic()
             asyncio.get_running_loop().call_soon(self._begin)
             while self._wakes_left and (queue := self._passed_over or self._waiting):
                 self._wakes_left -= 1
@@ -70,14 +76,12 @@ _of_loop: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Turns] = weakref.
 
 def turns() -> Turns:
     loop = asyncio.get_running_loop()
-    return _of_loop.get(loop) or _of_loop.setdefault(loop, Turns())
+    return _of_loop.get(loop) or _of_loop.setdefault(loop, Turns(SYSTEM))
 
 
-T = TypeVar("T")
-
-log = logging.getLogger(__name__)
-
-_FIRST_RETRY_SECONDS = 0.05
+def time_turns_by(env: Environment) -> None:
+    """Give the running loop's turns another clock, before anything waits for one."""
+    _of_loop[asyncio.get_running_loop()] = Turns(env)
 
 
 class Signal:
@@ -86,7 +90,7 @@ class Signal:
     __slots__ = ("_waiters",)
 
     def __init__(self) -> None:
-        self._waiters: set[asyncio.Future[bool]] = set()
+        self._waiters: dict[asyncio.Future[bool], None] = {}
 
     def fire(self) -> None:
         for waiter in self._waiters:
@@ -97,11 +101,11 @@ class Signal:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[bool] = loop.create_future()
         timer = None if seconds is None else loop.call_later(seconds, _resolve, waiter, False)
-        self._waiters.add(waiter)
+        self._waiters[waiter] = None
         try:
             return await waiter
         finally:
-            self._waiters.discard(waiter)
+            del self._waiters[waiter]
             if timer is not None:
                 timer.cancel()
 
@@ -116,6 +120,7 @@ class Chore:
 
     def __init__(
         self,
+        env: Environment,
         warn: Callable[[NewsreelError], None],
         work: Callable[[], Awaitable[None]],
         on_outcome: Callable[[], None],
@@ -123,6 +128,7 @@ class Chore:
     ) -> None:
         self.error: NewsreelError | None = None
         self.failed_at = 0.0
+        self._env = env
         self._warn = warn
         self._work = work
         self._on_outcome = on_outcome
@@ -169,7 +175,7 @@ class Chore:
         failure = error if isinstance(error, NewsreelError) else unexpected(error)
         if str(failure) != str(self.error):
             self._warn(failure)
-        self.error, self.failed_at = failure, time.monotonic()
+        self.error, self.failed_at = failure, self._env.monotonic()
 
 
 async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:

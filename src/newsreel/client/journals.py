@@ -17,6 +17,7 @@ from newsreel.client.content import Content, FileRange, take_content
 from newsreel.client.reader import read_through_brokers
 from newsreel.client.router import Router
 from newsreel.client.writer import Writer
+from newsreel.model.environment import SYSTEM, Environment
 from newsreel.model.epoch import PRUNED
 from newsreel.model.errors import (
     ClosedError,
@@ -62,6 +63,7 @@ class JournalClient:
     """
 
     url: str
+    _env: Environment = SYSTEM
 
     def __init__(
         self,
@@ -78,7 +80,9 @@ class JournalClient:
         if not isinstance(zone, str | None):
             raise InvalidInputError(f"zone must be text such as 'eu-west-1a', not {zone!r}.")
         self._credentials = credentials = credentials or Credentials.from_environment()
-        self._source = Bucket(url) if names_a_store(url) else Router(url, timeout, credentials)
+        self._source = (
+            Bucket(url) if names_a_store(url) else Router(url, timeout, credentials, self._env)
+        )
         self._zone = zone or ""
         self._writers: dict[str, Writer] = {}
         self._tidy_at = _FIRST_TIDY

@@ -4,7 +4,6 @@ import asyncio
 import collections
 import contextlib
 import logging
-import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -39,14 +38,14 @@ async def read_through_brokers(
         stored: list[Fragment] = []
         try:
             link = await attempts.link()
-            opened_at = time.monotonic()
+            opened_at = router.env.monotonic()
             call = wire.Read(0, journal, offset, end, wait, _FIRST_WINDOW_BYTES, near, delegate)
             async with contextlib.aclosing(_stream(link, call, stored)) as chunks:
                 async for chunk in chunks:
                     offset = chunk.end
                     yield chunk
         except NewsreelError as error:
-            waited = 0 if opened_at is None else time.monotonic() - opened_at
+            waited = 0 if opened_at is None else router.env.monotonic() - opened_at
             if offset > before or (wait and waited > _HEALTHY_SECONDS):
                 attempts.progressed()
                 near = zone

@@ -1,10 +1,9 @@
 """Finds the broker for a request, and tries again until the client's timeout."""
 
 import asyncio
-import random
-import time
 from typing import TypeVar
 
+from newsreel.model.environment import SYSTEM, Environment
 from newsreel.model.errors import NewsreelError, UnavailableError
 from newsreel.wire import messages as wire
 from newsreel.wire.addresses import parse_addresses, uses_tls
@@ -22,8 +21,11 @@ _MAX_KNOWN_BROKERS = 64
 
 
 class Router:
-    def __init__(self, url: str, timeout: float, credentials: Credentials) -> None:
+    def __init__(
+        self, url: str, timeout: float, credentials: Credentials, env: Environment = SYSTEM
+    ) -> None:
         self.timeout = timeout
+        self.env = env
         self.links = LinkPool(credentials)
         self.seeds = parse_addresses(url)
         self.url = ",".join(self.seeds)
@@ -76,13 +78,13 @@ class Attempts:
         self.progressed()
 
     def progressed(self) -> None:
-        self._began = time.monotonic()
+        self._began = self._router.env.monotonic()
         self._failures = 0
         self.error = None
 
     @property
     def remaining(self) -> float:
-        return self._began + self._router.timeout - time.monotonic()
+        return self._began + self._router.timeout - self._router.env.monotonic()
 
     async def link(self) -> Link:
         link = await self._router.links.get(self._url)
@@ -111,12 +113,17 @@ class Attempts:
             self.error = error.with_traceback(None)
         self._failures += 1
         tried_all = self._failures >= len(router.seeds)
-        unheard = not router.contacted and time.monotonic() - self._began > _FIRST_CONTACT_SECONDS
+        unheard = (
+            not router.contacted
+            and self._router.env.monotonic() - self._began > _FIRST_CONTACT_SECONDS
+        )
         if self.remaining <= 0 or (unheard and tried_all):
             raise self.give_up()
         if self._failures > 2:
             pause = _FIRST_PAUSE_SECONDS * 1.5 ** min(self._failures - 3, 20)
-            await asyncio.sleep(min(pause, _LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1))
+            await asyncio.sleep(
+                min(pause, _LONGEST_PAUSE_SECONDS) * self._router.env.random.uniform(0.5, 1)
+            )
 
     def give_up(self) -> NewsreelError:
         # A broker that is cut off may answer pings and nothing else.

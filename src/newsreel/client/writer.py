@@ -8,8 +8,6 @@ import asyncio
 import collections
 import functools
 import io
-import secrets
-import time
 from collections.abc import Coroutine
 from typing import Any
 
@@ -90,9 +88,10 @@ class _Batch:
 class Writer:
     def __init__(self, router: Router, journal: str) -> None:
         self._router = router
+        self._env = router.env
         self._journal = journal
         self._loop = asyncio.get_running_loop()
-        self._id = secrets.randbits(63)
+        self._id = self._env.random.getrandbits(63)
         self._sequence = 0
         self._since = 0
         self._batch_bytes = 1 << 10
@@ -158,7 +157,7 @@ class Writer:
 
     def _new_batch(self, conditions: Conditions | None) -> _Batch:
         if not self._queue:
-            self._progress_time = time.monotonic()
+            self._progress_time = self._env.monotonic()
             if self._watchdog is None:
                 self._watchdog = self._loop.call_later(self._router.timeout, self._check_progress)
         self._sequence += 1
@@ -250,7 +249,7 @@ class Writer:
         while self._queue and self._queue[0].settled:
             self._queue.popleft()
             self._sent -= 1
-            self._progress_time = time.monotonic()
+            self._progress_time = self._env.monotonic()
             self._attempts = None
         if self._queue:
             self._advance()
@@ -303,7 +302,7 @@ class Writer:
                 last = done + size == batch.size
                 while len(calls) >= (1 if last else _STAGE_WINDOW):
                     await calls.popleft()
-                    self._progress_time = time.monotonic()
+                    self._progress_time = self._env.monotonic()
             if self._error is None:
                 self._send(link, batch, b"", stage)
                 stage = 0
@@ -322,7 +321,7 @@ class Writer:
         if not self._queue:
             return
         allowed = self._router.timeout + self._queue[0].size / _SLOWEST_COPY_BYTES_PER_SECOND
-        left = self._progress_time + allowed - time.monotonic()
+        left = self._progress_time + allowed - self._env.monotonic()
         if left > 0:
             self._watchdog = self._loop.call_later(left, self._check_progress)
         else:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import time
 from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
@@ -53,6 +52,7 @@ class Allocator:
     ) -> None:
         self.assignments = mirror.key_range(f"assignments/{membership.role}/", Assignment)
         self._mirror = mirror
+        self._env = mirror.env
         self._membership = membership
         self._wanted = wanted
         self._woken = asyncio.Event()
@@ -61,7 +61,7 @@ class Allocator:
         self._wants: dict[str, Want] = {}
         self._placement: Placement | None = None
         self._due_at: float | None = None
-        self._joined_at = time.monotonic()
+        self._joined_at = self._env.monotonic()
         self._process_joined: tuple[str, int] | None = None
         # Items whose keys may differ from the placement. Those that lack a member go first.
         self._repairs: dict[str, None] = {}
@@ -104,7 +104,7 @@ class Allocator:
             # A member rewrites its key to report on its health too, and that is no new start.
             joined = (self._mirror.history, row.create_revision)
             if joined != self._process_joined and not row.value.draining:
-                self._joined_at, self._process_joined = time.monotonic(), joined
+                self._joined_at, self._process_joined = self._env.monotonic(), joined
         placement = self._placement
         if placement is None or not membership.oldest or placement.sites != self._sites():
             self._placement = None
@@ -131,7 +131,7 @@ class Allocator:
             await asyncio.sleep(0)
             return
         times = [at for at in (self._due_at, self._trims_at if self._trims else None) if at]
-        delay = min(times) - time.monotonic() if times else None
+        delay = min(times) - self._env.monotonic() if times else None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(delay):
                 await self._woken.wait()
@@ -141,10 +141,10 @@ class Allocator:
             await self._start_over()
         elif self._all_in_doubt or self._in_doubt:
             await self._follow_wants(self._placement)
-        elif self._due_at is not None and self._due_at <= time.monotonic():
+        elif self._due_at is not None and self._due_at <= self._env.monotonic():
             self._due_at = None
             self._moves.update(dict.fromkeys(await asyncio.to_thread(self._placement.balance)))
-        if self._trims and self._trims_at <= time.monotonic():
+        if self._trims and self._trims_at <= self._env.monotonic():
             self._moves, self._trims = self._moves | self._trims, {}
         # The members may have changed while a thread worked.
         if self._placement is not None:
@@ -157,12 +157,12 @@ class Allocator:
         if not sites or not self._membership.oldest:
             return
         reunion_ends = self._joined_at + _REUNION_SECONDS
-        if time.monotonic() < reunion_ends and self._misses_a_member():
+        if self._env.monotonic() < reunion_ends and self._misses_a_member():
             self._due_at = reunion_ends
             return
         self._placement = Placement(sites)
         self._moves = dict.fromkeys(self.assignments)
-        self._trims_at = time.monotonic() + _TRIM_DELAY_SECONDS
+        self._trims_at = self._env.monotonic() + _TRIM_DELAY_SECONDS
         await self._follow_wants(self._placement)
 
     def _misses_a_member(self) -> bool:
@@ -191,7 +191,7 @@ class Allocator:
         else:
             repairs, moves = solve(balance=len(new) <= _MAX_INLINE_ITEMS)
             if moves and self._due_at is None:
-                self._due_at = time.monotonic() + _BALANCE_DELAY_SECONDS
+                self._due_at = self._env.monotonic() + _BALANCE_DELAY_SECONDS
         self._repairs.update(dict.fromkeys(repairs))
         self._moves.update(dict.fromkeys(moves))
 
@@ -199,7 +199,7 @@ class Allocator:
         # Repairs never wait in a transaction for mere moves to be looked through.
         queue = self._repairs or self._moves
         items, operations = [], []
-        many = len(self._wants) > _MAX_PROMPT_TRIMS and time.monotonic() < self._trims_at
+        many = len(self._wants) > _MAX_PROMPT_TRIMS and self._env.monotonic() < self._trims_at
         for item in itertools.islice(queue, 8 * MAX_TRANSACTION_OPERATIONS):
             items.append(item)
             if many and self._is_trim(placement, item):

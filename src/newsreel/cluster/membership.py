@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import time
 
 import msgspec
 
@@ -62,6 +61,7 @@ class Membership:
         self.members = mirror.key_range(f"members/{role}/", Member)
         self.key = self.members.key(member.id)
         self._mirror = mirror
+        self._env = mirror.env
         self._keyspace = mirror.keyspace
         self._ttl_seconds = ttl_seconds
         self._lease = 0
@@ -85,7 +85,7 @@ class Membership:
     @property
     def has_lapsed(self) -> bool:
         """Whether its lease has gone unrenewed for so long that others may have replaced it."""
-        return not self._left and time.monotonic() - self._renewed_at > self._ttl_seconds
+        return not self._left and self._env.monotonic() - self._renewed_at > self._ttl_seconds
 
     @property
     def oldest(self) -> bool:
@@ -99,12 +99,12 @@ class Membership:
         One on another folder, or of a later release, may be dead too, so it gets the time of a
         lease to expire.
         """
-        deadline = time.monotonic() + self._ttl_seconds + _EXPIRY_MARGIN_SECONDS
+        deadline = self._env.monotonic() + self._ttl_seconds + _EXPIRY_MARGIN_SECONDS
         while True:
             try:
                 return await self._publish(replace_predecessor=True)
             except (DuplicateMemberError, NewerFormatError, UnavailableError):
-                if time.monotonic() > deadline:
+                if self._env.monotonic() > deadline:
                     raise
             await asyncio.sleep(_RETRY_SECONDS)
 
@@ -125,7 +125,7 @@ class Membership:
             else:
                 if failing:
                     log.info("renewed the membership of %r again", self.member.id)
-                failing, self._renewed_at = False, time.monotonic()
+                failing, self._renewed_at = False, self._env.monotonic()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RETRY_SECONDS if failing else self._ttl_seconds / 4):
                     await self._key_changed.wait()

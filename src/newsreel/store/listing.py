@@ -8,10 +8,10 @@ import abc
 import asyncio
 import functools
 import math
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from newsreel.model.environment import SYSTEM, Environment
 from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.gaps import Range, subtract
 from newsreel.store.fragments import PAGE_FILES, list_fragments
@@ -28,7 +28,8 @@ _ADDED_PER_TURN = 250
 
 
 class Listing(abc.ABC):
-    def __init__(self, journal: str) -> None:
+    def __init__(self, journal: str, env: Environment = SYSTEM) -> None:
+        self._env = env
         self.index = FragmentIndex()
         self._journal = journal
         self._listing: asyncio.Task[None] | None = None
@@ -66,7 +67,7 @@ class Listing(abc.ABC):
 
     def is_fresh(self, max_age_seconds: float) -> bool:
         """Whether everything was listed this recently, and under today's revision."""
-        recent = time.monotonic() - self._began_at < max_age_seconds
+        recent = self._env.monotonic() - self._began_at < max_age_seconds
         return recent and self._basis == self._present_basis()
 
     def add(self, fragment: Fragment) -> None:
@@ -91,7 +92,7 @@ class Listing(abc.ABC):
 
         A listing outlives its callers: one that takes longer than they wait would never end.
         """
-        since = time.monotonic()
+        since = self._env.monotonic()
         if self._listing is not None:
             # It began before this call, so neither its files nor its failure need be ours.
             await asyncio.wait([self._listing])
@@ -105,7 +106,7 @@ class Listing(abc.ABC):
 
     async def revisit(self, max_age_seconds: float) -> None:
         """Notice, in time, what others did to files that were listed before."""
-        due = time.monotonic() - self._began_at > self._paced(max_age_seconds)
+        due = self._env.monotonic() - self._began_at > self._paced(max_age_seconds)
         if self._has_moved() or (self.was_whole and (due or self.pages == 1)):
             await self.refresh(max_age_seconds)
 
@@ -116,19 +117,19 @@ class Listing(abc.ABC):
 
         Unless `thorough`, it looks only where they ought to be.
         """
-        recent = time.monotonic() - self._searched_at < max_age_seconds
+        recent = self._env.monotonic() - self._searched_at < max_age_seconds
         if not self.lacking(ranges) or (recent and self._basis == self._present_basis()):
             return
         await asyncio.shield(_outliving(asyncio.create_task(self._search(ranges))))
         if thorough and self.lacking(ranges):
             await self.refresh(max_age_seconds)
-            self._searched_at = time.monotonic()
+            self._searched_at = self._env.monotonic()
 
     async def follow(self, max_age_seconds: float = 0.0) -> None:
         """Get the newest files of a journal that someone else writes."""
-        since = time.monotonic() - max_age_seconds
+        since = self._env.monotonic() - max_age_seconds
         async with self._searching:
-            began, now = time.monotonic(), time.time()
+            began, now = self._env.monotonic(), self._env.time()
             if self._polled_at >= since and not self._has_moved():
                 return
             last, windows = self.index.find(self.index.end - 1), []
@@ -146,7 +147,7 @@ class Listing(abc.ABC):
 
     def pages_per_poll(self) -> int:
         """One, unless new files may lie anywhere. Whoever polls waits so many times longer."""
-        last, now = self.index.find(self.index.end - 1), time.time()
+        last, now = self.index.find(self.index.end - 1), self._env.time()
         return 1 if last is None or self.layout().after(last, now, now) else self.pages
 
     async def look(self, window: Window, *, long: bool = False) -> None:
@@ -166,7 +167,7 @@ class Listing(abc.ABC):
             if not (lacking := self.lacking(ranges)):
                 return
             begin, end = min(lacking)[0], max(lacking)[1]
-            layout, now, before = self.layout(), time.time(), self.index.find(begin - 1)
+            layout, now, before = self.layout(), self._env.time(), self.index.find(begin - 1)
             windows = layout.after(before, 0, now) if before else layout.around(begin, now)
             for step, window in enumerate(windows):
                 # A step that may be long must not hold up the short ones of other journals.
@@ -185,7 +186,7 @@ class Listing(abc.ABC):
         return self._revision(), self._stores()
 
     async def _list(self) -> None:
-        began_at = time.monotonic()
+        began_at = self._env.monotonic()
         added = self._added_meanwhile = []
         try:
             _, stores = basis = self._present_basis()
@@ -194,7 +195,7 @@ class Listing(abc.ABC):
             )
         finally:
             self._added_meanwhile = self._listing = None
-        self._took_seconds = time.monotonic() - began_at
+        self._took_seconds = self._env.monotonic() - began_at
         for fragment in added:
             index.add(fragment)
         self.index = index

@@ -154,7 +154,7 @@ class History:
             if self._has_suffered(broker, record, self._lost_unsynced):
                 continue
             disk = self._world.machine(broker).disk.copy()
-            WriteAheadLog(disk).recover()
+            WriteAheadLog(disk, self._world.scheduler.env).recover()
             held = [_range_in(disk, name) for name in disk.names() if epoch_of(name) == record.id]
             if lacking := subtract([(record.start, end)], held):
                 self._fail("tail not held", f"{broker} lacks {lacking} in epoch {record.id}")

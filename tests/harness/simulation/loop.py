@@ -8,6 +8,8 @@ import itertools
 import random
 import traceback
 
+from newsreel.model.environment import Environment
+
 _MAX_TURNS = 100_000
 
 
@@ -25,12 +27,19 @@ class Handle:
         self.callback = None
 
 
+class _Environment(Environment):
+    def token_hex(self, size):
+        """Short, for traces that people read."""
+        return super().token_hex(3)
+
+
 class Scheduler:
     """The only source of order, time and chance in a run. It also keeps the trace."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.now = 0.0
+        self.env = _Environment(lambda: self.now, lambda: self.now, self.random)
         self.ready = collections.deque()
         self.processes = []
         self.trace = []

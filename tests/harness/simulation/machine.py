@@ -6,7 +6,9 @@ from pathlib import Path
 
 from newsreel.broker.broker import Broker
 from newsreel.broker.context import Settings
+from newsreel.broker.scheduling import time_turns_by
 from newsreel.broker.server.connection import Connection
+from newsreel.broker.server.gate import Gate
 from newsreel.broker.server.staging import Staging
 from newsreel.broker.spool.recovery import recover_all
 from newsreel.broker.spool.wal import WriteAheadLog
@@ -23,8 +25,8 @@ LEASE_SECONDS = 3.0
 _DRAIN_SECONDS = 1.0
 
 
-def _settings():
-    return Settings("memory://store/", Staging(Path("staging")), LEASE_SECONDS)
+def _settings(env):
+    return Settings("memory://store/", Staging(Path("staging")), LEASE_SECONDS, gate=Gate(env=env))
 
 
 class Machine:
@@ -90,7 +92,9 @@ class Machine:
         self._world.expire_leases(lambda holder: holder.name == self.name)
 
     async def _serve(self, process):
-        wal = WriteAheadLog(self.disk)
+        env = self._scheduler.env
+        time_turns_by(env)
+        wal = WriteAheadLog(self.disk, env)
         try:
             spools = recover_all(wal)
         except OSError:
@@ -98,8 +102,8 @@ class Machine:
             return
         self.log_is_damaged = False
         me = Member(self.name, self.name, self.name, self.url, str(self._folder), str(self._starts))
-        mirror = Mirror(self.keyspace)
-        broker = Broker(mirror, me, wal, _settings())
+        mirror = Mirror(self.keyspace, env=env)
+        broker = Broker(mirror, me, wal, _settings(env))
         process.spawn(mirror.run())
         try:
             await mirror.ready()

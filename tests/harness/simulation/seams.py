@@ -1,13 +1,11 @@
-"""Points the product's clock, chance, threads and store at a simulated world, for one run."""
+"""Gives the product a simulated store, threads and small limits for one run, and watches it."""
 
 import asyncio
 import contextlib
 import functools
 import logging
 import sys
-import types
 
-from newsreel.broker import journal, scheduling
 from newsreel.broker.replication.core import append_state
 from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.takeover import Takeover
@@ -23,16 +21,6 @@ INLINE_BYTES = 1024
 _PACKAGES = ("newsreel.broker.", "newsreel.client.", "newsreel.cluster.", "newsreel.wire.")
 _PACKAGES += ("newsreel.store.listing",)
 _ABSENT = object()
-
-
-class OrderedSet(dict):
-    """A set of objects iterates by their addresses, which no seed decides."""
-
-    def add(self, item):
-        self[item] = None
-
-    def discard(self, item):
-        self.pop(item, None)
 
 
 class MemoryStagedAppend:
@@ -75,14 +63,12 @@ def simulated(world, max_writers):
             stack.callback(*undo)
             setattr(owner, name, value)
 
-        for name, value in _stand_ins(scheduler, store).items():
+        for name, value in _stand_ins(store).items():
             for module in _modules_with(name):
                 put(module, name, value)
         put(notes, "open_store", lambda url: store)
         put(tails, "open_store", lambda url: store)
         put(tails, "write_fragment", store.write_fragment)
-        put(scheduling, "set", OrderedSet)
-        put(journal, "set", OrderedSet)
         put(store_calls.Threads, "run", _run_in_thread)
         put(disk_health, "PROBE_BYTES", 64 << 10)
         put(append_state, "MAX_WRITERS", max_writers)
@@ -100,14 +86,8 @@ def simulated(world, max_writers):
         yield
 
 
-def _stand_ins(scheduler, store):
-    random = scheduler.random
+def _stand_ins(store):
     return {
-        "time": types.SimpleNamespace(monotonic=lambda: scheduler.now, time=lambda: scheduler.now),
-        "random": random,
-        "secrets": types.SimpleNamespace(
-            token_hex=lambda size: random.randbytes(3).hex(), randbits=random.getrandbits
-        ),
         "MAX_INLINE_BYTES": INLINE_BYTES,
         "StagedAppend": MemoryStagedAppend,
         "list_fragments": store.list_fragments,

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from newsreel.broker.spool import disk_health
-from newsreel.client.journals import JournalClient
 from newsreel.model.spec import JournalSpec
 from tests.harness.simulation.machine import LEASE_SECONDS
 from tests.harness.simulation.sickness import SICKNESSES, endure
+from tests.harness.simulation.users import Client
 from tests.harness.simulation.world import run_script
 
 
@@ -52,7 +52,7 @@ def test_a_live_reader_leaves_a_broker_whose_lease_has_lapsed(seed):
         writer, [reader, *_] = await start(world), world.journal.writers
         name, history = world.journal.name, world.journal.history
         serving = world.machine(history.record.members[-1])
-        reader.client = JournalClient(reader.client.url, zone=serving.name)
+        reader.client = Client(world.scheduler.env, reader.client.url, zone=serving.name)
         reader.process.spawn(reader.follow())
         await world.wait_for("the reader", lambda: reader.offset == history.acknowledged_end)
         await asyncio.sleep(0.5)

@@ -4,6 +4,7 @@ import collections
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,25 @@ def test_a_broken_protocol_is_caught(mutate, monkeypatch):
 def test_a_seed_replays_exactly_whatever_ran_before_it():
     first = [simulate(seed).trace for seed in range(15)]
     assert [simulate(seed).trace for seed in reversed(range(15))] == first[::-1]
+
+
+def test_the_product_takes_time_and_chance_from_the_simulator_alone():
+    real, callers = (time.monotonic, time.time, os.urandom), set()
+
+    def watch(frame, event, function):
+        if event == "c_call" and function in real:
+            # Chance is drawn through the standard library.
+            while frame.f_globals["__name__"] in ("random", "secrets"):
+                frame = frame.f_back
+            callers.add(frame.f_globals["__name__"])
+
+    sys.setprofile(watch)
+    try:
+        for seed in range(5):
+            simulate(seed)
+    finally:
+        sys.setprofile(None)
+    assert [name for name in callers if name.startswith("newsreel")] == []
 
 
 def test_the_command_replays_a_seed_in_another_process():

@@ -18,6 +18,12 @@ from tests.harness.simulation.loop import Process
 from tests.harness.simulation.seams import INLINE_BYTES
 
 
+class Client(JournalClient):
+    def __init__(self, env, url, **options):
+        self._env = env
+        super().__init__(url, **options)
+
+
 class User:
     def __init__(self, world, journal, name, timeout):
         self.name = name
@@ -30,7 +36,7 @@ class User:
         self._history = journal.history
         urls = [machine.url for machine in world.machines]
         world.scheduler.random.shuffle(urls)
-        self.client = JournalClient(",".join(urls), timeout=timeout)
+        self.client = Client(world.scheduler.env, ",".join(urls), timeout=timeout)
         self._appends = 0
         self._turn = "nobody"
 

@@ -33,7 +33,13 @@ async def adopt(journal: JournalState, head: int | None = None, *, emptied: bool
         lambda latest: (
             None
             if latest.number
-            else replace(latest, number=_ADOPTED_EPOCH, id=new_epoch_id(), start=start, gaps=gaps)
+            else replace(
+                latest,
+                number=_ADOPTED_EPOCH,
+                id=new_epoch_id(journal.context.env),
+                start=start,
+                gaps=gaps,
+            )
         )
     )
 

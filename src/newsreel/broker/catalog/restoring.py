@@ -67,7 +67,9 @@ async def _remember_deleted(broker: Broker, request: Restore, store: str, blob: 
         return
     files = await context.in_store(Work.UPKEEP, [store], lambda: list_fragments([store], name))
     # Where it ended is not known, but nobody wanted what no file has.
-    record = reset(EpochRecord(), new_epoch_id(), max([claim.start, *(one.end for one in files)]))
+    record = reset(
+        EpochRecord(), new_epoch_id(context.env), max([claim.start, *(one.end for one in files)])
+    )
     gaps = with_pruned((), FragmentIndex(files).missing(0, record.start))
     stores = () if store == context.settings.store else (context.policy.as_in_a_spec(store),)
     record = replace(record, gaps=gaps, stores=stores)
@@ -108,7 +110,7 @@ async def _restore_one(broker: Broker, request: Restore, store: str, note: Journ
         spec = replace(spec, flags=Flags.O_RDONLY, fragment=fragment, replication=None, home=())
         record, outcome = EpochRecord(gaps=note.gaps), "mounted"
     else:
-        record, outcome = _continuation(note, [one for one in claims if one], stored_end)
+        record, outcome = _continuation(context, note, [one for one in claims if one], stored_end)
     if exists and not record.number:
         return Restored(name, "exists", None)
     if not request.dry_run:
@@ -129,13 +131,13 @@ def _has_moved(context: Context, spec: JournalSpec, store: str, files: list[Frag
 
 
 def _continuation(
-    note: JournalNote, claims: list[HeadClaim], stored_end: int
+    context: Context, note: JournalNote, claims: list[HeadClaim], stored_end: int
 ) -> tuple[EpochRecord, str]:
     """The old head is certain only if the epoch was closed, and never opened again."""
     noted = EpochRecord(number=note.number, start=note.start, gaps=note.gaps)
     reopened = any(claim.number >= note.number for claim in claims)
     if note.append_state is not None and not reopened and stored_end <= note.start:
-        epoch = new_epoch_id() if note.number else ""
+        epoch = new_epoch_id(context.env) if note.number else ""
         return replace(noted, id=epoch, append_state=note.append_state), "restored"
     seen = [stored_end, *(claim.start for claim in claims), *(gap.end for gap in note.gaps)]
-    return reset(noted, new_epoch_id(), max(seen)), "reset"
+    return reset(noted, new_epoch_id(context.env), max(seen)), "reset"

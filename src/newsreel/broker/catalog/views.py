@@ -3,7 +3,6 @@
 import bisect
 import collections
 import itertools
-import time
 from collections.abc import Callable, Iterable, Sequence
 
 from newsreel.broker.context import Context
@@ -68,7 +67,7 @@ class Views:
         first = max(bisect.bisect_left(self._names, prefix), bisect.bisect(self._names, after))
         under = itertools.takewhile(lambda name: name.startswith(prefix), self._names[first:])
         names = [name async for name in in_turns(under) if name not in context.specs]
-        deadline = time.monotonic() + _CLOSING_SECONDS
+        deadline = context.env.monotonic() + _CLOSING_SECONDS
         page: list[DeletedJournal] = []
         async for name in in_turns(names):
             if not in_reach(name):
@@ -77,8 +76,8 @@ class Views:
                 return page, True
             context.require_readable(name)
             # Its end is recorded only when its epoch has closed, just after the deletion.
-            while context.record(name).members and time.monotonic() < deadline:
-                await self._epochs_changed.wait(deadline - time.monotonic())
+            while context.record(name).members and context.env.monotonic() < deadline:
+                await self._epochs_changed.wait(deadline - context.env.monotonic())
             record = context.record(name)
             if record.number:
                 page.append(DeletedJournal(name, _may_have_bytes(record), record.stores))

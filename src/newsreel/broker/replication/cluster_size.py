@@ -34,7 +34,7 @@ class ClusterSize:
         self._table = mirror.key_range(_KEY, Disks)
         self._table.on_change(self._on_key_change)
         self._members.on_change(lambda _: self._grow_to(self._live()))
-        self.chore = Chore(warn, self._record, lambda: None, 2.0)
+        self.chore = Chore(mirror.env, warn, self._record, lambda: None, 2.0)
 
     def saw_replicas(self, count: int) -> None:
         """Until the size is recorded, as after an upgrade from 0.1.0, old routes show it."""

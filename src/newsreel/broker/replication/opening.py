@@ -46,7 +46,7 @@ async def prepare_to_open(journal: JournalState) -> int:
     store = journal.context.stores(journal.name)[0]
     await journal.context.begin_writing([store])
     if not record.number:
-        first = EpochRecord(number=1, id=new_epoch_id())
+        first = EpochRecord(number=1, id=new_epoch_id(journal.context.env))
         await journal.update_record(lambda latest: None if latest.number else first)
     # Once this is written, the store no longer takes the closed epoch's end for the head.
     claim = notes.HeadClaim(journal.name, journal.record.start, journal.record.number)

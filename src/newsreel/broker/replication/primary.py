@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 from newsreel.broker.journal import JournalState
@@ -53,13 +52,14 @@ class Primary:
         followers: dict[str, Link],
         on_stop: Callable[[], None],
     ) -> None:
+        self._env = journal.context.env
         self.spool = spool
         self.followers = followers
         spool.alone = not followers
         self.members = (journal.context.id, *followers)
         self.state: CommitState[Requester] = CommitState(journal.name, spool.replica, self.members)
         self.pacing = Pacing(spec, journal.context.settings.max_unstored)
-        self.last_append_at = time.monotonic()
+        self.last_append_at = self._env.monotonic()
         self.refusal: NewsreelError | None = None
         # One batch at a time is timed: where it ends, or 0 for none, and when it was sequenced.
         self.timed_end = 0
@@ -130,7 +130,7 @@ class Primary:
     @property
     def stall(self) -> str:
         """Why appends get nowhere, if only the primary can know."""
-        waited = time.monotonic() - self.timed_since if self.timed_end else 0
+        waited = self._env.monotonic() - self.timed_since if self.timed_end else 0
         if waited > self._context.settings.lease_seconds:
             return f"its appends wait for the disks of {', '.join(self.state.lagging)}."
         if (error := self._journal.upload_error) and self._unstored >= self.pacing.unstored_limit:
@@ -223,7 +223,7 @@ class Primary:
         return size > 0 and (
             size >= self.pacing.fragment_bytes
             or replica.fragment_begin < self._roll_below
-            or (bool(self._queue) and time.time() >= self._interval_end)
+            or (bool(self._queue) and self._env.time() >= self._interval_end)
         )
 
     @property
@@ -231,7 +231,7 @@ class Primary:
         return self.spool.replica.end - self.spool.files[0].begin + self._older_bytes
 
     def _take_next(self) -> bool:
-        now = time.monotonic()
+        now = self._env.monotonic()
         pacing = self.pacing
         delay = pacing.delay(now, self._unstored, self._journal.upload_error)
         if delay > 0:
@@ -343,7 +343,7 @@ class Primary:
         counters.committed_bytes += known - before
         if 0 < self.timed_end <= known:
             self.timed_end = 0
-            counters.commit_seconds.add(time.monotonic() - self.timed_since)
+            counters.commit_seconds.add(self._env.monotonic() - self.timed_since)
 
     def _watch_interval(self) -> None:
         self._cancel_timer("interval")
@@ -351,7 +351,7 @@ class Primary:
         self._interval_end = float("inf")
         if plan is not None:
             self._interval_end = self.pacing.interval_end(plan.first_append_time)
-            left = self._interval_end + self.pacing.flush_spread() - time.time()
+            left = self._interval_end + self.pacing.flush_spread() - self._env.time()
             self._set_timer("interval", min(left, self._journal.fragment_spec.flush_interval * 2))
 
     def _set_timer(self, name: str, seconds: float) -> None:

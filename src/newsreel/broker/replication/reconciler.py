@@ -6,7 +6,6 @@ deleted, or its last broker stops. A closed journal costs its brokers nothing.
 
 import asyncio
 import functools
-import time
 
 from msgspec.structs import replace
 
@@ -48,7 +47,7 @@ class Reconciler:
         self._changing = asyncio.Lock()
         self._awaiting_store = False
         warn = functools.partial(self._context.warn, f"take over {journal.name!r}")
-        self.chore = Chore(warn, self._steer, journal.changed.fire, 1.0)
+        self.chore = Chore(self._context.env, warn, self._steer, journal.changed.fire, 1.0)
 
     def wake(self) -> None:
         if (
@@ -76,7 +75,7 @@ class Reconciler:
     async def find_primary(self, *, open_if_closed: bool) -> Primary | None:
         """This broker's primary of the journal; None if the journal is closed and may stay so."""
         journal, context = self._journal, self._context
-        asked_at = time.monotonic()
+        asked_at = self._context.env.monotonic()
         deadline, caught_up = asked_at + _LONGEST_WAIT_SECONDS, False
         while True:
             spec = context.require_spec(journal.name)
@@ -136,7 +135,7 @@ class Reconciler:
                 await journal.update_record(disown)
 
     async def _changes_before(self, deadline: float) -> bool:
-        return await self._journal.changed.wait(deadline - time.monotonic())
+        return await self._journal.changed.wait(deadline - self._context.env.monotonic())
 
     def _still_waiting(self) -> NewsreelError:
         name, context = self._journal.name, self._context
@@ -241,7 +240,9 @@ class Reconciler:
         highest = max(highest_known(journal), await claimed_start(journal) or 0, *gap_ends)
         await journal.update_record(
             lambda latest: (
-                reset(latest, new_epoch_id(), highest) if latest.id == before.id else None
+                reset(latest, new_epoch_id(self._context.env), highest)
+                if latest.id == before.id
+                else None
             )
         )
         self.chore.error = None

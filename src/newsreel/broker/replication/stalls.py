@@ -21,7 +21,7 @@ class Stalls:
         self._table = context.mirror.key_range("stalls/", str)
         self._suspected: Mapping[str, str] = {}
         self._own: dict[str, str] = {}
-        self.chore = Chore(lambda _: None, self._publish, lambda: None, 5.0)
+        self.chore = Chore(context.env, lambda _: None, self._publish, lambda: None, 5.0)
 
     def reason(self, name: str) -> str:
         """Empty if the journal is not stalled."""

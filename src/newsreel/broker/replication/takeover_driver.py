@@ -37,7 +37,7 @@ class TakeoverDriver:
         self._context = context = journal.context
         self._current = journal.record
         self._spec = context.spec(journal.name)
-        self._epoch = new_epoch_id()
+        self._epoch = new_epoch_id(journal.context.env)
         sync = self._current.sync if self._spec is None else self._spec.sync
         self._takeover = Takeover(self._current, self._epoch, members, context.id, sync)
         self._plan = journal.new_plan()

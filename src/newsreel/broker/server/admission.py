@@ -1,6 +1,5 @@
 """The token that one connection goes by, from its first until it lapses or is renewed."""
 
-import time
 from collections.abc import Callable
 
 from newsreel.broker.context import Context
@@ -32,7 +31,10 @@ class Admission:
     def narrow(self, call: wire.Narrow) -> str:
         capabilities = Capability(call.capabilities & EVERY.value)
         wanted = Claims(
-            capabilities, call.selector, time.time() + call.seconds, reads=tuple(call.reads)
+            capabilities,
+            call.selector,
+            self._context.env.time() + call.seconds,
+            reads=tuple(call.reads),
         )
         return self._context.gate.narrow(self.token, wanted)
 
@@ -42,7 +44,7 @@ class Admission:
             claims = self._context.gate.verify(self.token)
         except UnauthenticatedError as error:
             if self.refusal is None:
-                self.refused_at = time.monotonic()
+                self.refused_at = self._context.env.monotonic()
                 self._adopt(_NO_CLAIMS, error.with_traceback(None))
         else:
             if claims is not self.rights.claims:

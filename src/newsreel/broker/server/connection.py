@@ -1,7 +1,6 @@
 """The serving end of a native connection, from a client or from another broker."""
 
 import asyncio
-import time
 from typing import cast
 
 import msgspec
@@ -51,11 +50,12 @@ class Connection(asyncio.Protocol):
         self.writable = True
         self.drained = Signal()
         self._broker = broker
+        self._env = broker.context.env
         self._gate = broker.context.gate
         self._reader = FrameReader(_DECODER)
         self._calls: dict[int, tuple[wire.Call, asyncio.Task[None]]] = {}
         self._reads: dict[int, ReadStream] = {}
-        self._staged = StagedAppends(broker.context.settings.staging)
+        self._staged = StagedAppends(broker.context.settings.staging, self._env)
         self._scans = asyncio.Semaphore(_SCANS_AT_ONCE)
         # The journal of each append that has no answer yet, by its call's id.
         self._unanswered: dict[int, str] = {}
@@ -63,7 +63,7 @@ class Connection(asyncio.Protocol):
         self._appendable: set[str] = set()
         self._scope: object = None
         self._admission = Admission(broker.context, self._on_new_rights)
-        self._active_at = time.monotonic()
+        self._active_at = self._env.monotonic()
         self._stranger_bytes = 0
         self._heard = False
         self._last_pong_at = 0.0
@@ -123,8 +123,8 @@ class Connection(asyncio.Protocol):
 
     def _show_life(self) -> None:
         """The client's ping may be stuck behind a slow frame, or behind its many requests."""
-        if time.monotonic() - self._last_pong_at > _SIGN_OF_LIFE_SECONDS:
-            self._last_pong_at = time.monotonic()
+        if self._env.monotonic() - self._last_pong_at > _SIGN_OF_LIFE_SECONDS:
+            self._last_pong_at = self._env.monotonic()
             self.send(wire.Pong())
 
     def _handle(self, messages: list[wire.ToBroker]) -> None:

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import time
 from typing import Protocol
 
 from newsreel.broker.scheduling import in_turns
+from newsreel.model.environment import SYSTEM, Environment
 from newsreel.wire.auth.narrowing import narrowed
 from newsreel.wire.auth.tokens import UNCHECKED, Claims, Keys
 from newsreel.wire.auth.watched import Watched
@@ -27,9 +27,10 @@ class Guest(Protocol):
 class Gate:
     """With no `keys`, it admits all."""
 
-    def __init__(self, keys: Watched[Keys] | None = None) -> None:
+    def __init__(self, keys: Watched[Keys] | None = None, env: Environment = SYSTEM) -> None:
         self.guests: dict[Guest, None] = {}
         self._keys = keys
+        self._env = env
         self._respecified: set[str] = set()
         self._reported_at = float("-inf")
 
@@ -51,8 +52,8 @@ class Gate:
 
     def report(self, error: Exception) -> None:
         """Anyone can cause these, so they must not be able to fill the log."""
-        if time.monotonic() - self._reported_at > _REPORT_AGAIN_SECONDS:
-            self._reported_at = time.monotonic()
+        if self._env.monotonic() - self._reported_at > _REPORT_AGAIN_SECONDS:
+            self._reported_at = self._env.monotonic()
             log.warning("Closing a connection: %.300s", error)
 
     async def run(self) -> None:
@@ -60,7 +61,7 @@ class Gate:
             await asyncio.sleep(_ROUND_SECONDS)
             async for guest in in_turns(list(self.guests)):
                 if guest in self.guests:
-                    guest.inspect(time.monotonic())
+                    guest.inspect(self._env.monotonic())
 
     def _announce_specs(self) -> None:
         journals, self._respecified = self._respecified, set()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import random
 from typing import Protocol
 
 from newsreel.broker.catalog.adoption import is_gazettes
@@ -81,7 +80,7 @@ class ReadStream:
         if fits and not self._turns.is_over(_PUSH_SECONDS):
             self._send(data)
         else:
-            self._journal.tails.discard(self)
+            self._journal.tails.pop(self, None)
             self.nudge()
 
     def nudge(self) -> None:
@@ -136,7 +135,9 @@ class ReadStream:
             )
             near = [row.value.url for row in members if row and row.value.zone == zone]
             if near:
-                raise MovedError(f"zone {zone!r} has a replica.", url=random.choice(near))
+                raise MovedError(
+                    f"zone {zone!r} has a replica.", url=context.env.random.choice(near)
+                )
 
     def _local_copy(self) -> tuple[Spool, int] | None:
         """A spool that has the next byte, and how far it is known to be committed."""
@@ -217,7 +218,7 @@ class ReadStream:
         try:
             nudged = await self._nudged.wait(seconds)
         finally:
-            journal.tails.discard(self)
+            journal.tails.pop(self, None)
         lapsed = journal.context.membership.has_lapsed
         if (not nudged and self._offset == offset) or (lapsed and self._at_tail()):
             if fenced:
@@ -237,7 +238,9 @@ class ReadStream:
         urls = [url for one in best if (url := context.url_of(one))]
         # A holder that lacks the bytes has most likely seen them stored.
         if urls and (context.id not in holders or self._was_listed()):
-            raise MovedError(f"other brokers hold {journal.name!r} here.", url=random.choice(urls))
+            raise MovedError(
+                f"other brokers hold {journal.name!r} here.", url=context.env.random.choice(urls)
+            )
         if not self._was_listed():
             basis = (offset, context.epochs.revision(journal.name))
             await self._list_for(offset, thorough=not urls)

@@ -3,10 +3,10 @@
 import contextlib
 import os
 import tempfile
-import time
 from pathlib import Path
 from typing import Self
 
+from newsreel.model.environment import Environment
 from newsreel.model.errors import LimitExceededError, NewsreelError, ProtocolError, UnavailableError
 from newsreel.model.units import format_size
 from newsreel.wire.messages import MAX_APPEND_BYTES, MAX_STAGED_APPENDS_PER_CONNECTION
@@ -104,8 +104,9 @@ class StagedAppend:
 class StagedAppends:
     """Those of one connection, by the ids that its client gave them."""
 
-    def __init__(self, staging: Staging) -> None:
+    def __init__(self, staging: Staging, env: Environment) -> None:
         self._staging = staging
+        self._env = env
         # None for one that failed, so that its later pieces cannot start it afresh.
         self._by_id: dict[int, StagedAppend | None] = {}
         self._added_at = 0.0
@@ -115,7 +116,7 @@ class StagedAppends:
         most = MAX_STAGED_APPENDS_PER_CONNECTION
         if stage not in self._by_id and len(self._by_id) >= most:
             raise ProtocolError(f"a client may stage {most} large appends at once.")
-        self._added_at = time.monotonic()
+        self._added_at = self._env.monotonic()
         try:
             if stage not in self._by_id:
                 self._by_id[stage] = StagedAppend(self._staging)

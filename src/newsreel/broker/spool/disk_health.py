@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 
 from newsreel.broker.spool.disk import Disk
 from newsreel.broker.spool.group_commit import GroupCommit
@@ -28,6 +27,7 @@ class DiskHealth:
     def __init__(self, membership: Membership, commits: GroupCommit, lease_seconds: float) -> None:
         self._membership = membership
         self._commits = commits
+        self._env = commits.log.env
         self._longest_sync_seconds = min(lease_seconds, _LONGEST_SYNC_SECONDS)
         self._rest_seconds = _SHORTEST_REST_SECONDS
         self._failed_at = self._recovered_at = float("-inf")
@@ -69,7 +69,7 @@ class DiskHealth:
         )
 
     def _fall_sick(self, cause: str) -> None:
-        self._failed_at = now = time.monotonic()
+        self._failed_at = now = self._env.monotonic()
         if not self._membership.member.fault:
             log.error("%s", cause)
             relapsed = now - self._recovered_at < _LONGEST_REST_SECONDS
@@ -79,7 +79,7 @@ class DiskHealth:
 
     async def _recover(self) -> None:
         failed_at = self._failed_at
-        if time.monotonic() - failed_at < self._rest_seconds:
+        if self._env.monotonic() - failed_at < self._rest_seconds:
             return
         try:
             await asyncio.get_running_loop().run_in_executor(None, _probe, self._commits.log.disk)
@@ -88,7 +88,7 @@ class DiskHealth:
             return
         if self._failed_at == failed_at:
             log.info("The data folder takes writes again.")
-            self._recovered_at = time.monotonic()
+            self._recovered_at = self._env.monotonic()
             self._membership.update(fault="")
 
 

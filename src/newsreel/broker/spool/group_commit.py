@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
@@ -33,7 +32,7 @@ class GroupCommit:
         self._waiting: dict[Waiter, None] = {}
         self._task: asyncio.Task[None] | None = None
         self._checkpoint: asyncio.Task[None] | None = None
-        self._switched_at = time.monotonic()
+        self._switched_at = self.log.env.monotonic()
         self._must_replay = False
         self._lacks_room = False
 
@@ -127,7 +126,7 @@ class GroupCommit:
             waiter.synced(point)
 
     def _checkpoint_if_due(self) -> None:
-        log, now = self.log, time.monotonic()
+        log, now = self.log, self.log.env.monotonic()
         if self._checkpoint is not None or self._must_replay:
             return
         aged = now - self._switched_at > _CHECKPOINT_SECONDS and not log.is_blank

@@ -5,7 +5,6 @@ speaks of, and empties it. Replaying a write twice, or out of order, does no har
 """
 
 import logging
-import secrets
 import struct
 from collections.abc import Iterable
 from hashlib import blake2b
@@ -17,6 +16,7 @@ from isal.isal_zlib import crc32
 
 from newsreel.broker.spool.disk import Disk, File
 from newsreel.broker.spool.file import REMOVED, Write, replay, version_bytes
+from newsreel.model.environment import SYSTEM, Environment
 from newsreel.model.formats import WRITE_AHEAD_LOG
 from newsreel.store.base import Buffer
 
@@ -43,13 +43,14 @@ _decode = msgspec.msgpack.Decoder(list[tuple[str, int, memoryview]]).decode
 class Half:
     """One of the log's files. A frame is synced before the next begins, so only the last tears."""
 
-    def __init__(self, disk: Disk, name: str) -> None:
+    def __init__(self, disk: Disk, name: str, env: Environment) -> None:
         self.name = name
         self.end = _FRAMES_AT
         self.file_size = 0
         # The spool files that its frames speak of.
         self.names: set[str] = set()
         self._disk = disk
+        self._env = env
         self._file: File | None = None
         self._id = self._salt = self._boot = b""
         self._stated_size = 0
@@ -104,7 +105,7 @@ class Half:
 
     def clear(self, log_id: bytes, *, shrink: bool) -> None:
         self._id, self._boot = log_id, _boot_of(self._disk)
-        self._salt = secrets.randbits(64).to_bytes(8)
+        self._salt = self._env.random.getrandbits(64).to_bytes(8)
         self._stated_size = _FRAMES_AT if shrink else self.file_size
         file = self._open()
         file.write(0, self._header(self._stated_size))
@@ -135,10 +136,11 @@ class WriteAheadLog:
     `id` changes when the log is found damaged or missing, so spools that rest on it can tell.
     """
 
-    def __init__(self, disk: Disk) -> None:
+    def __init__(self, disk: Disk, env: Environment = SYSTEM) -> None:
         self.disk = disk
+        self.env = env
         self.id = b""
-        self.active, self.spare = (Half(disk, name) for name in NAMES)
+        self.active, self.spare = (Half(disk, name, env) for name in NAMES)
         self.taken_bytes = 0
         self._pending: list[Write] = []
         self._pending_names: set[str] = set()
@@ -192,7 +194,7 @@ class WriteAheadLog:
         else:
             if self.id or any(half.file_size > _FRAMES_AT for half in halves):
                 log.warning("The write-ahead log in the data folder is damaged.")
-            self.id = secrets.randbits(64).to_bytes(8)
+            self.id = self.env.random.getrandbits(64).to_bytes(8)
         # A mark that is replayed must not outlast the frame that has its records.
         self.disk.sync(NAMES)
         rebooted = not all(same_boots)

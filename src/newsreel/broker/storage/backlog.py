@@ -2,7 +2,8 @@
 
 import asyncio
 import collections
-import time
+
+from newsreel.model.environment import Environment
 
 # Enough to fill a few transactions of the keyspace.
 _TAKEOVERS_AT_ONCE = 512
@@ -14,7 +15,8 @@ _LONGEST_RUSH_SECONDS = 30.0
 
 
 class Backlog:
-    def __init__(self) -> None:
+    def __init__(self, env: Environment) -> None:
+        self._env = env
         self.takeovers = asyncio.Semaphore(_TAKEOVERS_AT_ONCE)
         self._settling = collections.defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(_SETTLING_AT_ONCE)
@@ -27,11 +29,11 @@ class Backlog:
         return self._settling[store]
 
     def count_takeover(self) -> None:
-        now = time.monotonic()
+        now = self._env.monotonic()
         if now - self._last_at > _CALM_SECONDS:
             self._count, self._first_at = 0, now
         self._count, self._last_at = self._count + 1, now
 
-    def is_rush(self, now: float) -> bool:
+    def is_rush(self) -> bool:
         ends_at = min(self._last_at + _CALM_SECONDS, self._first_at + _LONGEST_RUSH_SECONDS)
-        return self._count > _RUSH_TAKEOVERS and now < ends_at
+        return self._count > _RUSH_TAKEOVERS and self._env.monotonic() < ends_at

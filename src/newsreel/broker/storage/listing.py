@@ -1,7 +1,6 @@
 """What a broker knows of one journal's files in its stores."""
 
 import functools
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -22,9 +21,9 @@ T = TypeVar("T")
 _AGES = (1, 32, 1024, 32768)
 
 
-class Listing(listing.Listing):
+class BrokerListing(listing.Listing):
     def __init__(self, context: Context, journal: str) -> None:
-        super().__init__(journal)
+        super().__init__(journal, context.env)
         self._context = context
         # A mount's spec was copied once, and its own cluster may name files otherwise by now.
         self.written_by: FragmentSpec | None = None
@@ -76,7 +75,7 @@ class Listing(listing.Listing):
 
     async def peek(self) -> bool:
         """List one page of each store, in the threads of openings. True if that was everything."""
-        began_at, basis = time.monotonic(), self._present_basis()
+        began_at, basis = self._env.monotonic(), self._present_basis()
         files = await self._first_page(basis[1], Window())
         whole = len(files) < PAGE_FILES
         if whole and self.index.end > max((file.end for file in files), default=0):
@@ -90,7 +89,7 @@ class Listing(listing.Listing):
 
         Files are taken to be named by today's template.
         """
-        layout, now, stores = self.layout(), time.time(), self._stores()[:1]
+        layout, now, stores = self.layout(), self._env.time(), self._stores()[:1]
         last = self.index.find(head - 1)
         if windows := layout.after(last, 0, now) if last else []:
             pages = [await self._first_page(stores, window) for window in windows]

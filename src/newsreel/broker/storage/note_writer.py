@@ -5,7 +5,6 @@ import contextlib
 import functools
 import heapq
 import itertools
-import time
 import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -68,7 +67,7 @@ class NoteWriter:
         self._writing = False
         self._progressed = Signal()
         warn = functools.partial(context.warn, "note journals in the store")
-        self._chore = Chore(warn, self._write, self._progressed.fire, 10)
+        self._chore = Chore(self._context.env, warn, self._write, self._progressed.fire, 10)
         context.specs.on_change(self._on_change)
         context.epochs.on_change(self._on_change)
         context.members.on_change(self._on_member_change)
@@ -86,7 +85,7 @@ class NoteWriter:
                 await asyncio.sleep(_REVIEW_SECONDS)
                 ours = [n async for n in in_turns(self._names()) if self._context.looks_after(n)]
                 # By the clock, so that turns are kept through restarts and failovers.
-                turn = int(time.time() / _REVIEW_SECONDS) % _REVIEWS_PER_RENEWAL
+                turn = int(self._context.env.time() / _REVIEW_SECONDS) % _REVIEWS_PER_RENEWAL
                 self._to_renew = {
                     name
                     for name in ours
@@ -112,7 +111,7 @@ class NoteWriter:
 
         It reads those that changed longest ago, which a lifecycle rule takes first.
         """
-        context, settled = self._context, time.monotonic() - _GRACE_SECONDS
+        context, settled = self._context, self._context.env.monotonic() - _GRACE_SECONDS
         ages = [
             (seen.at, name)
             async for name in in_turns(names)
@@ -141,7 +140,7 @@ class NoteWriter:
         if spec is None and not record.number:
             self._seen.pop(name, None)
         elif state != last:
-            self._seen[name] = _Change(state, time.monotonic(), self._writer_of(name))
+            self._seen[name] = _Change(state, self._context.env.monotonic(), self._writer_of(name))
         reopened = name in self._reclaimed and record.members
         if self._running and (reopened or (state != last and context.looks_after(name))):
             self._changed[name] = None
@@ -167,7 +166,7 @@ class NoteWriter:
             )
 
     def _review_left_by(self, member: str) -> None:
-        since = time.monotonic() - _UNWRITTEN_SECONDS
+        since = self._context.env.monotonic() - _UNWRITTEN_SECONDS
         left = (name for name, one in self._seen.items() if one.writer == member and one.at > since)
         self._review(filter(self._context.looks_after, left))
 

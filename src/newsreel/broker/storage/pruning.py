@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import re
-import time
 import weakref
 
 from msgspec.structs import replace
@@ -139,7 +138,7 @@ async def _condemn(journal: JournalState, request: Prune) -> list[Fragment]:
     if before is None and request.end is None:
         if not (retention := journal.fragment_spec.retention):
             return []
-        before = time.time() - retention
+        before = journal.context.env.time() - retention
     stores = context.stores(journal.name)
     files = await context.in_store(
         Work.UPKEEP, stores, lambda: list_fragments(stores, journal.name)
@@ -182,7 +181,7 @@ async def record_expired(journal: JournalState, files: list[Fragment]) -> None:
     if not retention or not journal.record.number or why_kept(journal.name):
         return
     # gazctl gets whole seconds.
-    before = int(time.time() - retention) + 1
+    before = int(journal.context.env.time() - retention) + 1
     old = [file for file in files if file.stored and file.mod_time < before]
     if old:
         kept = FragmentIndex(file for file in files if not file.stored or file.mod_time >= before)

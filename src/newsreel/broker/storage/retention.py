@@ -3,8 +3,6 @@
 import asyncio
 import functools
 import math
-import random
-import time
 
 from msgspec.structs import replace
 
@@ -45,14 +43,14 @@ class Retention:
                 task.cancel()
 
     def _tend_due(self) -> None:
-        now = time.monotonic()
+        now = self._context.env.monotonic()
         self._tending = {name: task for name, task in self._tending.items() if not task.done()}
         for name, due in self._due.items():
             if due > now or name in self._tending or (spec := self._context.spec(name)) is None:
                 continue
             if not self._context.looks_after(name):
                 # So the journals that a failover brings here are not all due at once.
-                self._due[name] = now + random.random() * _period(spec)
+                self._due[name] = now + self._context.env.random.random() * _period(spec)
             elif len(self._tending) < _TENDED_AT_ONCE:
                 self._due[name] = math.inf
                 self._tending[name] = asyncio.create_task(self._tend(spec))
@@ -72,7 +70,7 @@ class Retention:
 
     def _tend_within(self, name: str, seconds: float) -> None:
         if name in self._due:
-            self._due[name] = min(self._due[name], time.monotonic() + seconds)
+            self._due[name] = min(self._due[name], self._context.env.monotonic() + seconds)
 
     async def _tend(self, spec: JournalSpec) -> None:
         journal, pause = self._broker.journal(spec.name), _period(spec)
@@ -94,13 +92,13 @@ def _period(spec: JournalSpec) -> float:
 async def _prune(journal: JournalState, spec: JournalSpec) -> float:
     """Returns how long there will be no more to prune."""
     retention, period = spec.fragment.retention, _period(spec)
-    oldest, listed = await expire(journal, time.time() - retention)
+    oldest, listed = await expire(journal, journal.context.env.time() - retention)
     pages = listed // PAGE_FILES + 1
     if oldest is None:
         record = journal.record
-        oldest = time.time() if record.members or record.unstored else math.inf
+        oldest = journal.context.env.time() if record.members or record.unstored else math.inf
     # Once a day in any case, since older files can be copied in.
-    quiet = min(oldest + retention - time.time(), DAY_SECONDS * pages)
+    quiet = min(oldest + retention - journal.context.env.time(), DAY_SECONDS * pages)
     return max(period, min(period * pages, retention * _MOST_LATE), quiet)
 
 

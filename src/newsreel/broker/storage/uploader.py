@@ -4,7 +4,6 @@ import asyncio
 import functools
 import itertools
 import logging
-import time
 
 from newsreel.broker.journal import JournalState
 from newsreel.broker.replication.core import old_spools
@@ -35,7 +34,7 @@ class Uploader:
         self._salvageable_since: dict[str, float] = {}
         self._deferred = False
         warn = functools.partial(self._context.warn, f"store {journal.name!r}")
-        self.chore = Chore(warn, self._work, self._report, 2.0)
+        self.chore = Chore(self._context.env, warn, self._work, self._report, 2.0)
 
     @property
     def owes(self) -> bool:
@@ -69,7 +68,7 @@ class Uploader:
             or self.waiting
             or self.chore.error
         ):
-            self._deferred = self._context.backlog.is_rush(time.monotonic())
+            self._deferred = self._context.backlog.is_rush()
         else:
             return
         if not self._deferred:
@@ -95,7 +94,7 @@ class Uploader:
         if not self._context.is_readable(journal.name):
             return
         spans = self._spans()
-        now = time.monotonic()
+        now = self._context.env.monotonic()
         self._waiting_since = {span: self._waiting_since.get(span, now) for span in spans}
         due = [span for span in spans if self._is_our_turn(span, now)]
         try:
@@ -214,7 +213,7 @@ class Uploader:
         await journal.update_record(lambda latest: old_spools.finish(latest, span))
 
     async def _settle_spools(self) -> None:
-        journal, record, began = self._journal, self._journal.record, time.monotonic()
+        journal, record, began = self._journal, self._journal.record, self._context.env.monotonic()
         named = {span.epoch for span in journal.own_spans()}
         others = (spool for spool in journal.spools.values() if spool.epoch not in named)
         over = [spool for spool in others if old_spools.is_over(record, spool.epoch, spool.number)]

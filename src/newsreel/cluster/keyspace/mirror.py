@@ -4,7 +4,6 @@ import asyncio
 import collections
 import contextlib
 import logging
-import secrets
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +11,7 @@ import msgspec
 
 from newsreel.cluster.keyspace.base import Entry, Keyspace, Update
 from newsreel.model import envelope
+from newsreel.model.environment import SYSTEM, Environment
 from newsreel.model.errors import NewsreelError, UnavailableError
 
 __all__ = ["KeyRange", "Mirror", "Versioned"]
@@ -123,8 +123,12 @@ class KeyRange(Mapping[str, Versioned[T]]):
 class Mirror:
     """Declare ranges, then keep `run()` going. No wait lasts longer than `timeout_seconds`."""
 
-    def __init__(self, keyspace: Keyspace, *, timeout_seconds: float = 10.0) -> None:
+    def __init__(
+        self, keyspace: Keyspace, *, timeout_seconds: float = 10.0, env: Environment = SYSTEM
+    ) -> None:
         self.keyspace = keyspace
+        # Whatever is built on this mirror keeps time by it too.
+        self.env = env
         # It goes backwards if etcd is wiped or restored from a backup.
         self.revision = 0
         # Revisions can be compared only within one history. Each snapshot begins another.
@@ -201,7 +205,7 @@ class Mirror:
     def _apply(self, update: Update) -> None:
         changes = [(keys, keys._apply(update)) for keys in self._ranges.values()]
         if update.snapshot:
-            self.history = secrets.token_hex(8)
+            self.history = self.env.token_hex(8)
             self._recent.clear()
         else:
             self._recent.append((self.revision, update))
