@@ -65,7 +65,7 @@ class Broker:
         await self._check_own_url()
         await self.context.membership.join()
         self._serving = True
-        for name in {*self.context.epochs, *self.journals}:
+        for name in dict.fromkeys([*self.context.epochs, *self.journals]):
             self._on_change(name)
 
     async def run(self) -> None:
