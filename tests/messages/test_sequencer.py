@@ -26,6 +26,10 @@ FRAMING = JsonFraming({"id": "bigint"})
 NOW = uuids.clock_at(1_700_000_000 * 10**9)
 
 
+def deliver(blocks, owed):
+    return blocks.deliver(owed[:])
+
+
 def naive(messages):
     """The indices that are delivered, with everything kept in memory for ever."""
     delivered, state = [], {}
@@ -124,7 +128,7 @@ def read_with_restarts(
         blocks = (
             ArrowBlocks("j", framing, None, None) if arrow else MessageBlocks("j", framing, None)
         )
-        cursor = Cursor(blocks, start, generator.choice(buffers), lambda: journal)
+        cursor = Cursor(blocks, start, generator.choice(buffers), lambda: journal, deliver)
 
         def batches(cursor=cursor):
             yield from cursor.drain()
@@ -185,7 +189,10 @@ def test_thinning_keeps_open_transactions_and_the_latest_producers(apart_seconds
 
 
 def test_a_hundred_thousand_short_lived_producers_do_not_pile_up():
-    cursor, delivered = Cursor(MessageBlocks("j", FRAMING, None), JournalPosition(0), 0, None), 0
+    cursor, delivered = (
+        Cursor(MessageBlocks("j", FRAMING, None), JournalPosition(0), 0, None, deliver),
+        0,
+    )
     for day in range(50):
         clock = NOW - (50 - day) * DAY
         stamps = (uuids.build(day * 2000 + n, clock, OUTSIDE) for n in range(2000))
@@ -285,7 +292,7 @@ def test_a_replay_decodes_none_of_a_long_stretch_of_others(run):
             decoded.extend(message.value["id"] for message in block.items if message.value)
             return block
 
-    cursor = Cursor(Counting("j", FRAMING, None), JournalPosition(0), 0, lambda: journal)
+    cursor = Cursor(Counting("j", FRAMING, None), JournalPosition(0), 0, lambda: journal, deliver)
     for part in parts:
         decoded.clear()
         cursor.add(Chunk(cursor.offset, part))
@@ -313,7 +320,9 @@ def test_many_overlapping_transactions_share_one_fetch(fault, monkeypatch, tmp_p
     if fault == "no folder":
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     journal, delivered = Counting(b"".join(parts), random.Random(0)), []
-    cursor = Cursor(MessageBlocks("j", FRAMING, None), JournalPosition(0), 0, lambda: journal)
+    cursor = Cursor(
+        MessageBlocks("j", FRAMING, None), JournalPosition(0), 0, lambda: journal, deliver
+    )
     for part in parts:
         cursor.add(Chunk(cursor.offset, part))
         delivered += [message.value["id"] for batch in cursor.drain() for message in batch]

@@ -21,7 +21,8 @@ from newsreel.messages.position import Position
 from newsreel.messages.publish.publishing import Publishing
 from newsreel.messages.subscribe.blocks import Message
 from newsreel.messages.subscribe.feed import Ports
-from newsreel.messages.subscribe.poller import END, WAIT, Poller
+from newsreel.messages.subscribe.poller import END, Poller
+from newsreel.messages.subscribe.reader import WAIT
 from newsreel.model.errors import ClosedError
 
 

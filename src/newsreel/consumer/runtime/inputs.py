@@ -1,4 +1,4 @@
-"""A shard's sources, read from the store and then the tail, as batches of committed messages."""
+"""A shard's sources, as batches of committed messages."""
 
 import asyncio
 from collections.abc import Callable, Generator
@@ -18,10 +18,10 @@ from newsreel.messages.inference import readable_framing
 from newsreel.messages.position import JournalPosition, Reread
 from newsreel.messages.sequencer import Replay
 from newsreel.messages.subscribe.blocks import Blocks, MessageBlocks
-from newsreel.messages.subscribe.cursor import Cursor
-from newsreel.messages.subscribe.feed import Feed, Ports
+from newsreel.messages.subscribe.feed import Ports
+from newsreel.messages.subscribe.reader import WAIT, CommittedReader
 from newsreel.model.errors import JournalNotFoundError, OffsetNotAvailableError
-from newsreel.model.values import Chunk, Journal
+from newsreel.model.values import Journal
 
 _OPEN_TRANSACTION_BYTES = 16 << 20
 
@@ -34,7 +34,7 @@ class BadMessageError(Exception):
         self.journal, self.offset, self.reason = journal, offset, reason
 
 
-class Inputs:
+class Inputs(CommittedReader):
     """It belongs to the shard's thread, where it also decodes. `wake` says to `poll` again."""
 
     def __init__(
@@ -46,19 +46,19 @@ class Inputs:
         wake: Callable[[], object],
         set_aside: Callable[[str, int, str, Any], None] | None,
     ) -> None:
+        ports = Ports(process.client, process.loop.call_soon_threadsafe, wake, False)
+        super().__init__(ports, _OPEN_TRANSACTION_BYTES)
         # Of the last batch.
         self.journal = ""
         self._items: list[Any] = []
         self._process = process
         self._definition = process.definition
-        self._spec = spec
+        self._sources = {source.journal: source for source in spec.sources}
+        self._framings: dict[str, Framing] = {}
         self._checkpoint = checkpoint
         self._search = search
         self._set_aside = set_aside
-        self._ports = Ports(process.client, process.loop.call_soon_threadsafe, wake, False)
-        self._cursors: dict[str, Cursor] = {}
         self._read_through = dict(checkpoint.read_through)
-        self._feeds: list[Feed] = []
         self._steps = self._run()
 
     def poll(self) -> Any:
@@ -73,8 +73,8 @@ class Inputs:
 
     def read_through(self) -> dict[str, int]:
         for name, cursor in self._cursors.items():
-            if cursor.is_drained:
-                self._read_through[name] = cursor.offset
+            if (offset := cursor.drained_offset) > self._read_through.get(name, -1):
+                self._read_through[name] = offset
         return dict(self._read_through)
 
     def positions(self) -> dict[str, JournalPosition]:
@@ -87,56 +87,47 @@ class Inputs:
 
     def close(self) -> None:
         self._steps.close()
-        for feed in self._feeds:
-            feed.close()
+        self._stop_feeds()
 
     def _run(self) -> Generator[Any]:
         described = self._process.start(self._describe_all())
         described.add_done_callback(lambda _: self._ports.wake())
         while not described.done():
-            yield None
-        feed = Feed(self._ports, join=self._definition.arrow)
-        self._feeds.append(feed)
-        for source, (journal, framing) in zip(self._spec.sources, described.result(), strict=True):
-            start = _start(source, journal, self._checkpoint.sources.get(journal.name))
-            self._cursors[journal.name] = Cursor(
-                self._blocks(journal.name, framing),
-                start,
-                _OPEN_TRANSACTION_BYTES,
-                lambda: Feed(self._ports),
-                self._deliver,
-            )
-            feed.read(journal.name, start.offset, None)
-        for cursor in self._cursors.values():
-            yield from cursor.drain()
-        while True:
-            event = feed.take()
-            if not isinstance(event, tuple):
-                yield None
-                continue
-            name, chunk = event
-            if chunk is None:
-                raise _missing(name)
-            cursor = self._cursors[name]
-            for piece in [chunk] if self._definition.arrow else cursor.pieces(chunk):
-                self._read_through[name] = cursor.offset
-                self._add(cursor, piece)
-                yield from cursor.drain()
+            yield WAIT
+        self._framings = {journal.name: framing for journal, framing in described.result()}
+        yield from self._read([journal for journal, _ in described.result()])
 
-    def _add(self, cursor: Cursor, chunk: Chunk) -> None:
-        if not cursor.add(chunk, only_if_readable=bool(cursor.blocks.framing.schema)):
-            # The record may follow a change of schema.
-            journal = self._process.start(self._describe(cursor.blocks.journal)).result()[0]
-            if journal.spec.schema:
-                cursor.blocks.framing = cursor.blocks.framing._with_schema(journal.spec.schema)
-            cursor.add(chunk)
+    @property
+    def _is_arrow(self) -> bool:
+        return self._definition.arrow
+
+    def _start(self, journal: Journal) -> JournalPosition:
+        return _start(
+            self._sources[journal.name], journal, self._checkpoint.sources.get(journal.name)
+        )
+
+    def _framing(self, journal: Journal) -> Framing:
+        framing = self._cursors[journal.name].blocks.framing
+        return framing._with_schema(journal.spec.schema) if journal.spec.schema else framing
+
+    def _ended(self, name: str) -> None:
+        raise _missing(name)
+
+    def _describe(self, name: str) -> Generator[None, None, Journal]:
+        try:
+            return (yield from super()._describe(name))
+        except JournalNotFoundError:
+            raise _missing(name) from None
 
     async def _describe_all(self) -> list[tuple[Journal, Framing]]:
-        return await asyncio.gather(*map(self._describe_source, self._spec.sources))
+        return await asyncio.gather(*map(self._describe_source, self._sources.values()))
 
     async def _describe_source(self, source: Source) -> tuple[Journal, Framing]:
         client, name = self._process.client, source.journal
-        journal, framing = await self._describe(name)
+        try:
+            journal = await client.journal(name)
+        except JournalNotFoundError:
+            raise _missing(name) from None
         saved = self._checkpoint.sources.get(name)
         # A read that follows would wait there without a word, and then begin inside a record.
         if saved and saved.offset > source.min_offset:
@@ -147,19 +138,12 @@ class Inputs:
                     "it is another journal now. Restore the old one, or run "
                     "`newsreel shards retry --rebuild`."
                 )
-        if self._definition.arrow:
-            framing = await readable_framing(client, Table(name, [journal], f"name={name}"))
-        return journal, framing
+        if self._is_arrow:
+            return journal, await readable_framing(client, Table(name, [journal], f"name={name}"))
+        return journal, framing_for(journal.spec, self._definition.cls.message_type)
 
-    async def _describe(self, name: str) -> tuple[Journal, Framing]:
-        try:
-            journal = await self._process.client.journal(name)
-        except JournalNotFoundError:
-            raise _missing(name) from None
-        kind = None if self._definition.arrow else self._definition.cls.message_type
-        return journal, framing_for(journal.spec, kind)
-
-    def _blocks(self, name: str, framing: Framing) -> Blocks:
+    def _blocks(self, journal: Journal) -> Blocks:
+        name, framing = journal.name, self._framings[journal.name]
         on_bad = self._on_bad if self._set_aside else None
         if not self._definition.arrow:
             return MessageBlocks(name, framing, on_bad)

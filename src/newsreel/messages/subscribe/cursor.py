@@ -1,4 +1,4 @@
-"""One journal of a subscription: chunks go in, and batches of committed messages come out."""
+"""One journal of a reader: chunks go in, and batches of committed messages come out."""
 
 import collections
 import contextlib
@@ -16,7 +16,6 @@ from newsreel.messages.subscribe.feed import Feed
 from newsreel.messages.subscribe.rereading import Rereader
 from newsreel.model.values import Chunk
 
-_MAX_BATCH = 1 << 16
 # Values decoded from this much are still in the processor's cache when they are handed over.
 _PIECE_BYTES = 48 << 10
 
@@ -50,7 +49,7 @@ class Assembler:
 
 
 class Cursor:
-    """`deliver` may stand in for the blocks' own, to choose where batches end."""
+    """`deliver` makes a batch of the first items that are owed, and says how many it used."""
 
     def __init__(
         self,
@@ -58,10 +57,10 @@ class Cursor:
         start: JournalPosition,
         buffer_bytes: int,
         new_feed: Callable[[], Feed],
-        deliver: Callable[[Blocks, list[Any]], tuple[Any, int]] | None = None,
+        deliver: Callable[[Blocks, list[Any]], tuple[Any, int]],
     ) -> None:
         self.blocks = blocks
-        self._next_batch = deliver or (lambda blocks, items: blocks.deliver(items[:_MAX_BATCH]))
+        self._next_batch = deliver
         self._assembler = Assembler(blocks, start.offset)
         self._sequencer = Sequencer(start.producers)
         self._owed: collections.deque[list[Any] | Replay | Reread]
@@ -70,6 +69,7 @@ class Cursor:
         self._rereader = Rereader(blocks.journal, new_feed)
         # Whether all that is owed is the end of the last block, with no UUID among it.
         self._plain = False
+        self._last_drained = -1
         self._tidied_at = start.offset
         self._forget_at = FEW_PRODUCERS
 
@@ -78,9 +78,9 @@ class Cursor:
         return self._assembler.offset
 
     @property
-    def is_drained(self) -> bool:
-        """Whether every message that was committed before `offset` has been handed over."""
-        return not self._owed
+    def drained_offset(self) -> int:
+        """Every message that was committed before it has been handed over. -1 if none is known."""
+        return self._last_drained if self._owed else self.offset
 
     def pieces(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk in parts, each of which must be added before the next is asked for."""
@@ -94,6 +94,7 @@ class Cursor:
     def add(self, chunk: Chunk | None, only_if_readable: bool = False) -> bool:
         """Take the next chunk, or None at the end, and say if it did. Then call `drain`."""
         self._tidy()
+        self._last_drained = self.drained_offset
         items, stamps, _, readable = self._assembler.add(chunk, only_if_readable)
         if only_if_readable and not readable:
             return False

@@ -4,7 +4,6 @@ import asyncio
 import datetime
 import logging
 import operator
-import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,32 +13,28 @@ from newsreel.formats.framing import Framing, framing_for
 from newsreel.messages.options import SubscribeOptions
 from newsreel.messages.position import JournalPosition, Position
 from newsreel.messages.subscribe.blocks import Blocks, Message, MessageBlocks
-from newsreel.messages.subscribe.cursor import Cursor
-from newsreel.messages.subscribe.feed import Feed, Ports
+from newsreel.messages.subscribe.feed import Ports
+from newsreel.messages.subscribe.reader import CommittedReader
 from newsreel.model.errors import ClosedError, InvalidInputError, suggestion
 from newsreel.model.schema import merge_schemas
-from newsreel.model.values import Chunk, Journal
+from newsreel.model.values import Journal
 
 log = logging.getLogger(__name__)
 
-# What `poll` returns when there is no batch yet, and when there will be no more.
-WAIT: Any = None
+# What `poll` returns when there will be no more batches.
 END: Any = object()
 
 
-class Poller:
+class Poller(CommittedReader):
     def __init__(self, ports: Ports, selector: str, options: SubscribeOptions) -> None:
+        super().__init__(ports, options.buffer_bytes)
         self.journals: list[Journal] = []
         # The messages of the last batch that one-by-one iteration has not reached.
         self.unseen: Iterator[Message] = iter(())
-        self._ports = ports
         self._selector = selector
         self._options = options
         self._starts: dict[str, JournalPosition] = {}
         self._ends: dict[str, int] = {}
-        self._cursors: dict[str, Cursor] = {}
-        self._running: set[str] = set()
-        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._steps: Generator[Any] | None = None
         self._error: BaseException | None = None
         self._closed = False
@@ -99,7 +94,9 @@ class Poller:
         if rest := list(self.unseen):
             self._last = (self._last[0], rest)
             return rest
-        self._steps = self._steps or self._run()
+        if self._steps is None:
+            watch = (self._selector, self._options.refresh_seconds)
+            self._steps = self._read(self.journals, watch if self._options.follow else None)
         try:
             return next(self._steps, END)
         except BaseException as error:
@@ -121,68 +118,24 @@ class Poller:
         self._stop_feeds()
         self._ports.wake()
 
-    def _stop_feeds(self) -> None:
-        for feed in list(self._feeds):
-            feed.close()
+    @property
+    def _is_arrow(self) -> bool:
+        return self._arrow is not None
 
-    def _new_feed(self) -> Feed:
-        feed = Feed(self._ports, join=self._arrow is not None)
-        self._feeds.add(feed)
-        return feed
+    def _start(self, journal: Journal) -> JournalPosition:
+        return self._starts.get(journal.name, JournalPosition(journal.first))
 
-    def _run(self) -> Generator[Any]:
-        feed, follow = self._new_feed(), self._options.follow
-        if follow:
-            feed.watch(self._selector, self._options.refresh_seconds)
-        yield from self._join(feed, self.journals)
-        while follow or self._running:
-            event = feed.take()
-            if event is None:
-                yield WAIT
-            elif isinstance(event, list):
-                yield from self._join(feed, event)
-            else:
-                name, chunk = event
-                for piece in (
-                    self._cursors[name].pieces(chunk) if chunk and not self._arrow else [chunk]
-                ):
-                    yield from self._add(name, piece)
+    def _end(self, name: str) -> int | None:
+        return self._ends.get(name)
 
-    def _add(self, name: str, chunk: Chunk | None) -> Generator[Any]:
-        cursor = self._cursors[name]
-        if chunk is None:
-            self._running.discard(name)
-        if not cursor.add(chunk, only_if_readable=bool(chunk and cursor.blocks.framing.schema)):
-            # The record may follow a change of schema that no listing has shown yet.
-            lookup = self._new_feed()
-            lookup.describe(name)
-            while not isinstance(described := lookup.take(), list):
-                yield WAIT
-            cursor.blocks.framing = self._blocks(described[0]).framing
-            cursor.add(chunk)
-        yield from self._drain(name)
+    def _framing(self, journal: Journal) -> Framing:
+        return self._blocks(journal).framing
 
-    def _join(self, feed: Feed, journals: list[Journal]) -> Generator[Any]:
-        for journal in journals:
-            name, blocks = journal.name, self._blocks(journal)
-            if name in self._cursors:
-                self._cursors[name].blocks.framing = blocks.framing
-            else:
-                start = self._starts.get(name, JournalPosition(journal.first))
-                size = self._options.buffer_bytes
-                self._cursors[name] = Cursor(blocks, start, size, self._new_feed)
-            if name not in self._running:
-                self._running.add(name)
-                offset, end = self._cursors[name].offset, self._ends.get(name)
-                # Past the head, the read itself says what is wrong.
-                feed.read(name, offset, end if end is None or end >= offset else offset + 1)
-                yield from self._drain(name)
-
-    def _drain(self, name: str) -> Generator[Any]:
-        for batch in self._cursors[name].drain():
-            if batch is not WAIT:
-                self._last = (name, batch)
-            yield batch
+    def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
+        batch, used = super()._deliver(blocks, owed)
+        if len(batch):
+            self._last = (blocks.journal, batch)
+        return batch, used
 
     def _blocks(self, journal: Journal) -> Blocks:
         options = self._options

@@ -11,7 +11,8 @@ from newsreel.messages.options import SubscribeOptions
 from newsreel.messages.position import Position
 from newsreel.messages.subscribe.blocks import Message
 from newsreel.messages.subscribe.feed import Ports
-from newsreel.messages.subscribe.poller import END, WAIT, Poller
+from newsreel.messages.subscribe.poller import END, Poller
+from newsreel.messages.subscribe.reader import WAIT
 from newsreel.model.errors import InvalidInputError
 
 __all__ = ["Message", "Position", "Subscription"]
