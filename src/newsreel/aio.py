@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from newsreel.client.folder import attach
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS, JournalClient
+from newsreel.client.watcher import REFRESH_SECONDS
 from newsreel.formats.errors import OnBad
 from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
-from newsreel.messages.subscribe.feed import REFRESH_SECONDS
 from newsreel.wire.auth.credentials import Credentials
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from newsreel.model.errors import (
 )
 from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import gap_error, intersect, pruned_ranges, subtract
-from newsreel.model.values import Chunk, Head, Journal
+from newsreel.model.values import Chunk, ClusterView, Head, Journal
 from newsreel.store import notes
 from newsreel.store.base import Blob
 from newsreel.store.fragments import signed
@@ -203,6 +203,8 @@ class Bucket:
                 return self._describe(self._note(call.journal))
             case wire.ListBrokers():
                 return []
+            case wire.ViewCluster():
+                return ClusterView(0, 0, ())
             case wire.CheckStores():
                 self._catalog()
                 return {self.url: ""}

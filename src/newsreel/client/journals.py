@@ -37,6 +37,7 @@ from newsreel.model.values import (
     Applied,
     Broker,
     Chunk,
+    ClusterView,
     Commit,
     DeletedJournal,
     Head,
@@ -130,6 +131,10 @@ class JournalClient:
 
     async def _page(self, call: wire.ListJournals) -> tuple[list[Journal], bool]:
         return await self._source.call(call, tuple[list[Journal], bool])
+
+    async def _view(self, after: int | None = None) -> ClusterView:
+        """With `after`, it waits a few seconds for a spec to change beyond that revision."""
+        return await self._source.call(wire.ViewCluster(0, after), ClusterView)
 
     async def _deleted(self, prefix: str) -> list[DeletedJournal]:
         found: list[DeletedJournal] = []

@@ -56,9 +56,11 @@ class Router:
     async def call(self, call: wire.Call, result_type: type[T], journal: str = "") -> T:
         """Make a call that is safe to repeat."""
         attempts = Attempts(self, journal)
+        is_long_poll = isinstance(call, wire.ViewCluster) and call.after is not None
+        grace = 1 + (wire.LONG_POLL_SECONDS if is_long_poll else 0)
         while True:
             try:
-                async with asyncio.timeout(attempts.remaining + 1):
+                async with asyncio.timeout(attempts.remaining + grace):
                     return await (await attempts.link()).call(call, result_type)
             except TimeoutError:
                 raise attempts.give_up() from None

@@ -10,7 +10,7 @@ from newsreel.model.errors import JournalNotFoundError
 from newsreel.model.fragment import Fragment
 from newsreel.model.names import check_journal_name
 from newsreel.model.selector import Selector, parse_selector
-from newsreel.model.values import ClusterView, Journal, Location
+from newsreel.model.values import Journal, Location
 from newsreel.wire import messages as wire
 
 _JournalOrNone: Any = Journal | None
@@ -43,13 +43,9 @@ class DoorClient(JournalClient):
         check_journal_name(name)
         return await source_of(self).call(wire.Locate(0, name, revision), Location)
 
-    async def view(self, after: int | None = None) -> ClusterView:
-        """The revision and the brokers; with `after`, once a spec has changed beyond that one."""
-        while True:
-            view = await source_of(self).call(wire.ViewCluster(0, after), ClusterView)
-            # A revision that went backwards is of a keyspace that was wiped.
-            if after is None or not view.specs_revision <= after <= view.revision:
-                return view
+    async def revision(self) -> int:
+        """The keyspace's latest."""
+        return (await self._view()).revision
 
     async def check_store(self, url: str, *, delete_under: str | None = None) -> str:
         """What is wrong with one store as a broker sees it, or "". It may try a deletion too."""

@@ -6,10 +6,10 @@ import datetime
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from newsreel.client.watcher import REFRESH_SECONDS
 from newsreel.formats.errors import OnBad
 from newsreel.formats.mapping import check_mapping
 from newsreel.messages.position import Position
-from newsreel.messages.subscribe.feed import REFRESH_SECONDS
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.units import parse_time
 

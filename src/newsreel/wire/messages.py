@@ -18,6 +18,7 @@ MAX_INLINE_BYTES = 1 << 20
 MAX_APPEND_BYTES = 64 << 30
 # How many of a writer's appends to one journal may await their answers.
 WRITER_WINDOW = 8
+LONG_POLL_SECONDS = 5.0
 MAX_STAGED_APPENDS_PER_CONNECTION = 1024
 # A change that is larger as it travels cannot have a spec within its limit.
 MAX_CHANGE_BYTES = MAX_SPEC_BYTES + 4096
@@ -117,7 +118,7 @@ class ListBrokers(Call, tag=13):
 
 
 class ViewCluster(Call, tag=14):
-    """With `after`, wait a few seconds for a spec to change beyond that revision."""
+    """With `after`, wait up to LONG_POLL_SECONDS for a spec to change beyond that revision."""
 
     after: int | None = None
 

@@ -14,9 +14,9 @@ from newsreel.model.gaps import pruned_ranges, subtract
 from newsreel.model.selector import Selector
 from newsreel.model.spec import Flags, JournalSpec
 from newsreel.model.values import Broker, ClusterView, DeletedJournal, Journal, Location, Peer
+from newsreel.wire.messages import LONG_POLL_SECONDS
 
 # Less than a client's timeout, so that silence means a broker that is stuck.
-_LONGEST_WAIT_SECONDS = 5.0
 _PAGE_BYTES = 1 << 20
 _DELETED_PER_PAGE = 1000
 _CLOSING_SECONDS = 2.0
@@ -113,7 +113,7 @@ class Views:
         if after is None or after > context.mirror.revision:
             await context.catch_up_if_possible()
         if after is not None and self._specs_revision <= after <= context.mirror.revision:
-            await self._specs_changed.wait(_LONGEST_WAIT_SECONDS)
+            await self._specs_changed.wait(LONG_POLL_SECONDS)
         revision = context.mirror.revision
         specs_revision = min(self._specs_revision, revision)
         return ClusterView(revision, specs_revision, self._peers(context.members))

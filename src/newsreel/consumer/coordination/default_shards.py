@@ -6,6 +6,7 @@ import logging
 
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import matching
+from newsreel.client.watcher import REFRESH_SECONDS, Watcher
 from newsreel.cluster.keyspace.base import MAX_TRANSACTION_OPERATIONS, Put
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Membership
@@ -16,7 +17,6 @@ from newsreel.consumer.recovery.log import LABEL as RECOVERY_LOG_LABEL
 from newsreel.consumer.spec import ShardSpec, Source, default_id
 from newsreel.formats.key_column import key_parser, mapping_for
 from newsreel.formats.mapping import partition_of
-from newsreel.messages.subscribe.feed import REFRESH_SECONDS
 from newsreel.model import envelope
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
 from newsreel.model.spec import Flags
@@ -42,24 +42,42 @@ class DefaultShards:
         self._journals: list[str] = []
         self._writable: list[Journal] = []
         self._readers: dict[str, list[str]] | None = None
+        self._complaint = ""
         self._making = asyncio.Lock()
         self._specs.on_change(self._forget_readers)
 
     async def run(self) -> None:
-        complaint = ""
         if not self._selector and not self._specs:
             log.warning(
                 "The application has no `sources`, so it waits for `newsreel shards apply`."
             )
-        while self._selector:
-            try:
-                await self.refresh()
-                complaint = ""
-            except NewsreelError as error:
-                if str(error) != complaint:
-                    log.warning("Waiting for the sources %r: %s", self._selector, error)
-                complaint = str(error)
-            await asyncio.sleep(REFRESH_SECONDS if self._journals else _WAITING_REFRESH_SECONDS)
+        if self._selector:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watch_sources())
+                tasks.create_task(self._mend())
+
+    async def _watch_sources(self) -> None:
+        watcher = Watcher(self._client)
+        while True:
+            await self._refresh_or_complain()
+            with contextlib.suppress(NewsreelError):
+                await watcher.wait(REFRESH_SECONDS if self._journals else _WAITING_REFRESH_SECONDS)
+
+    async def _mend(self) -> None:
+        """A source may lack its shard with no change to journals, as when the oldest has died."""
+        while True:
+            await asyncio.sleep(REFRESH_SECONDS)
+            if self._membership.oldest and not self._all_are_read():
+                await self._refresh_or_complain()
+
+    async def _refresh_or_complain(self) -> None:
+        try:
+            await self.refresh()
+            self._complaint = ""
+        except NewsreelError as error:
+            if str(error) != self._complaint:
+                log.warning("Waiting for the sources %r: %s", self._selector, error)
+            self._complaint = str(error)
 
     async def refresh(self) -> None:
         if not self._selector:
@@ -77,7 +95,7 @@ class DefaultShards:
         """Wait until every journal that is a source by now has its shard."""
         with contextlib.suppress(TableNotFoundError):
             await self.refresh()
-        while any(name not in self._by_journal() for name in self._journals):
+        while not self._all_are_read():
             await asyncio.sleep(_WAITING_REFRESH_SECONDS)
 
     async def shard_of(self, key: object) -> str:
@@ -127,8 +145,11 @@ class DefaultShards:
             self._readers = disabled | enabled
         return self._readers
 
+    def _all_are_read(self) -> bool:
+        return all(name in self._by_journal() for name in self._journals)
+
     async def _make_some(self) -> bool:
-        if all(name in self._by_journal() for name in self._journals):
+        if self._all_are_read():
             return False
         # Specs that were applied a moment ago may read these.
         await self._mirror.catch_up()

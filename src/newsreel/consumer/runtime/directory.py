@@ -1,12 +1,11 @@
 """The journals that a process publishes to, listed once for all its shards."""
 
-import asyncio
 import contextlib
 import logging
 
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import matching
-from newsreel.messages.subscribe.feed import REFRESH_SECONDS
+from newsreel.client.watcher import REFRESH_SECONDS, Watcher
 from newsreel.model.errors import ConflictError, LimitExceededError, NewsreelError
 from newsreel.model.labels import TABLE
 from newsreel.model.selector import parse_selector
@@ -51,8 +50,11 @@ class Directory:
         self.version += 1
 
     async def run(self) -> None:
+        watcher = Watcher(self._client)
         while True:
-            await asyncio.sleep(REFRESH_SECONDS)
+            # If the brokers are away, the listings say so.
+            with contextlib.suppress(NewsreelError):
+                await watcher.wait(REFRESH_SECONDS)
             for selector in list(self._listings):
                 try:
                     # With none left the old ones stay, and the next append says what happened.

@@ -5,6 +5,7 @@ import collections
 from typing import Any
 
 from newsreel.broker.scheduling import in_turns
+from newsreel.client.watcher import Watcher
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Caller, Doors
 from newsreel.gateway.gazette.calls import Call, converted, first_request
@@ -59,9 +60,10 @@ async def _list(client: DoorClient, me: Identity, request: Message, call: Call) 
     selector = await converted(request.ByteSize(), _journal_selector, request.selector)
     # The client insists that each snapshot's revision is above the last that it has seen.
     seen, shown = request.watch_resume.etcd.revision, None
-    view = await client.view()
+    watcher = Watcher(client)
+    view = await watcher.wait(0)
     while True:
-        if view.revision > seen:
+        if view is not None and view.revision > seen:
             journals = await client.selected(selector)
             state = [(one.name, one.revision, one.suspended) for one in journals]
             if state != shown:
@@ -70,8 +72,7 @@ async def _list(client: DoorClient, me: Identity, request: Message, call: Call) 
                 if not request.watch:
                     return
                 await call.send(protocol.ListResponse())
-        await asyncio.sleep(_SETTLE_SECONDS)
-        view = await client.view(after=view.revision)
+        view = await watcher.wait(_SETTLE_SECONDS)
 
 
 async def _send_snapshot(
@@ -109,7 +110,7 @@ async def apply(doors: Doors, me: Identity, call: Call) -> None:
                 continue
             status = "OK"
             break
-        header = header_message(me, (await caller.client.view()).revision)
+        header = header_message(me, await caller.client.revision())
         await call.send(protocol.ApplyResponse(status=status, header=header))
 
 

@@ -167,7 +167,7 @@ async def check_store(doors: Doors, me: Identity, call: Call) -> None:
         fault = await caller.client.check_store(request.fragment_store, delete_under=folder)
         response = protocol.FragmentStoreHealthResponse(
             status="FRAGMENT_STORE_UNHEALTHY" if fault else "OK",
-            header=header_message(me, (await caller.client.view()).revision),
+            header=header_message(me, await caller.client.revision()),
             store_health_error=fault,
         )
         await call.send(response)

@@ -37,5 +37,5 @@ class Answer:
             return None
         self._header_sent = True
         if self._location is None:
-            return header_message(self.me, (await self._client.view()).revision)
+            return header_message(self.me, await self._client.revision())
         return header_message(self.me, self._location.revision, route_of(self._location))

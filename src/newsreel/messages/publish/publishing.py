@@ -11,12 +11,12 @@ from typing import Any
 from newsreel import extras
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import matching
+from newsreel.client.watcher import listings
 from newsreel.formats import uuids
 from newsreel.formats.framing import MAX_RECORD_BYTES, Framing, record_too_large
 from newsreel.messages.options import PublishOptions
 from newsreel.messages.publish.outbox import Outbox
 from newsreel.messages.publish.partitions import Partitions
-from newsreel.messages.subscribe.feed import listings
 from newsreel.model.errors import ClosedError, InvalidInputError, NotAllowedError
 from newsreel.model.spec import Flags
 from newsreel.model.values import Journal

@@ -4,11 +4,12 @@ import asyncio
 import collections
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
 from newsreel.client.journals import JournalClient
-from newsreel.model.errors import ClosedError, JournalNotFoundError, NewsreelError
+from newsreel.client.watcher import listings
+from newsreel.model.errors import ClosedError, JournalNotFoundError
 from newsreel.model.values import Chunk, Journal
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,6 @@ MAX_QUEUED_BYTES = 2 << 20
 # Each decoding to Arrow costs about a millisecond. Much more than this outgrows the cache.
 JOINED_BYTES = 768 << 10
 MAX_QUEUED_BYTES_TO_JOIN = 4 << 20
-REFRESH_SECONDS = 2.0
 
 
 class Ports(NamedTuple):
@@ -142,23 +142,5 @@ class Feed:
         return self._queued_bytes - self._taken_bytes > self._max_queued_bytes
 
     async def _list(self, selector: str, seconds: float) -> None:
-        known = None
         async for journals in listings(self._ports.client, selector, seconds):
-            revisions = [(journal.name, journal.revision) for journal in journals]
-            if revisions != known:
-                known = revisions
-                self._put(journals)
-
-
-async def listings(
-    client: JournalClient, selector: str, seconds: float
-) -> AsyncIterator[list[Journal]]:
-    """The journals that match, every few seconds. It outlasts an outage of the brokers."""
-    while True:
-        await asyncio.sleep(seconds)
-        try:
-            yield await client.journals(selector)
-        except ClosedError:
-            return
-        except NewsreelError as error:
-            log.warning("Cannot list the journals of %r: %s", selector, error)
+            self._put(journals)
