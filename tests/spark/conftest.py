@@ -9,7 +9,7 @@ import pytest
 from newsreel.cli import main
 from newsreel.cli.sql.session import spark_session
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.spark.errors import plain_errors
+from newsreel.spark.jvm.errors import plain_errors
 from newsreel.store.urls import open_store
 from newsreel.testing import BrokerProcess
 from tests.spark.support import WRONG_KEYS

@@ -12,7 +12,7 @@ from newsreel.client.folder import USERS
 from newsreel.formats.errors import BadRecordError
 from newsreel.model.errors import InvalidInputError
 from newsreel.spark import BatchWriter, SparkError, register
-from newsreel.spark.errors import plain_errors
+from newsreel.spark.jvm.errors import plain_errors
 from newsreel.spark.workers import process
 from tests.spark.support import ids, lines, make_table, read_table
 

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import sys
 from typing import ClassVar
 
 from pyspark.sql import SparkSession
@@ -13,6 +12,7 @@ from pyspark.sql.types import StructType
 from newsreel.client.folder import attach
 from newsreel.client.journals import JournalClient
 from newsreel.model.errors import InvalidInputError
+from newsreel.spark.jvm.sessions import has_jvm, session_id, use_this_python
 from newsreel.spark.options import SinkOptions, SourceOptions
 from newsreel.spark.sink.writers import FrameWriter, StreamWriter
 from newsreel.spark.source.readers import BatchReader, StreamReader, source_schema
@@ -61,13 +61,13 @@ def register(
     With no `broker` it finds one as the commands do. If that starts the embedded broker of a data
     folder, it serves until this process ends. `credentials` are by default the environment's.
     """
-    if not hasattr(spark, "_jsparkSession"):
+    if not has_jvm(spark):
         raise InvalidInputError(
             "newsreel needs a SparkSession with a JVM of its own, not one of Spark Connect. "
             "Use newsreel.spark.session(), or a builder with master() in place of remote()."
         )
-    url, session = _stay_attached(broker, data), spark._jsparkSession.sessionUUID()
-    _use_this_python(spark)
+    url, session = _stay_attached(broker, data), session_id(spark)
+    use_this_python(spark)
     credentials = credentials or Credentials.from_environment()
     if (session, url, credentials) not in _served:
         _served[session, url, credentials] = serve(spark, url, credentials)
@@ -80,7 +80,7 @@ def register(
 
 
 def registered(spark: SparkSession) -> Brokers | None:
-    return _sessions.get(spark._jsparkSession.sessionUUID())
+    return _sessions.get(session_id(spark))
 
 
 def _stay_attached(broker: str | None, data: str | os.PathLike[str] | None) -> str:
@@ -93,11 +93,3 @@ def _stay_attached(broker: str | None, data: str | os.PathLike[str] | None) -> s
     _attachments[url] = attached
     atexit.register(attached.close)
     return url
-
-
-def _use_this_python(spark: SparkSession) -> None:
-    """Local workers default to the `python3` on PATH, which may not have newsreel."""
-    context = spark.sparkContext
-    is_default = context.pythonExec == "python3" and "PYSPARK_PYTHON" not in os.environ
-    if is_default and str(context.master).startswith("local"):
-        context.pythonExec = sys.executable

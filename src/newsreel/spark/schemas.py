@@ -1,14 +1,12 @@
 """Between a table's schema and Spark's."""
 
-from typing import Any
-
 from pyspark.errors import PySparkException
-from pyspark.sql.pandas import types as arrow_types
 from pyspark.sql.types import BinaryType, LongType, StringType, StructField, StructType
 
 from newsreel.formats.arrow.codec import from_arrow_schema, to_arrow_schema
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import Schema, parse_type
+from newsreel.spark.jvm.frames import arrow_schema, struct_type
 
 JOURNAL_COLUMN = "_journal"
 OFFSET_COLUMN = "_offset"
@@ -30,7 +28,7 @@ TYPE_MARK = "newsreel.type"
 
 
 def spark_schema(schema: Schema) -> StructType:
-    plain = arrow_types.from_arrow_schema(to_arrow_schema(schema), prefer_timestamp_ntz=True)
+    plain = struct_type(to_arrow_schema(schema))
     return StructType(
         [
             StructField(field.name, field.dataType, metadata=_mark(text))
@@ -46,11 +44,6 @@ def _mark(type_text: str) -> dict[str, str]:
 def quoted(name: str) -> str:
     """A column's name as Spark must be given it, or it would split it at a dot."""
     return f"`{name.replace('`', '``')}`"
-
-
-def arrow_schema(schema: StructType) -> Any:
-    """The Arrow schema in which Spark exchanges such rows."""
-    return arrow_types.to_arrow_schema(schema, timezone="UTC")
 
 
 def table_schema(schema: StructType) -> Schema:

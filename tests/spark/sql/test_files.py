@@ -14,7 +14,7 @@ from newsreel.model.errors import DamagedDataError, InvalidInputError
 from newsreel.model.fragment import Codec
 from newsreel.model.spec import FragmentSpec, JournalSpec
 from newsreel.spark import SparkError
-from newsreel.spark.errors import plain_errors
+from newsreel.spark.jvm.errors import plain_errors
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source import block_index
 from newsreel.spark.sql import catalog, files

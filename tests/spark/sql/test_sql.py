@@ -13,8 +13,9 @@ from pyspark.errors import ParseException
 
 from newsreel.cli import main
 from newsreel.cli.sql.text import first_table
-from newsreel.spark.errors import SparkError, explain, plain_errors
+from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm.catalyst import parse
+from newsreel.spark.jvm.errors import explain, plain_errors
 from tests.spark.support import lines, make_table
 from tests.spark.test_format import EVERY_TYPE
 

@@ -1,1 +1,12 @@
-"""The only package that touches Spark's internals."""
+"""The only package that touches Spark's internals. Check it against each new release of Spark.
+
+    driver, early_start   starting the JVM, and the processes that plan streams
+    sessions, frames      what SparkSession and DataFrame do not offer
+    catalyst, needs       parsed statements, and what a query uses of each table
+    incremental           what Spark makes of a streaming query before it runs
+    streaming             a running query, and its batch
+    checkpoint            the layout of a checkpoint's folder
+    errors                the text of Spark's failures
+
+No object of the JVM leaves it.
+"""

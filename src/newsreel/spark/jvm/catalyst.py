@@ -30,23 +30,32 @@ def is_query(spark: SparkSession, text: str) -> bool:
     return True
 
 
-def names_in_subqueries(spark: SparkSession, parsed: Any) -> set[str]:
-    """The bare column names in subqueries, also in those of the temporary views that are read."""
-    views = spark._jsparkSession.sessionState().catalog()
-    seen: set[str] = set()
+class ParsedStatement:
+    """`kind` is the name of its plan's root, such as ShowTables."""
 
-    def subqueries(node: Any) -> Iterator[Any]:
-        below = [*items(node.children()), *items(node.innerChildren())]
-        if node.nodeName() == "UnresolvedRelation" and (name := node.tableName()) not in seen:
-            seen.add(name)
-            view = views.getRawTempView(name.strip("`"))
-            if view.isDefined() and (text := view.get().tableMeta().viewText()).isDefined():
-                below.append(parse(spark, text.get()))
-        yield from items(node.subqueries())
-        for child in below:
-            yield from subqueries(child)
+    def __init__(self, spark: SparkSession, text: str) -> None:
+        self._spark = spark
+        self._plan = parse(spark, text)
+        self.kind: str = self._plan.nodeName()
 
-    return {name for each in subqueries(parsed) for name in _BARE_NAME.findall(each.toString())}
+    def names_in_subqueries(self) -> set[str]:
+        """The bare column names in subqueries, also in those of the temporary views it reads."""
+        views = self._spark._jsparkSession.sessionState().catalog()
+        seen: set[str] = set()
+
+        def subqueries(node: Any) -> Iterator[Any]:
+            below = [*items(node.children()), *items(node.innerChildren())]
+            if node.nodeName() == "UnresolvedRelation" and (name := node.tableName()) not in seen:
+                seen.add(name)
+                view = views.getRawTempView(name.strip("`"))
+                if view.isDefined() and (text := view.get().tableMeta().viewText()).isDefined():
+                    below.append(parse(self._spark, text.get()))
+            yield from items(node.subqueries())
+            for child in below:
+                yield from subqueries(child)
+
+        texts = (each.toString() for each in subqueries(self._plan))
+        return {name for text in texts for name in _BARE_NAME.findall(text)}
 
 
 def _parser(spark: SparkSession) -> Any:

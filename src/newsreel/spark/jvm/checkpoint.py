@@ -1,6 +1,7 @@
 """How far a checkpoint has got, as the files that Spark writes in it say."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import msgspec
 
@@ -23,11 +24,19 @@ class _Metadata(msgspec.Struct):
 
 def read_checkpoint(store: Store, folder: str) -> CheckpointState | None:
     def last_batch(log: str) -> int:
-        names = (blob.path.rpartition("/")[2] for blob in store.list(f"{folder}{log}/"))
-        return max((int(name) for name in names if name.isdecimal()), default=-1)
+        return _highest(blob.path.rpartition("/")[2] for blob in store.list(f"{folder}{log}/"))
 
     try:
         metadata = msgspec.json.decode(b"".join(store.get(f"{folder}metadata")), type=_Metadata)
     except (BlobNotFoundError, msgspec.DecodeError):
         return None
     return CheckpointState(metadata.id, last_batch("offsets"), last_batch("commits"))
+
+
+def last_batch_begun(files: Iterable[str]) -> int:
+    """By the paths of a checkpoint's files within its folder; -1 if there is none."""
+    return _highest(path.removeprefix("offsets/") for path in files)
+
+
+def _highest(names: Iterable[str]) -> int:
+    return max((int(name) for name in names if name.isdecimal()), default=-1)

@@ -15,7 +15,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import pyspark
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkRuntimeError
 from pyspark.find_spark_home import _find_spark_home
@@ -24,8 +23,9 @@ from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
 from newsreel.programs.machine import usable_cores, usable_memory
-from newsreel.spark.errors import SparkError, last_words, plain_errors
+from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm import early_start
+from newsreel.spark.jvm.errors import last_words, plain_errors
 
 _EXIT_SECONDS = 30
 _DYING_SECONDS = 0.3
@@ -162,9 +162,8 @@ def _local_python(scratch: Path) -> str:
         f'exec {python} "$@"\n'
     )
     script.chmod(0o700)
-    # The handshake is private to PySpark, and a temporary folder may allow no programs.
-    is_usable = pyspark.__version__.startswith("4.3.") and os.access(script, os.X_OK)
-    return str(script) if is_usable else sys.executable
+    # A temporary folder may allow no programs.
+    return str(script) if os.access(script, os.X_OK) else sys.executable
 
 
 def _installed_home() -> str:

@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
-from py4j.protocol import Py4JError
-from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
 from newsreel.spark.jvm.catalyst import items
+from newsreel.spark.jvm.errors import SPARK_FAILURES
 
 _MARK = "newsreel.table"
 _CATALYST = "org.apache.spark.sql.catalyst"
@@ -65,7 +64,7 @@ class Need:
             plan = logical.Filter(condition, relation)
             frame = jvm.org.apache.spark.sql.classic.Dataset.ofRows(spark._jsparkSession, plan)
             passed = set(map(tuple, DataFrame(frame, spark).collect()))
-        except (PySparkException, Py4JError):
+        except SPARK_FAILURES:
             return [True] * len(paths)  # The query meets the same error, if it meets that value.
         return [row in passed for row in rows]
 

@@ -15,6 +15,7 @@ from newsreel.formats.arrow.codec import to_arrow_schema
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
 from newsreel.model.spec import Change
+from newsreel.spark.jvm.streaming import MicroBatch
 from newsreel.spark.schemas import (
     BAD_RECORD_COLUMNS,
     JOURNAL_COLUMN,
@@ -73,25 +74,17 @@ def good_rows(stream: DataFrame, name: str) -> DataFrame:
     return counted.where(functions.isnull(REASON_COLUMN)).drop(*BAD_RECORD_COLUMNS)
 
 
-def bad_records(batch: DataFrame, execution: Any, streams: Iterable[str]) -> DataFrame | None:
+def bad_records(batch: DataFrame, running: MicroBatch, streams: Iterable[str]) -> DataFrame | None:
     """Those that `good_rows` left out of a batch which has run; None if it met none.
 
     A Spark stream has one output, so they come from running the batch's scans a second time.
     """
-    metrics = execution.observedMetrics()
-    counts = (metrics.get(_METRIC + name) for name in streams)
-    # Spark can drop a count together with a part of its plan that turned out empty.
-    if all(count.isDefined() and not count.get().getLong(0) for count in counts):
+    if all(running.observed_count(_METRIC + name) == 0 for name in streams):
         return None
-    spark, leaves = batch.sparkSession, execution.sparkPlan().collectLeaves()
     found = None
-    for leaf in map(leaves.apply, range(leaves.size())):
-        if leaf.nodeName() == "MicroBatchScan":
-            rows = spark._jsparkSession.internalCreateDataFrame(
-                leaf.inputRDD(), leaf.schema(), False
-            )
-            bad = DataFrame(rows, spark).select(*BAD_RECORD_COLUMNS).dropna(subset=REASON_COLUMN)
-            found = bad if found is None else found.union(bad)
+    for rows in running.scans(batch.sparkSession):
+        bad = rows.select(*BAD_RECORD_COLUMNS).dropna(subset=REASON_COLUMN)
+        found = bad if found is None else found.union(bad)
     # A query may scan one table twice.
     return found and found.dropDuplicates([JOURNAL_COLUMN, OFFSET_COLUMN])
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
-from pyspark import TaskContext
 from pyspark.sql import DataFrame
 from pyspark.sql.datasource import (
     DataSourceArrowWriter,
@@ -18,15 +17,13 @@ from pyspark.sql.datasource import (
 from pyspark.sql.types import StructType
 
 from newsreel.model.errors import InvalidInputError
+from newsreel.spark.jvm.streaming import batch_of_task, query_id
 from newsreel.spark.options import SinkOptions
 from newsreel.spark.sink.commit_log import Batch, CommitLog, Written
 from newsreel.spark.sink.destination import Destination
 from newsreel.spark.workers.connections import client_for
 
 T = TypeVar("T")
-
-_QUERY_ID = "sql.streaming.queryId"
-_BATCH_ID = "streaming.sql.batchId"
 
 
 @dataclasses.dataclass
@@ -68,13 +65,9 @@ class StreamWriter(_Writer, DataSourceStreamArrowWriter):
         self._destination = self._destination.with_logs(f"prefix={logs}")
 
     def write(self, iterator: Iterator[Any]) -> TaskResult:
-        context = TaskContext.get()
-        assert context is not None
-        query, number = map(context.getLocalProperty, (_QUERY_ID, _BATCH_ID))
-        assert query, "Spark did not tell its tasks the id of their query"
-        assert number, "Spark did not tell its tasks the number of their batch"
+        query, number = batch_of_task()
         log = _log(self._destination, f"queries/{query}")
-        return TaskResult(*self._destination.in_batch(log, int(number)).write(iterator), query)
+        return TaskResult(*self._destination.in_batch(log, number).write(iterator), query)
 
     def commit(self, messages: list[WriterCommitMessage | None], batchId: int) -> None:  # noqa: N803
         if results := _results(messages):
@@ -133,11 +126,6 @@ class BatchWriter:
         results = [TaskResult(*outcome) for outcome in outcomes]
         if log.commit(_written(results), Batch(query, batch_id)):
             self._rows += sum(result.rows for result in results)
-
-
-def query_id(frame: DataFrame) -> str | None:
-    """The streaming query whose batch this is."""
-    return frame.sparkSession.sparkContext.getLocalProperty(_QUERY_ID)
 
 
 def run_tasks(frame: DataFrame, task: Callable[[Iterable[Any]], T]) -> list[T]:

@@ -22,8 +22,8 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table, select_table
 from newsreel.formats.undecoded import MAX_FRAME_BYTES
 from newsreel.model.errors import GapError
+from newsreel.spark.jvm.frames import arrow_schema
 from newsreel.spark.options import SourceOptions
-from newsreel.spark.schemas import arrow_schema
 from newsreel.spark.source.batch_plan import plan_batch
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.columns import framing_for, source_columns

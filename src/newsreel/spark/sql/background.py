@@ -7,12 +7,13 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
-from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.model.errors import NewsreelError
-from newsreel.spark.errors import SparkError, plain_errors
+from newsreel.spark.errors import SparkError
+from newsreel.spark.jvm.errors import plain_errors
+from newsreel.spark.jvm.sessions import cancel_jobs
 from newsreel.spark.sql import catalog
 from newsreel.spark.sql.results import QueryResult
 
@@ -41,7 +42,9 @@ class BackgroundQuery:
     def __exit__(self, failure: object, *_: object) -> None:
         self._left.set()
         if failure is not None:
-            threading.Thread(target=self._cancel, daemon=True).start()
+            threading.Thread(
+                target=cancel_jobs, args=(self._spark, self._group), daemon=True
+            ).start()
 
     def result(self) -> QueryResult:
         """It waits for the first rows too, so that nothing is printed before an early error."""
@@ -84,7 +87,3 @@ class BackgroundQuery:
                 self._items.put(item, timeout=_POLL_SECONDS)
                 return True
         return False
-
-    def _cancel(self) -> None:
-        with contextlib.suppress(Py4JError, OSError):
-            self._spark.sparkContext._jsc.sc().cancelJobGroupAndFutureJobs(self._group)

@@ -12,8 +12,9 @@ from pyspark.sql.types import StructType
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import list_tables, no_table
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
-from newsreel.spark.jvm.catalyst import is_query, names_in_subqueries, parse
+from newsreel.spark.jvm.catalyst import ParsedStatement, is_query
 from newsreel.spark.jvm.needs import Need, needs_of, stand_in
+from newsreel.spark.jvm.sessions import has_temp_view
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.columns import is_path
 from newsreel.spark.source.journal_bytes import report_gaps
@@ -54,7 +55,7 @@ def query(
     A session that is `lasting` may have temporary views and variables.
     """
     statement = _Statement(spark, client, text, skipping_gaps, analyse or spark.sql)
-    kind = (parsed := parse(spark, text)).nodeName()
+    kind = (parsed := ParsedStatement(spark, text)).kind
     if _CHANGES.match(kind) and not (lasting and kind in _TEMPORARY):
         raise InvalidInputError(
             "SQL cannot make, change or drop a table. Make one with `newsreel ingest` or "
@@ -65,7 +66,7 @@ def query(
     if kind in _DESCRIPTIONS:
         statement.paths.add(_ALL_PATHS)
     # A subquery would not miss its table's path column, but take the outer query's of that name.
-    statement.paths.update(map(str.casefold, names_in_subqueries(spark, parsed)))
+    statement.paths.update(map(str.casefold, parsed.names_in_subqueries()))
     if kind in (*_DESCRIPTIONS, "CreateViewCommand"):
         return statement.over(statement.stand_in)
     if not is_query(spark, text):
@@ -209,7 +210,7 @@ def with_views(
 
 def has_view(spark: SparkSession, name: str) -> bool:
     with _views:
-        return bool(spark._jsparkSession.sessionState().catalog().getRawTempView(name).isDefined())
+        return has_temp_view(spark, name)
 
 
 def table_named(identifier: str, names: Collection[str]) -> str:

@@ -10,8 +10,8 @@ from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.types import BooleanType, StructField, StructType
 
 from newsreel.client.tables import Table
+from newsreel.spark.jvm.frames import arrow_schema, one_a_partition
 from newsreel.spark.options import SourceOptions
-from newsreel.spark.schemas import arrow_schema
 from newsreel.spark.source.batch_plan import BatchPlan, Choose, plan_batch
 from newsreel.spark.source.block_index import BlockIndex
 from newsreel.spark.source.columns import framing_for, source_columns
@@ -91,7 +91,7 @@ def _our_frame(
                 else:
                     yield pa.record_batch({"c": pa.nulls(rows.num_rows, pa.bool_())})
 
-    frame = _one_a_partition(spark, list(map(pickle.dumps, tasks))).mapInArrow(
+    frame = one_a_partition(spark, list(map(pickle.dumps, tasks))).mapInArrow(
         read, StructType(result or [StructField("c", BooleanType())])
     )
     unread = functions.raise_error(_NOT_READ)
@@ -105,14 +105,6 @@ def _our_frame(
             for field in columns
         ]
     )
-
-
-def _one_a_partition(spark: SparkSession, values: list[bytes]) -> DataFrame:
-    """Spark knows no size for such rows, and so does not broadcast what is made of them."""
-    jvm: Any = spark._jvm
-    rows = spark.sparkContext._jsc.parallelize(values, max(1, len(values))).rdd()
-    binary = jvm.org.apache.spark.sql.Encoders.BINARY()
-    return DataFrame(spark._jsparkSession.createDataset(rows, binary).toDF(), spark)
 
 
 def _union(frames: Sequence[DataFrame]) -> DataFrame:

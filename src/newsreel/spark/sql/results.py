@@ -6,8 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark import RDD
-from pyspark.serializers import NoOpSerializer
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql.types import StructField, VariantType
 
@@ -17,7 +15,8 @@ from newsreel.formats.arrow.types import conform_fields
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import parse_type, row_type
-from newsreel.spark.schemas import TYPE_MARK, arrow_schema, column_type
+from newsreel.spark.jvm.frames import arrow_batches, max_rows
+from newsreel.spark.schemas import TYPE_MARK, column_type
 
 # Up to this many rows are fetched at once, which lets a LIMIT stop reading early.
 _SMALL_RESULT = 100_000
@@ -45,17 +44,10 @@ class QueryResult:
         """Memory follows the size of a partition, not of the result."""
         if not self.names:
             return
-        plan = self._frame._jdf
-        most = plan.queryExecution().analyzed().maxRows()
-        if most.isDefined() and most.get() <= _SMALL_RESULT:
+        if (most := max_rows(self._frame)) is not None and most <= _SMALL_RESULT:
             yield from self._frame.toArrow().to_batches()
-            return
-        schema = arrow_schema(self._frame.schema)
-        context = self._frame.sparkSession.sparkContext
-        serializer = NoOpSerializer()
-        messages: RDD[bytes] = RDD(plan.toArrowBatchRdd().toJavaRDD(), context, serializer)
-        for message in messages.toLocalIterator(prefetchPartitions=True):
-            yield pa.ipc.read_record_batch(pa.py_buffer(message), schema)
+        else:
+            yield from arrow_batches(self._frame)
 
     def json_lines(self, batch: Any) -> bytes:
         framing = JsonFraming(self._schema, _NO_UUID_KEY)

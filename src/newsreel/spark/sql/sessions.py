@@ -16,6 +16,7 @@ from newsreel.model.errors import InvalidInputError
 from newsreel.programs.tools import cache_folder, java_home
 from newsreel.spark.data_source import register, registered
 from newsreel.spark.jvm.driver import start_spark
+from newsreel.spark.jvm.sessions import as_subclass, formatted_sql, running_session
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.sql import catalog
 from newsreel.spark.sql.frames import batch_frame
@@ -70,19 +71,11 @@ class Session(SparkSession):
     def sql(self, sqlQuery: str, args: Any = None, **kwargs: Any) -> DataFrame:  # noqa: N803
         plain = super().sql
         if kwargs:
-            return self._formatted(sqlQuery, args, kwargs)
+            with formatted_sql(self, sqlQuery, kwargs) as text:
+                return self.sql(text, args)
         return catalog.query(
             self, _client(self), sqlQuery, lasting=True, analyse=lambda text: plain(text, args)
         )
-
-    def _formatted(self, text: str, args: Any, values: dict[str, Any]) -> DataFrame:
-        from pyspark.sql.sql_formatter import SQLStringFormatter
-
-        formatter = SQLStringFormatter(self)
-        try:
-            return self.sql(formatter.format(text, **values), args)
-        finally:
-            formatter.clear()
 
     def table(self, tableName: str) -> DataFrame:  # noqa: N803
         name = tableName.strip("`")
@@ -108,12 +101,12 @@ def session(
     otherwise starts one, fetching Java if there is none, which lasts until the process ends.
     """
     with _starting:
-        spark = SparkSession.getActiveSession() or SparkSession._instantiatedSession
+        spark = running_session()
         if spark is None:
             spark = _start(master, conf)
         else:
             _join(spark, master, conf or {})
-        result = Session(spark.sparkContext, spark._jsparkSession)
+        result = as_subclass(spark, Session)
         register(result, broker, data=data, credentials=credentials)
         return result
 

@@ -5,10 +5,11 @@ import os
 import time
 from typing import Any, Self
 
-from pyspark import SparkContext, TaskContext
+from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
 from newsreel.client.blocking import BlockingJournalClient
+from newsreel.spark.jvm.sessions import running_context
 from newsreel.spark.workers.driver import Driver
 from newsreel.spark.workers.grants import Grant, Scope, issue
 from newsreel.spark.workers.process import shared_client
@@ -56,7 +57,7 @@ class Brokers(str):
     def _granted(self) -> Grant | None:
         if self.scope is None or (self._grant and time.time() < self._grant.renew_at):
             return self._grant
-        if context := SparkContext._active_spark_context:
+        if context := running_context():
             self._grant = issue(context, str(self), self.credentials, self.scope)
         elif self.driver and self.driver.is_near:
             self._grant = self.driver.access(str(self), self.scope)

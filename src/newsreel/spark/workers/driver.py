@@ -23,7 +23,8 @@ from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
 from newsreel.model.errors import NewsreelError
-from newsreel.spark.errors import SparkError, explain
+from newsreel.spark.errors import SparkError
+from newsreel.spark.jvm.errors import explain
 from newsreel.spark.workers.process import freeze_imports
 
 Call: TypeAlias = Callable[[], Any]

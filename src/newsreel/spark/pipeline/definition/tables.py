@@ -12,7 +12,7 @@ from newsreel.ingest.load.run import run_ingest
 from newsreel.ingest.options import IngestOptions
 from newsreel.model.errors import NewsreelError
 from newsreel.model.yaml_source import Node
-from newsreel.spark.errors import plain_errors
+from newsreel.spark.jvm.errors import plain_errors
 from newsreel.spark.pipeline.definition.transforms import Function, Sql
 
 WARN, DROP, FAIL = "warn", "drop", "fail"

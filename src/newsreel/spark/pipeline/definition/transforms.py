@@ -12,14 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Self, TypeAlias
 
-from py4j.protocol import Py4JError
-from pyspark import cloudpickle
-from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 
 from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
-from newsreel.spark.errors import explain
 from newsreel.spark.jvm.catalyst import is_query
+from newsreel.spark.jvm.errors import SPARK_FAILURES, explain
+from newsreel.spark.jvm.sessions import send_as_code
 from newsreel.spark.pipeline.definition.syntax import describe
 from newsreel.spark.sql.catalog import table_named, with_views
 
@@ -109,7 +107,7 @@ class Function:
     def _failure(self, error: Exception) -> str:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(self.file.resolve())]
-        from_spark = isinstance(error, PySparkException | Py4JError)
+        from_spark = isinstance(error, SPARK_FAILURES)
         what = explain(error) if from_spark else f"{type(error).__name__}: {error}"
         return f"{self.file}:{lines[-1]}: {what}" if lines else f"{self.file}: {what}"
 
@@ -128,8 +126,7 @@ def _module(file: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_newsreel_pipeline_{len(sys.modules)}", file)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # Executors cannot import the file, so its functions travel to them as code.
-    cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
+    send_as_code(module)
     sys.path.append(str(file.parent))
     # Compiling it here leaves no __pycache__ in the user's folder.
     exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), module.__dict__)

@@ -11,7 +11,9 @@ from newsreel.client.tables import Table, list_tables, no_table, select_table
 from newsreel.messages.inference import schema_of
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import Schema, merge_schemas
-from newsreel.spark.errors import SparkError, plain_errors
+from newsreel.spark.errors import SparkError
+from newsreel.spark.jvm.errors import plain_errors
+from newsreel.spark.jvm.frames import empty_frame
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import (
     FilesTable,
@@ -209,7 +211,8 @@ class _Checker:
 
         def stand_in(name: str) -> DataFrame:
             inputs.append(name)
-            return _stand_in(spark, self.shape(name).schema, is_stream=name in streams)
+            columns = spark_schema(self.shape(name).schema)
+            return empty_frame(spark, columns, is_stream=name in streams)
 
         try:
             with plain_errors():
@@ -227,14 +230,6 @@ class _Checker:
                     "read incrementally. Start from its input, query it with `newsreel sql`, or if "
                     "it groups by a time window, give it a `watermark:` and `emit: final`."
                 )
-
-
-def _stand_in(spark: SparkSession, schema: Schema, *, is_stream: bool) -> DataFrame:
-    """It has no rows, but Spark cannot tell, and so optimises nothing away."""
-    session = spark._jsparkSession
-    columns = session.parseDataType(spark_schema(schema).json())
-    rows = spark._jsc.emptyRDD().rdd()
-    return DataFrame(session.internalCreateDataFrame(rows, columns, is_stream), spark)
 
 
 def _check_room_for_bad_records(name: str, shape: Shape) -> None:

@@ -6,6 +6,7 @@ from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.types import BooleanType, TimestampNTZType, TimestampType
 
 from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.spark.jvm.incremental import has_event_time
 from newsreel.spark.pipeline.definition.tables import (
     DROP,
     Expectation,
@@ -15,9 +16,6 @@ from newsreel.spark.pipeline.definition.tables import (
 )
 from newsreel.spark.pipeline.definition.transforms import FrameOf
 from newsreel.spark.schemas import quoted
-
-# How Spark marks the column of a watermark, and those that follow from it.
-_EVENT_TIME = "spark.watermarkDelayMs"
 
 
 def compose(
@@ -85,6 +83,6 @@ def _deduplicated(frame: DataFrame, key: list[str]) -> DataFrame:
         if column.casefold() not in map(str.casefold, frame.columns):
             hint = suggestion(column, frame.columns)
             raise InvalidInputError(f"the query has no column {column!r}.{hint}")
-    if any(_EVENT_TIME in field.metadata for field in frame.schema):
+    if has_event_time(frame):
         return frame.dropDuplicatesWithinWatermark(key)
     return frame.dropDuplicates(key)

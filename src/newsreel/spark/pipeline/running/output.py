@@ -7,7 +7,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import json
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +17,7 @@ from pyspark.sql import Column, DataFrame, SparkSession, functions
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.formats.errors import RecordError
 from newsreel.model.labels import TABLE
+from newsreel.spark.jvm.streaming import MicroBatch, query_id
 from newsreel.spark.options import SinkOptions
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import DROP, FAIL
@@ -31,7 +31,7 @@ from newsreel.spark.sink.destination import (
     refuse_row,
     row_text,
 )
-from newsreel.spark.sink.writers import query_id, run_tasks
+from newsreel.spark.sink.writers import run_tasks
 from newsreel.spark.source.offsets import StreamOffset
 from newsreel.tables.pipeline_status import Progress
 
@@ -80,7 +80,7 @@ class QueryOutput:
         self._build.save_checkpoint()
         query = query_id(frame)
         assert query is not None
-        running = self._spark._jsparkSession.streams().get(query).streamingQuery()
+        running = MicroBatch(self._spark, query)
         task = self._task(frame, number)
         checks = (_holds(each.check) for each in self._table.expectations)
         results = run_tasks(frame.select("*", *checks), task.write_rows)
@@ -89,7 +89,7 @@ class QueryOutput:
             raise refusal
         if task.letters is not None:
             streams = self._build.query.streams
-            bad = dead_letters.bad_records(frame, running.lastExecution(), streams)
+            bad = dead_letters.bad_records(frame, running, streams)
             results += [] if bad is None else run_tasks(bad, task.write_letters)
         written = [each for result in results for each in result.written]
         progress = Progress(self._build.sources, _offsets(running), time.time())
@@ -172,11 +172,10 @@ def _holds(check: str) -> Column:
     return functions.coalesce(functions.expr(check), functions.lit(False))
 
 
-def _offsets(running: Any) -> dict[str, int]:
+def _offsets(running: MicroBatch) -> dict[str, int]:
     """Where the batch that is under way ends in each journal."""
     offsets: dict[str, int] = {}
-    ends = running.availableOffsets().valuesIterator()
-    while ends.hasNext():
-        for name, position in StreamOffset.load(json.loads(ends.next().json())).journals.items():
+    for end in running.end_offsets():
+        for name, position in StreamOffset.load(end).journals.items():
             offsets[name] = min(position.offset, offsets.get(name, position.offset))
     return offsets

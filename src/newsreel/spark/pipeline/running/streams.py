@@ -14,6 +14,7 @@ from newsreel.formats.errors import BadRecordError
 from newsreel.model.errors import NewsreelError
 from newsreel.spark.data_source import FORMAT
 from newsreel.spark.errors import SparkError
+from newsreel.spark.jvm import streaming
 from newsreel.spark.jvm.driver import is_local
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.pipeline import dead_letters
@@ -98,7 +99,7 @@ class QueryStream:
                 return
             self._running.stop()
         self._count()
-        has_failed = self._running._jsq.exception().isDefined()
+        has_failed = streaming.has_failed(self._running)
         self._running = None
         if not has_failed:
             self._build.save_checkpoint()  # Or the next run would do the last batch again.
@@ -114,7 +115,7 @@ class QueryStream:
         assert self._running is not None
         if not self.query.statics or time.monotonic() - self._started_at <= seconds:
             return False
-        return self._running._jsq.lastProgress() is not None
+        return streaming.has_reported(self._running)
 
     def _start(self, *, follow: bool) -> None:
         self._statics, self._started_at = self._heads(self.query.statics), time.monotonic()
@@ -163,7 +164,7 @@ class QueryStream:
         assert self._running is not None
         try:
             with self._reporting_errors():
-                ended = self._running._jsq.awaitTermination(int(seconds * 1000))
+                ended = streaming.await_termination(self._running, seconds)
         except SparkError as error:
             self._slow_starts += 1
             if _SLOW_START not in str(error) or self._slow_starts >= _START_ATTEMPTS:
@@ -172,7 +173,7 @@ class QueryStream:
             self._start(follow=self._follows)
             return False
         self._count()
-        return bool(ended)
+        return ended
 
     @contextlib.contextmanager
     def _reporting_errors(self) -> Iterator[None]:
@@ -198,17 +199,12 @@ class QueryStream:
         return f"{cause}. {HOW_TO_SET_ASIDE}"
 
     def _count(self) -> None:
-        # PySpark's own accessor would copy every field of every report from the JVM.
         assert self._running is not None
-        reports = self._running._jsq.recentProgress()
-        counted_to = self._counted_to
-        for place in reversed(range(len(reports))):
-            if (timestamp := reports[place].timestamp()) <= counted_to:
-                break
-            self.rows_in += reports[place].numInputRows()
-            self.late += sum(s.numRowsDroppedByWatermark() for s in reports[place].stateOperators())
+        for report in streaming.reports_after(self._running, self._counted_to):
+            self.rows_in += report.rows_in
+            self.late += report.late
             self._slow_starts = 0
-            self._counted_to = max(self._counted_to, timestamp)
+            self._counted_to = max(self._counted_to, report.timestamp)
 
     def _heads(self, tables: Iterable[str]) -> str:
         """A digest that changes when any of these tables does."""

@@ -15,6 +15,7 @@ import msgspec
 
 from newsreel.model.errors import StoreError
 from newsreel.model.formats import PIPELINE_CHECKPOINT
+from newsreel.spark.jvm.checkpoint import last_batch_begun
 from newsreel.store.backends.folder import sync_path
 
 _LIST = ".synced"
@@ -61,9 +62,7 @@ class SyncedFolder:
         except (FileNotFoundError, msgspec.DecodeError):
             found = _List(PIPELINE_CHECKPOINT.version)
         PIPELINE_CHECKPOINT.check(found.version, str(self.folder))
-        names = (name.removeprefix("offsets/") for name in found.files)
-        begun = max((int(name) for name in names if name.isdecimal()), default=-1)
-        return set(found.files) if begun >= committed else None
+        return set(found.files) if last_batch_begun(found.files) >= committed else None
 
     def _remove_all_but(self, listed: set[str]) -> None:
         for name in self._listing().keys() - listed:

@@ -20,6 +20,7 @@ from pyspark import SparkContext
 
 from newsreel.client.loop_thread import LoopThread
 from newsreel.model.errors import InvalidInputError
+from newsreel.spark.jvm.sessions import configure_hadoop
 from newsreel.spark.workers.driver import listen
 from newsreel.store.base import PARTIAL_PREFIX, PIECE_BYTES, check_path, partial_name
 
@@ -60,8 +61,7 @@ _JAVA_ERRORS: dict[type[Exception], tuple[int, str]] = {
 
 def admit(context: SparkContext) -> None:
     """Let this Spark's driver and executors into the folders that this process shares."""
-    for name, value in _HADOOP_SETTINGS.items():
-        context._jsc.hadoopConfiguration().set(name, value)
+    configure_hadoop(context, _HADOOP_SETTINGS)
 
 
 @contextlib.contextmanager

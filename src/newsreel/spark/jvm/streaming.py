@@ -1,0 +1,90 @@
+"""A running streaming query and its batch, of which PySpark shows too little, or too slowly."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pyspark import TaskContext
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.streaming.query import StreamingQuery
+
+_QUERY_ID = "sql.streaming.queryId"
+_BATCH_ID = "streaming.sql.batchId"
+
+
+class ProgressReport(NamedTuple):
+    """`late` rows were dropped for being behind a watermark."""
+
+    timestamp: str
+    rows_in: int
+    late: int
+
+
+def await_termination(query: StreamingQuery, seconds: float) -> bool:
+    """Whether it has ended, after up to this long. Raises what ended it, if that was an error."""
+    return bool(query._jsq.awaitTermination(int(seconds * 1000)))
+
+
+def has_failed(query: StreamingQuery) -> bool:
+    return bool(query._jsq.exception().isDefined())
+
+
+def has_reported(query: StreamingQuery) -> bool:
+    return query._jsq.lastProgress() is not None
+
+
+def reports_after(query: StreamingQuery, timestamp: str) -> Iterator[ProgressReport]:
+    """Newest first. PySpark's own accessor would copy every field of every report from the JVM."""
+    reports = query._jsq.recentProgress()
+    for place in reversed(range(len(reports))):
+        report = reports[place]
+        if (its_time := report.timestamp()) <= timestamp:
+            return
+        late = sum(each.numRowsDroppedByWatermark() for each in report.stateOperators())
+        yield ProgressReport(its_time, report.numInputRows(), late)
+
+
+def query_id(frame: DataFrame) -> str | None:
+    """The streaming query whose batch this is."""
+    return frame.sparkSession.sparkContext.getLocalProperty(_QUERY_ID)
+
+
+def batch_of_task() -> tuple[str, int]:
+    """The id of the streaming query that runs this task, and the number of its batch."""
+    context = TaskContext.get()
+    assert context is not None
+    query, number = map(context.getLocalProperty, (_QUERY_ID, _BATCH_ID))
+    assert query, "Spark did not tell its tasks the id of their query"
+    assert number, "Spark did not tell its tasks the number of their batch"
+    return query, int(number)
+
+
+class MicroBatch:
+    """The batch that a query of `spark` has under way. Use it inside `foreachBatch`."""
+
+    def __init__(self, spark: SparkSession, query: str) -> None:
+        self._stream = spark._jsparkSession.streams().get(query).streamingQuery()
+
+    def end_offsets(self) -> Iterator[dict[str, Any]]:
+        """For each source, the offset at which the batch ends."""
+        ends = self._stream.availableOffsets().valuesIterator()
+        while ends.hasNext():
+            yield json.loads(ends.next().json())
+
+    def observed_count(self, name: str) -> int | None:
+        """What `observe` counted under this name, once the batch has run.
+
+        It is None if Spark dropped the count with a part of its plan that turned out empty.
+        """
+        row = self._stream.lastExecution().observedMetrics().get(name)
+        return int(row.get().getLong(0)) if row.isDefined() else None
+
+    def scans(self, spark: SparkSession) -> Iterator[DataFrame]:
+        """The rows of each scan of a stream, which are read again when they are used."""
+        leaves = self._stream.lastExecution().sparkPlan().collectLeaves()
+        for leaf in map(leaves.apply, range(leaves.size())):
+            if leaf.nodeName() == "MicroBatchScan":
+                rows = spark._jsparkSession.internalCreateDataFrame(
+                    leaf.inputRDD(), leaf.schema(), False
+                )
+                yield DataFrame(rows, spark)
