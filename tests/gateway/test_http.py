@@ -14,8 +14,8 @@ import uuid
 import pytest
 
 import newsreel
+import newsreel.gateway.upload
 from newsreel.broker.server.staging import Staging
-from newsreel.gateway import upload as uploads
 from newsreel.gateway.doors import Doors
 from newsreel.gateway.http.journals import make_http_server
 from newsreel.gateway.port.security import Security
@@ -302,7 +302,7 @@ async def test_a_malformed_request_is_answered_and_not_logged(door, caplog):
 
 
 async def test_a_silent_upload_times_out(door, name, monkeypatch):
-    monkeypatch.setattr(uploads, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(newsreel.gateway.upload, "IDLE_SECONDS", 0.05)
     with start_upload(door[1], name, 10, 5) as upload:
         assert (await asyncio.to_thread(upload.recv, 100)).startswith(b"HTTP/1.1 408")
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from newsreel.broker.broker import Broker
 from newsreel.gateway.console.pages import Console
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.gazette.routes import Identity
+from newsreel.gateway.gazette.routes import ProcessId
 from newsreel.gateway.gazette.server import make_grpc_server
 from newsreel.gateway.http.journals import make_http_server
 from newsreel.gateway.metrics.broker import add_metrics
-from newsreel.gateway.port import refusals
+from newsreel.gateway.port import probes
 from newsreel.gateway.port.listener import Port
 from newsreel.gateway.port.security import Security
 
@@ -25,14 +25,14 @@ class Adapters:
         *,
         native: Callable[[], asyncio.Protocol],
         loopback: bool,
-        readiness: refusals.Readiness,
+        readiness: probes.Readiness,
     ) -> None:
         me, staging = broker.context.membership.member, broker.context.settings.staging
         self._doors = Doors(
             security, loopback=loopback, url=me.url, zone=me.zone, native=native, staging=staging
         )
         self.http = make_http_server(self._doors, readiness=readiness)
-        self.grpc = make_grpc_server(self._doors, Identity(cluster, me.id, me.zone), self.http)
+        self.grpc = make_grpc_server(self._doors, ProcessId(cluster, me.id, me.zone), self.http)
         add_metrics(self.http, broker, self._doors, security.peer_credentials(), port)
         Console(broker, self._doors).add_to(self.http)
 

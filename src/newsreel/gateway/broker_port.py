@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from newsreel.broker.broker import Broker
 from newsreel.broker.server.connection import Connection
-from newsreel.gateway.port import refusals
+from newsreel.gateway.port import probes
 from newsreel.gateway.port.listener import Port
 from newsreel.gateway.port.security import Security
 
@@ -36,15 +36,15 @@ def broker_port(
     """The adapters close with `stack`. If `lazy`, they load only when their first caller comes."""
     native = functools.partial(Connection, broker)
 
-    def readiness() -> refusals.Verdict:
+    def readiness() -> probes.Verdict:
         if is_stopping():
-            return refusals.NOT_READY
+            return probes.NOT_READY
         if broker.context.sickness(broker.context.id):
             return 503, "sick: see `newsreel brokers list`"
         if count := broker.stalls.count:
             # It still serves reads and other journals, so requests must keep coming.
             return 200, f"ready, with {count} stalled journal(s): see `newsreel journals list`"
-        return refusals.IS_READY
+        return probes.IS_READY
 
     @functools.cache
     def adapters() -> "Adapters":

@@ -11,7 +11,7 @@ from newsreel.gateway.gazette.server import make_shard_server
 from newsreel.gateway.http.queries import QueryServer
 from newsreel.gateway.http.server import HttpServer
 from newsreel.gateway.metrics.consumer import add_metrics
-from newsreel.gateway.port import refusals
+from newsreel.gateway.port import probes
 from newsreel.gateway.port.listener import Port
 from newsreel.gateway.port.security import Security
 
@@ -22,9 +22,9 @@ async def consumer_port(
 ) -> AsyncIterator[None]:
     """Metrics report on the disk of `folder`."""
 
-    def readiness() -> refusals.Verdict:
+    def readiness() -> probes.Verdict:
         serving = host.membership.joined and not host.membership.member.draining
-        return refusals.IS_READY if serving else refusals.NOT_READY
+        return probes.IS_READY if serving else probes.NOT_READY
 
     async with contextlib.AsyncExitStack() as stack:
         doorman = Doorman(security, loopback=loopback)

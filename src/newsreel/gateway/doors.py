@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from newsreel.broker.server.staging import Staging
 from newsreel.gateway.client import DoorClient
-from newsreel.gateway.port.presence import Presence, presence
+from newsreel.gateway.port.listener import IdleClock, idle_clock
 from newsreel.gateway.port.security import Security
 from newsreel.model.errors import (
     ForbiddenError,
@@ -59,7 +59,7 @@ class Doorman:
         If the token expires or its key is withdrawn, the block ends with UnauthenticatedError.
         """
         if (verify := self._verify) is None:
-            with presence.get(Presence()).busy():
+            with idle_clock.get(IdleClock()).busy():
                 yield UNCHECKED
             return
         token = _bearer(authorization)
@@ -81,7 +81,7 @@ class Doorman:
         timer = loop.call_later(min(claims.seconds_left, _RECHECK_SECONDS), recheck)
         try:
             async with asyncio.timeout(None) as stay:
-                with presence.get(Presence()).busy():
+                with idle_clock.get(IdleClock()).busy():
                     yield claims
         except TimeoutError:
             if lapse is None:

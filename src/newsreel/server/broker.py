@@ -27,11 +27,19 @@ from newsreel.gateway.broker_port import broker_port, import_adapters
 from newsreel.gateway.port.listener import bind
 from newsreel.model.errors import DiskError, InvalidInputError, StoreError, UnavailableError
 from newsreel.server.config import BrokerConfig, addresses_of, host_and_port
-from newsreel.server.folder import identity as identities
 from newsreel.server.folder.generation import Generation, KeyspaceWitness, StoreWitness, Witness
+from newsreel.server.folder.identity import (
+    KEYSPACE_FILE,
+    Identity,
+    boot_id,
+    load_identity,
+    lock_folder,
+    read_identity,
+    save_identity,
+)
 from newsreel.server.folder.tenant import ClusterRecord, Tenant
-from newsreel.server.memory import collect_rarely
-from newsreel.server.process import Tasks, patiently, run_server, stop_on_signal
+from newsreel.server.process import collect_rarely, run_server, stop_on_signal
+from newsreel.server.tasks import Tasks, retry_while_unavailable
 from newsreel.server.workers.keyspace_pipe import borrowed_keyspace
 from newsreel.server.workers.supervisor import run_workers, unfinished_workers
 from newsreel.store.policy import StorePolicy
@@ -84,24 +92,24 @@ async def _run(
         raise InvalidInputError(f"--file-root {config.file_root} is not a folder. Make it first.")
     listener = stack.enter_context(bind(*host_and_port("--listen", config.listen)))
     url, local_url, loopback = addresses_of(listener, config.advertise, config.security)
-    await stack.enter_async_context(identities.lock_folder(data))
+    await stack.enter_async_context(lock_folder(data))
     unfinished = unfinished_workers(data)
     has_spools = bool(unfinished) or may_hold_spools(data / "spool")
-    former = identities.read_identity(data)
-    identity = identities.load_identity(data, config.id, bool(config.etcd), has_spools)
+    former = read_identity(data)
+    identity = load_identity(data, config.id, bool(config.etcd), has_spools)
     if config.embedded and unfinished:
         raise InvalidInputError(
             f"workers of `newsreel serve` left unstored bytes in {data}. Run "
             "`newsreel serve` on that folder again, with any --workers, and it stores them."
         )
-    wal = WriteAheadLog(FolderDisk(data / "spool", identities.boot_id()))
+    wal = WriteAheadLog(FolderDisk(data / "spool", boot_id()))
     staging = Staging(data / "staging", config.max_append, config.max_staged)
     staging.folder.mkdir(0o700, exist_ok=True)
     spools = recover_all(wal)
 
     own_store = normalise(data / "store")
     store = normalise(config.store) if config.store else identity.store or own_store
-    keyspace = await patiently(lambda: _open_keyspace(config, stack), stop)
+    keyspace = await retry_while_unavailable(lambda: _open_keyspace(config, stack), stop)
     # The folder's own store is remembered by no path, so that the folder can be moved.
     remembered = "" if store == own_store and not config.etcd else store
     tenant, generation = await _enter(config, identity, keyspace, store, remembered, stop)
@@ -152,7 +160,7 @@ async def _run(
 
 async def _enter(
     config: BrokerConfig,
-    identity: identities.Identity,
+    identity: Identity,
     keyspace: Keyspace,
     store: str,
     remembered: str,
@@ -182,16 +190,14 @@ async def _enter(
                 raise UnavailableError(str(error)) from error
             raise
 
-    await patiently(enter, stop)
+    await retry_while_unavailable(enter, stop)
     joined = replace(identity, cluster=tenant.cluster.id, store=remembered)
     if joined != identity:
-        identities.save_identity(folder, joined)
+        save_identity(folder, joined)
     return tenant, generation
 
 
-def _had_other_brokers(
-    context: Context, cluster: ClusterRecord, former: identities.Identity
-) -> bool:
+def _had_other_brokers(context: Context, cluster: ClusterRecord, former: Identity) -> bool:
     """Release 0.1.0 recorded no size, and a drain of all its brokers leaves routes of one.
 
     `former` is the folder's identity from before this start, which may have changed its id.
@@ -208,7 +214,7 @@ def _had_other_brokers(
     return not all(map(ours.fullmatch, routed))
 
 
-def _member(config: BrokerConfig, identity: identities.Identity, url: str) -> Member:
+def _member(config: BrokerConfig, identity: Identity, url: str) -> Member:
     host, worker = config.host or socket.gethostname(), config.worker
     return Member(
         *(identity.broker, config.zone, host, url, identity.folder, secrets.token_hex(8)),
@@ -242,6 +248,6 @@ async def _open_keyspace(config: BrokerConfig, stack: contextlib.AsyncExitStack)
         pipe = socket.socket(fileno=config.worker.pipe)
         return await stack.enter_async_context(borrowed_keyspace(pipe))
     else:
-        keyspace = await SqliteKeyspace.open(config.data.absolute() / identities.KEYSPACE_FILE)
+        keyspace = await SqliteKeyspace.open(config.data.absolute() / KEYSPACE_FILE)
     stack.push_async_callback(keyspace.close)
     return keyspace

@@ -26,7 +26,8 @@ from newsreel.gateway.port.listener import bind
 from newsreel.model.errors import DiskError
 from newsreel.server.config import ConsumerConfig as ConsumerConfig
 from newsreel.server.config import addresses_of, host_and_port
-from newsreel.server.process import Tasks, patiently, run_server, stop_on_signal
+from newsreel.server.process import run_server, stop_on_signal
+from newsreel.server.tasks import Tasks, retry_while_unavailable
 
 # With no --listen, each process of a machine takes the first of these that is free.
 _USUAL_PORTS = range(8090, 8190)
@@ -79,7 +80,7 @@ async def open_consumer(
         def enter_keys() -> Awaitable[Keyspace]:
             return stack.enter_async_context(open_keys(client, config.etcd))
 
-        keys = await (patiently(enter_keys, stop) if stop else enter_keys())
+        keys = await (retry_while_unavailable(enter_keys, stop) if stop else enter_keys())
 
         machine = config.host or socket.gethostname()
         id = config.id or f"{re.sub(r'[^A-Za-z0-9.-]', '-', machine)[:100]}-{folder_id[:6]}"
@@ -87,7 +88,7 @@ async def open_consumer(
         host = Host(definition, client, keys, me, scratch, config.lease_seconds)
         tasks = Tasks(stack)
         tasks.start(host.mirror.run())
-        await (patiently(host.join, stop) if stop else host.join())
+        await (retry_while_unavailable(host.join, stop) if stop else host.join())
         tasks.start(host.run())
 
         async with consumer_port(host, listener, security, loopback=loopback, folder=scratch):

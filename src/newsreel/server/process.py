@@ -1,30 +1,37 @@
-"""What a server does to the process that it has to itself: limits, signals and its greeting."""
+"""What a server does to the process that it has to itself: limits, memory, signals, a greeting."""
 
 import asyncio
 import contextlib
+import ctypes
+import gc
 import json
-import logging
 import os
 import resource
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Coroutine
+from typing import Any
 
 import uvloop
 
 from newsreel.client.folder import Started
-from newsreel.model.errors import UnavailableError
-from newsreel.server.memory import limit_arenas
 
 _WANTED_OPEN_FILES = 1 << 16
+_M_ARENA_MAX = -8
+_ARENAS = 2
+# More than one loop turn's requests hold, so that those die by their counts and are never scanned.
+# Yet few enough that a scan of them, or of their survivors, is a short pause.
+_YOUNG_OBJECTS = 10_000
+_YOUNG_SCANS_PER_MIDDLE, _MIDDLE_SCANS_PER_FULL = 5, 100
+_LEAST_SECONDS_BETWEEN_COLLECTIONS = 60.0
+_SHARE_OF_TIME_COLLECTING = 0.0001
 
 
 def run_server(serve: Coroutine[Any, Any, None], *, switch_seconds: float) -> None:
     """Another thread keeps the GIL from the loop for `switch_seconds`, instead of Python's 5 ms."""
     _allow_many_open_files()
-    limit_arenas()
+    _limit_arenas()
     sys.setswitchinterval(switch_seconds)
     uvloop.run(serve)
 
@@ -49,61 +56,26 @@ def _allow_many_open_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-class Tasks:
-    def __init__(self, stack: contextlib.AsyncExitStack) -> None:
-        self._stack = stack
-        self._failed: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
-
-    def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """The task is cancelled when the stack unwinds to this point."""
-        task = asyncio.create_task(work)
-        task.add_done_callback(self._finished)
-        self._stack.push_async_callback(_end, task)
-        return task
-
-    async def run_until(self, stop: asyncio.Event) -> None:
-        """Wait for `stop`, or raise the error of the first task that fails."""
-        stopped = self.start(stop.wait())
-        await asyncio.wait([stopped, self._failed], return_when=asyncio.FIRST_COMPLETED)
-        if self._failed.done():
-            raise self._failed.result()
-
-    def _finished(self, task: asyncio.Task[Any]) -> None:
-        error = None if task.cancelled() else task.exception()
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        if error is not None and not self._failed.done():
-            self._failed.set_result(error)
+def _limit_arenas() -> None:
+    """glibc gives threads up to eight heaps a core, and each keeps the megabytes that it freed."""
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        with contextlib.suppress(AttributeError):  # Another C library.
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)
 
 
-async def _end(task: asyncio.Task[Any]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
+def collect_rarely(loop: asyncio.AbstractEventLoop) -> None:
+    """Keep the garbage collector out of requests, and run it by the clock instead.
 
+    By Python's counts alone, a full collection would then come only every few days.
+    """
 
-T = TypeVar("T")
+    def collect() -> None:
+        began = time.thread_time()
+        gc.collect()
+        pause = (time.thread_time() - began) / _SHARE_OF_TIME_COLLECTING
+        loop.call_later(max(pause, _LEAST_SECONDS_BETWEEN_COLLECTIONS), collect)
 
-log = logging.getLogger(__name__)
-
-START_PATIENCE_SECONDS = 300.0
-_RETRY_SECONDS = 0.5
-
-
-async def patiently(step: Callable[[], Awaitable[T]], stop: asyncio.Event) -> T:
-    """Repeat `step` while it finds something unavailable, until `stop` or the end of patience."""
-    deadline = time.monotonic() + START_PATIENCE_SECONDS
-    said = ""
-    while True:
-        try:
-            return await step()
-        except UnavailableError as error:
-            # This loads aiohttp, which a start without etcd should not wait for.
-            from newsreel.cluster.keyspace.etcd.errors import EtcdRefusedError
-
-            wrong_login = isinstance(error, EtcdRefusedError)
-            if wrong_login or stop.is_set() or time.monotonic() > deadline:
-                raise
-            if str(error) != said:
-                log.warning("Waiting up to %.0f s to start: %s", deadline - time.monotonic(), error)
-            said = str(error)
-        await asyncio.sleep(_RETRY_SECONDS)
+    # Modules live for good, so no collection need look at them again.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS, _YOUNG_SCANS_PER_MIDDLE, _MIDDLE_SCANS_PER_FULL)
+    loop.call_later(_LEAST_SECONDS_BETWEEN_COLLECTIONS, collect)

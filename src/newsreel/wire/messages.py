@@ -273,7 +273,7 @@ class CheckStore(Call, tag=46):
 
 
 class ConsumerKeys(Call, tag=47):
-    """A request of `cluster/served.py`. One that changes anything must say that it `writes`."""
+    """A request of `RemoteKeyspace`. One that changes anything must say that it `writes`."""
 
     request: bytes
     writes: bool

@@ -7,7 +7,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from newsreel.gateway.gazette.messages import consumer, enum_name, protocol
 
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 
 def status(response):
@@ -58,7 +58,7 @@ class Stub:
         def call(raw=None, /, **fields):
             metadata = [("authorization", f"Bearer {self.token}")] if self.token else []
             sent = request(**fields) if raw is None else raw
-            return rpc(sent, metadata=metadata, timeout=PATIENCE_SECONDS)
+            return rpc(sent, metadata=metadata, timeout=TIMEOUT_SECONDS)
 
         return call
 

@@ -11,7 +11,7 @@ import newsreel
 from newsreel import JournalSpec
 from newsreel.broker.server.activity import Led
 from newsreel.gateway.console import pages
-from newsreel.gateway.console.heads import Reading, rates_since
+from newsreel.gateway.console.heads import Heads, rates_since
 from newsreel.gateway.console.journal import TAIL_BYTES
 from newsreel.model.errors import UnavailableError
 from newsreel.testing import wait_until
@@ -38,7 +38,7 @@ def test_rates_are_growth_over_time_but_not_a_reset_or_an_old_average():
     def at(**heads):
         return {name: Led(name, head, 0, "") for name, head in heads.items()}
 
-    earlier = Reading(10.0, at(busy=100, reset=5, down=None, stale=50))
+    earlier = Heads(10.0, at(busy=100, reset=5, down=None, stale=50))
     now = at(busy=700, reset=2 << 40, down=9, stale=40, new=999)
     assert rates_since(earlier, 12.0, now) == {"busy": 300.0}
     assert rates_since(earlier, 600.0, now) is None
@@ -122,7 +122,7 @@ def test_the_tail_skips_what_is_too_old_or_pruned(newsreel_broker):
 
 
 async def test_requests_are_bounded_in_number_and_in_time(monkeypatch):
-    monkeypatch.setattr(pages, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(pages, "_TIMEOUT_SECONDS", 0.01)
     monkeypatch.setattr(pages, "MAX_REQUESTS", 1)
     doors = SimpleNamespace(enter=lambda *_: contextlib.nullcontext())
     console = pages.Console(SimpleNamespace(context=None), doors)

@@ -10,7 +10,7 @@ import pytest
 import newsreel.aio
 from newsreel import JournalSpec
 from newsreel.model.units import parse_duration
-from newsreel.server.process import START_PATIENCE_SECONDS
+from newsreel.server.tasks import START_TIMEOUT_SECONDS
 from newsreel.testing import eventually
 from newsreel.testing.consumer import ask
 from newsreel.testing.security import Secrets
@@ -19,7 +19,7 @@ from tests.system.ops import kubernetes
 from tests.system.ops.containers import Network
 from tests.system.ops.site import JSON_LINES, RIDE, ROOT, newsreel_command
 
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 
 @pytest.mark.parametrize("folder", ["brokers", "consumer"])
@@ -45,7 +45,7 @@ def test_a_broker_s_pod_outlasts_its_wait_for_etcd_and_commands_there_call_it_by
     [workload] = kubernetes.build("brokers")["StatefulSet"]
     [container] = workload["spec"]["template"]["spec"]["containers"]
     probe = container["startupProbe"]
-    assert probe["periodSeconds"] * probe["failureThreshold"] > START_PATIENCE_SECONDS
+    assert probe["periodSeconds"] * probe["failureThreshold"] > START_TIMEOUT_SECONDS
     assert {"name": "NEWSREEL_BROKER", "value": "$(NEWSREEL_ADVERTISE)"} in container["env"]
 
 
@@ -54,11 +54,11 @@ async def start_all(*processes):
     for process in processes:
         process.start(wait=False)
     for process in processes:
-        await asyncio.to_thread(process.wait_ready, PATIENCE_SECONDS)
+        await asyncio.to_thread(process.wait_ready, TIMEOUT_SECONDS)
 
 
 async def stop_all(*processes):
-    stops = (asyncio.to_thread(process.terminate, PATIENCE_SECONDS) for process in processes)
+    stops = (asyncio.to_thread(process.terminate, TIMEOUT_SECONDS) for process in processes)
     assert await asyncio.gather(*stops) == [0] * len(processes)
 
 
@@ -93,14 +93,14 @@ async def test_an_upgrade_under_load_and_then_a_restore_from_a_copy_of_the_store
             stack.callback(process.kill)
         await start_all(*brokers, etcd)
         client = await stack.enter_async_context(
-            newsreel.aio.connect(urls, credentials=credentials, timeout=PATIENCE_SECONDS)
+            newsreel.aio.connect(urls, credentials=credentials, timeout=TIMEOUT_SECONDS)
         )
         names = [f"busy/{number}" for number in range(3)]
         rides = JournalSpec("rides/part=000", labels={"table": "rides", **JSON_LINES})
         await client.apply(rides, *map(JournalSpec, names))
         await client.append(rides.name, RIDE * 5)
         await start_all(consumer)
-        assert await eventually(rides_counted, PATIENCE_SECONDS) == [5]
+        assert await eventually(rides_counted, TIMEOUT_SECONDS) == [5]
 
         async def whole_again():
             return all(len(journal.route) == 3 for journal in await client.journals())
@@ -109,7 +109,7 @@ async def test_an_upgrade_under_load_and_then_a_restore_from_a_copy_of_the_store
             for broker in reversed(brokers):
                 await stop_all(broker)
                 await start_all(broker)
-                await eventually(whole_again, PATIENCE_SECONDS)
+                await eventually(whole_again, TIMEOUT_SECONDS)
                 await load.progress(5)
         await load.check(client)
         members = await client.brokers()
@@ -136,4 +136,4 @@ async def test_an_upgrade_under_load_and_then_a_restore_from_a_copy_of_the_store
         assert await client.prune(rides.name, end=len(RIDE) * 5)
         await client.append(rides.name, RIDE * 2)
         await start_all(consumer)
-        assert await eventually(rides_counted, PATIENCE_SECONDS) == [7]
+        assert await eventually(rides_counted, TIMEOUT_SECONDS) == [7]

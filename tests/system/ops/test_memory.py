@@ -27,14 +27,14 @@ run_server(serve(), switch_seconds=0.005)
 """
 OLD_CYCLES = """
 import asyncio, gc, weakref
-from newsreel.server import memory
+from newsreel.server import process
 
 class Cycle:
     pass
 
 async def main():
-    memory._LEAST_SECONDS_BETWEEN_COLLECTIONS, memory._SHARE_OF_TIME_COLLECTING = 0.01, 0.5
-    memory.collect_rarely(asyncio.get_running_loop())
+    process._LEAST_SECONDS_BETWEEN_COLLECTIONS, process._SHARE_OF_TIME_COLLECTING = 0.01, 0.5
+    process.collect_rarely(asyncio.get_running_loop())
     for _ in range(2):
         cycle, freed = Cycle(), asyncio.Event()
         cycle.itself = cycle

@@ -27,6 +27,12 @@ if TYPE_CHECKING:
     from newsreel.blocking import Client
 
 
+class ListOutput(enum.StrEnum):
+    TABLE = "table"
+    JSON = "jsonl"
+    YAML = "yaml"
+
+
 class Output(enum.StrEnum):
     TABLE = "table"
     JSON = "jsonl"

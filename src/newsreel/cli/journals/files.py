@@ -50,11 +50,13 @@ def verify(
     It fails if anything is damaged or lost, or cannot be checked. It reads the stores itself, so it
     needs their credentials.
     """
-    from newsreel.client.verify import verify as verify_journals
+    import newsreel.client.verify
 
     with open_client(broker, data, create=False) as client, progress("Verifying") as update:
         chosen = [one.name for one in choose_journals(client, names, selector, default_all=True)]
-        verdicts = inner(client).call(verify_journals, chosen, read=not quick, progress=update)
+        verdicts = inner(client).call(
+            newsreel.client.verify.verify, chosen, read=not quick, progress=update
+        )
     if output is Output.JSON:
         for verdict in verdicts:
             print_json(msgspec.structs.asdict(verdict) | {"sound": verdict.is_sound})

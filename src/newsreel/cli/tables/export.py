@@ -42,14 +42,14 @@ def export(
 
     Example: newsreel tables export late exports/late --partition-by 'month(time_hour)'
     """
-    from newsreel import export as exports
+    import newsreel.export
     from newsreel.formats.errors import BadRecordError
 
     def skip(bad: BadRecordError) -> None:
         note(f"warning: skipped offset {bad.offset} of {bad.journal!r}: {bad.reason}.")
 
     with open_client(broker, data, create=False) as client, progress("Exporting") as update:
-        report = exports.export(
+        report = newsreel.export.export(
             client,
             table,
             destination,

@@ -13,14 +13,14 @@ from newsreel.wire import messages as wire
 
 # However many people watch, the brokers are asked this often at most.
 _FRESH_SECONDS = 0.9
-_PATIENCE_SECONDS = 1.5
+_TIMEOUT_SECONDS = 1.5
 # An average over a longer time than this is not the rate of now.
 _LONGEST_RATE_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
-class Reading:
-    """`rates` are in bytes a second, and None until there are two readings to compare."""
+class Heads:
+    """`rates` are in bytes a second, and None until there are two polls to compare."""
 
     at: float = float("-inf")
     journals: dict[str, Led] = field(default_factory=dict)
@@ -29,14 +29,14 @@ class Reading:
     stall_of: Callable[[str], str] = lambda name: ""
 
 
-class Pulse:
+class HeadsPoller:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._latest = Reading()
+        self._latest = Heads()
         self._asking = asyncio.Lock()
         self._answered_at = float("-inf")
 
-    async def read(self) -> Reading:
+    async def read(self) -> Heads:
         """It covers every journal: show of it only what the viewer's token covers."""
         async with self._asking:
             if time.monotonic() - self._answered_at > _FRESH_SECONDS:
@@ -44,7 +44,7 @@ class Pulse:
                 self._answered_at = time.monotonic()
             return self._latest
 
-    async def _ask_all(self) -> Reading:
+    async def _ask_all(self) -> Heads:
         members, now = list(self._broker.context.members), time.monotonic()
         answers = dict(zip(members, await asyncio.gather(*map(self._ask, members)), strict=True))
         journals: dict[str, Led] = {}
@@ -56,14 +56,14 @@ class Pulse:
                     journals[led.name] = led
         silent = frozenset(member for member, answer in answers.items() if answer is None)
         rates = rates_since(self._latest, now, journals)
-        return Reading(now, journals, rates, silent, self._broker.stalls.reason)
+        return Heads(now, journals, rates, silent, self._broker.stalls.reason)
 
     async def _ask(self, member: str) -> list[Led] | None:
         context = self._broker.context
         if member == context.id:
             return report_activity(self._broker)
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 return await (await context.peers.link_to(member)).call(
                     wire.ReportActivity(0), list[Led]
                 )
@@ -71,7 +71,7 @@ class Pulse:
             return None
 
 
-def rates_since(earlier: Reading, now: float, journals: dict[str, Led]) -> dict[str, float] | None:
+def rates_since(earlier: Heads, now: float, journals: dict[str, Led]) -> dict[str, float] | None:
     seconds = now - earlier.at
     if seconds > _LONGEST_RATE_SECONDS:
         return None

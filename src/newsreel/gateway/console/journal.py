@@ -5,7 +5,7 @@ from typing import Any
 
 from newsreel.broker.context import Context
 from newsreel.client.journals import JournalClient
-from newsreel.gateway.console.heads import Reading
+from newsreel.gateway.console.heads import Heads
 from newsreel.gateway.console.overview import journal_row, may_see_offsets
 from newsreel.model.errors import GapError
 from newsreel.model.values import Journal
@@ -17,10 +17,10 @@ TAIL_BYTES = 32 << 10
 MAX_TAILED_FILE_BYTES = 64 << 20
 
 
-def details(context: Context, reading: Reading, claims: Claims, journal: Journal) -> dict[str, Any]:
+def details(context: Context, heads: Heads, claims: Claims, journal: Journal) -> dict[str, Any]:
     spec, fragment = journal.spec, journal.spec.fragment
     return {
-        "row": journal_row(context, spec, reading, may_see_offsets(claims)),
+        "row": journal_row(context, spec, heads, may_see_offsets(claims)),
         "readable": claims.allows(Capability.READ),
         "gaps": journal.gaps,
         "stores": journal.stores,

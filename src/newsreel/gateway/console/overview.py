@@ -9,7 +9,7 @@ import msgspec
 from newsreel.broker.context import Context
 from newsreel.broker.scheduling import in_turns
 from newsreel.broker.server.rights import Rights
-from newsreel.gateway.console.heads import Reading
+from newsreel.gateway.console.heads import Heads
 from newsreel.model.epoch import LOST
 from newsreel.model.labels import TABLE, Labels, values_of
 from newsreel.model.selector import Selector
@@ -79,9 +79,9 @@ def may_see_offsets(claims: Claims) -> bool:
     return claims.allows(Capability.READ | Capability.APPEND | Capability.APPLY)
 
 
-def journal_row(context: Context, spec: JournalSpec, reading: Reading, offsets: bool) -> JournalRow:
+def journal_row(context: Context, spec: JournalSpec, heads: Heads, offsets: bool) -> JournalRow:
     name, record = spec.name, context.record(spec.name)
-    led = reading.journals.get(name)
+    led = heads.journals.get(name)
     head: int | None = None
     if led is not None:
         state, head = "failing" if led.problem else "active", led.head
@@ -92,7 +92,7 @@ def journal_row(context: Context, spec: JournalSpec, reading: Reading, offsets: 
         mounted = spec.flags == Flags.O_RDONLY and context.is_mounted(name)
         head = None if mounted else record.start
     problem = led.problem if led else ""
-    if stall := reading.stall_of(name):
+    if stall := heads.stall_of(name):
         state, problem = "stalled", stall
     row = JournalRow(name, spec.labels, context.route(name), state, problem)
     if offsets and head is not None:
@@ -100,15 +100,15 @@ def journal_row(context: Context, spec: JournalSpec, reading: Reading, offsets: 
         if record.gaps:
             # Few of the offsets that `reset-head` skips were ever used.
             row.written = head - sum(g.end - g.begin for g in record.gaps if g.reason == LOST)
-        row.rate = None if reading.rates is None else reading.rates.get(name, 0.0)
+        row.rate = None if heads.rates is None else heads.rates.get(name, 0.0)
     return row
 
 
 async def overview(
-    context: Context, reading: Reading, claims: Claims, selector: Selector, order: str, page: int
+    context: Context, heads: Heads, claims: Claims, selector: Selector, order: str, page: int
 ) -> dict[str, Any]:
     offsets = may_see_offsets(claims)
-    brokers = _brokers(context, reading)
+    brokers = _brokers(context, heads)
     chosen = Rights(context, claims).within(selector)
     everything = claims.unrestricted and selector == Selector()
     rows: list[JournalRow] = []
@@ -117,7 +117,7 @@ async def overview(
     async for entry in in_turns(list(context.specs.values())):
         if not (everything or chosen.selects(entry.value)):
             continue
-        row = journal_row(context, entry.value, reading, offsets)
+        row = journal_row(context, entry.value, heads, offsets)
         rows.append(row)
         totals.add(row)
         for table in values_of(row.labels, TABLE):
@@ -129,7 +129,7 @@ async def overview(
     first = page * JOURNALS_PER_PAGE
     return {
         "offsets": offsets,
-        "rated": offsets and reading.rates is not None,
+        "rated": offsets and heads.rates is not None,
         "brokers": list(brokers.values()),
         "totals": totals,
         "tables": [tables[name] for name in heapq.nsmallest(MAX_TABLES, tables) if name],
@@ -140,11 +140,11 @@ async def overview(
     }
 
 
-def _brokers(context: Context, reading: Reading) -> dict[str, BrokerRow]:
+def _brokers(context: Context, heads: Heads) -> dict[str, BrokerRow]:
     found = {}
     for name in sorted(context.members):
         one = context.members[name].value
-        state = "silent" if name in reading.silent else "draining" if one.draining else "serving"
+        state = "silent" if name in heads.silent else "draining" if one.draining else "serving"
         sick = context.sickness(name)
         found[name] = BrokerRow(name, one.zone, one.host, one.url, "sick" if sick else state, sick)
     return found

@@ -12,7 +12,7 @@ from aiohttp import hdrs, web
 
 from newsreel.broker.broker import Broker
 from newsreel.gateway.console import journal, lag
-from newsreel.gateway.console.heads import Pulse
+from newsreel.gateway.console.heads import HeadsPoller
 from newsreel.gateway.console.overview import ORDERS, overview
 from newsreel.gateway.doors import Caller, Doors
 from newsreel.gateway.http.replies import INERT, RefusedError
@@ -24,7 +24,7 @@ from newsreel.wire.auth.tokens import Capability
 
 # Requests for data that are answered at once. The console must not crowd out appends.
 MAX_REQUESTS = 32
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 _FILES = "/~console/"
 _DATA = "/~console/api/"
@@ -49,7 +49,7 @@ class Console:
     def __init__(self, broker: Broker, doors: Doors) -> None:
         self._context = broker.context
         self._doors = doors
-        self._pulse = Pulse(broker)
+        self._poller = HeadsPoller(broker)
         self._answering = 0
 
     def add_to(self, server: HttpServer) -> None:
@@ -73,11 +73,11 @@ class Console:
                 raise UnavailableError(f"this console is answering {MAX_REQUESTS} requests.")
             self._answering += 1
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
                     body = msgspec.json.encode(await page(caller, request.query))
             except TimeoutError:
                 raise UnavailableError(
-                    f"no answer came within {_PATIENCE_SECONDS:g} s. A long journal takes a while "
+                    f"no answer came within {_TIMEOUT_SECONDS:g} s. A long journal takes a while "
                     "to list. If this lasts, check the brokers, etcd and the store."
                 ) from None
             finally:
@@ -89,12 +89,12 @@ class Console:
         order, page = query.get("order", "name"), _number(query, "page") or 0
         if order not in ORDERS:
             raise InvalidInputError(f"cannot order by {order!r}. Choose from {', '.join(ORDERS)}.")
-        reading = await self._pulse.read()
-        return await overview(self._context, reading, caller.claims, selector, order, page)
+        heads = await self._poller.read()
+        return await overview(self._context, heads, caller.claims, selector, order, page)
 
     async def _journal(self, caller: Caller, query: Query) -> Any:
         found = await caller.client.journal(query.get("name", ""))
-        return journal.details(self._context, await self._pulse.read(), caller.claims, found)
+        return journal.details(self._context, await self._poller.read(), caller.claims, found)
 
     async def _lag(self, caller: Caller, query: Query) -> Any:
         return await lag.lag(self._context, caller, _number(query, "page") or 0)

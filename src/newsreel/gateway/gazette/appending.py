@@ -5,10 +5,10 @@ import contextlib
 from newsreel.client.journals import JournalClient
 from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette.calls import Call, converted, first_request
-from newsreel.gateway.gazette.locating import Answer, RefusalError
+from newsreel.gateway.gazette.locating import RefusalError, Resolution
 from newsreel.gateway.gazette.messages import Message, enum_name, protocol
 from newsreel.gateway.gazette.reading import readable_head
-from newsreel.gateway.gazette.routes import Identity
+from newsreel.gateway.gazette.routes import ProcessId
 from newsreel.gateway.gazette.statuses import journal_name
 from newsreel.gateway.gazette.values import (
     fragment_message,
@@ -32,14 +32,14 @@ _APPENDING = ("SUSPEND_RESUME", "SUSPEND_NO_RESUME")
 _OPERATING = ("SUSPEND_IF_FLUSHED", "SUSPEND_NOW", "SUSPEND_KEEP")
 
 
-async def append(doors: Doors, me: Identity, call: Call) -> None:
+async def append(doors: Doors, me: ProcessId, call: Call) -> None:
     async with uploading(doors, call.authorization) as upload:
         request = await first_request(call)
         name = journal_name(request.journal)
         conditions = await converted(request.ByteSize(), _conditions, request)
-        answer, response = Answer(upload.client, me), protocol.AppendResponse()
+        resolution, response = Resolution(upload.client, me), protocol.AppendResponse()
         try:
-            location = await answer.locate(name, request)
+            location = await resolution.locate(name, request)
             _check_welcome(me, request, location)
             response.total_chunks = await _receive_content(call, request, upload)
             if enum_name(request, "suspend") in _APPENDING:
@@ -52,12 +52,12 @@ async def append(doors: Doors, me: Identity, call: Call) -> None:
             response.commit.CopyFrom(fragment_message(appended, location.codec))
             _set_registers(response, registers)
         except NewsreelError as error:
-            response.status = answer.status(error)
+            response.status = resolution.status(error)
             if isinstance(error, RegisterMismatchError):
                 _set_registers(response, error.registers)
             if isinstance(error, StoreError):
                 response.store_health_error = str(error)
-        response.header.CopyFrom(await answer.header())
+        response.header.CopyFrom(await resolution.header())
         await call.send(response)
 
 
@@ -82,7 +82,7 @@ def _conditions(request: Message) -> Conditions | None:
     return None if conditions == Conditions() else conditions
 
 
-def _check_welcome(me: Identity, request: Message, location: Location) -> None:
+def _check_welcome(me: ProcessId, request: Message, location: Location) -> None:
     mode = enum_name(request, "suspend")
     if location.suspended and mode == "SUSPEND_NO_RESUME":
         raise RefusalError("SUSPENDED")

@@ -10,7 +10,7 @@ from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Caller, Doors
 from newsreel.gateway.gazette.calls import Call, converted, first_request
 from newsreel.gateway.gazette.messages import Message, enum_name, protocol
-from newsreel.gateway.gazette.routes import Identity, make_route
+from newsreel.gateway.gazette.routes import ProcessId, make_route
 from newsreel.gateway.gazette.specs import spec_from, spec_message
 from newsreel.gateway.gazette.values import header_message, route_message, selector_from
 from newsreel.model.errors import (
@@ -33,7 +33,7 @@ _SETTLE_SECONDS = 0.03
 _APPLY_TRIES = 16
 
 
-async def list_journals(doors: Doors, me: Identity, call: Call) -> None:
+async def list_journals(doors: Doors, me: ProcessId, call: Call) -> None:
     watching = False
     try:
         async with doors.enter(call.authorization, Capability.LIST) as caller:
@@ -56,7 +56,7 @@ def _journal_selector(message: Message) -> Selector:
     return Selector(resolved(selector.include), resolved(selector.exclude))
 
 
-async def _list(client: DoorClient, me: Identity, request: Message, call: Call) -> None:
+async def _list(client: DoorClient, me: ProcessId, request: Message, call: Call) -> None:
     selector = await converted(request.ByteSize(), _journal_selector, request.selector)
     # The client insists that each snapshot's revision is above the last that it has seen.
     seen, shown = request.watch_resume.etcd.revision, None
@@ -76,7 +76,7 @@ async def _list(client: DoorClient, me: Identity, request: Message, call: Call) 
 
 
 async def _send_snapshot(
-    me: Identity, view: ClusterView, journals: list[Journal], call: Call
+    me: ProcessId, view: ClusterView, journals: list[Journal], call: Call
 ) -> None:
     brokers = {broker.id: broker for broker in view.brokers}
     frame = protocol.ListResponse(header=header_message(me, view.revision))
@@ -94,7 +94,7 @@ async def _send_snapshot(
     await call.send(frame)
 
 
-async def apply(doors: Doors, me: Identity, call: Call) -> None:
+async def apply(doors: Doors, me: ProcessId, call: Call) -> None:
     async with doors.enter(call.authorization, Capability.APPLY) as caller:
         request = await first_request(call)
         names = await converted(request.ByteSize(), changed_names, request, "name")

@@ -8,10 +8,10 @@ from newsreel.broker.scheduling import in_turns
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette.calls import Call, first_request
-from newsreel.gateway.gazette.locating import Answer, RefusalError
+from newsreel.gateway.gazette.locating import RefusalError, Resolution
 from newsreel.gateway.gazette.messages import Message, protocol
-from newsreel.gateway.gazette.reading import Announcement, Reading
-from newsreel.gateway.gazette.routes import Identity
+from newsreel.gateway.gazette.reading import Announcement, ReadCursor
+from newsreel.gateway.gazette.routes import ProcessId
 from newsreel.gateway.gazette.specs import seconds_in
 from newsreel.gateway.gazette.statuses import journal_name
 from newsreel.gateway.gazette.values import fragment_message, header_message, mod_time
@@ -26,7 +26,7 @@ DEFAULT_PAGE = 1000
 MAX_PAGE = 10000
 
 
-async def read(doors: Doors, me: Identity, call: Call) -> None:
+async def read(doors: Doors, me: ProcessId, call: Call) -> None:
     blocking = False
     try:
         async with doors.enter(call.authorization, Capability.READ) as caller:
@@ -39,13 +39,13 @@ async def read(doors: Doors, me: Identity, call: Call) -> None:
             raise
 
 
-async def _read(client: DoorClient, me: Identity, request: Message, call: Call) -> None:
+async def _read(client: DoorClient, me: ProcessId, request: Message, call: Call) -> None:
     if request.offset < -1 or (request.end_offset and request.end_offset < max(0, request.offset)):
         raise InvalidInputError(
             f"cannot read from offset {request.offset} to {request.end_offset}. Give an offset "
             "from -1 up, and an end that is 0 or not before it."
         )
-    reading = Reading(
+    cursor = ReadCursor(
         client,
         journal_name(request.journal),
         request.offset,
@@ -56,21 +56,21 @@ async def _read(client: DoorClient, me: Identity, request: Message, call: Call) 
         metadata_only=request.metadata_only,
         urls_suffice=request.do_not_proxy,
     )
-    answer = Answer(client, me)
+    resolution = Resolution(client, me)
     try:
-        location = await _locate(answer, reading.name, request)
-        async with contextlib.aclosing(reading.run()) as items:
+        location = await _locate(resolution, cursor.name, request)
+        async with contextlib.aclosing(cursor.run()) as items:
             async for item in items:
                 if isinstance(item, Chunk):
                     await _send_content(item, call)
                     continue
-                if item.offset >= reading.end:
+                if item.offset >= cursor.end:
                     # The client would fetch a URL that came last, though it wants no more.
                     item = item._replace(fragment=replace(item.fragment, url=""))
-                await call.send(_announce(item, location.codec, await answer.header()))
+                await call.send(_announce(item, location.codec, await resolution.header()))
     except NewsreelError as error:
-        status, header = answer.status(error), await answer.header()
-        offset, head = max(0, reading.offset), reading.head
+        status, header = resolution.status(error), await resolution.header()
+        offset, head = max(0, cursor.offset), cursor.head
         await call.send(
             protocol.ReadResponse(status=status, header=header, offset=offset, write_head=head)
         )
@@ -92,33 +92,33 @@ async def _send_content(chunk: Chunk, call: Call) -> None:
         await call.send(protocol.ReadResponse(offset=chunk.offset + start, content=content))
 
 
-async def _locate(answer: Answer, name: str, request: Message) -> Location:
-    location = await answer.locate(name, request)
+async def _locate(resolution: Resolution, name: str, request: Message) -> Location:
+    location = await resolution.locate(name, request)
     members = [member.id for member in location.route]
     # A journal with no brokers, as while it is suspended, is served by any.
-    if request.do_not_proxy and members and answer.me.id not in members:
+    if request.do_not_proxy and members and resolution.me.id not in members:
         raise RefusalError("NOT_JOURNAL_BROKER")
     if not location.readable:
         raise RefusalError("NOT_ALLOWED")
     return location
 
 
-async def list_fragments(doors: Doors, me: Identity, call: Call) -> None:
+async def list_fragments(doors: Doors, me: ProcessId, call: Call) -> None:
     async with doors.enter(call.authorization, Capability.READ) as caller:
         request = await first_request(call)
         _check_fragments_request(request)
         name, limit = journal_name(request.journal), request.page_limit or DEFAULT_PAGE
-        answer, response = Answer(caller.client, me), protocol.FragmentsResponse()
+        resolution, response = Resolution(caller.client, me), protocol.FragmentsResponse()
         try:
-            location = await _locate(answer, name, request)
+            location = await _locate(resolution, name, request)
             found = await _matching_fragments(caller.client, name, request, limit + 1)
             async for fragment in in_turns(found[:limit]):
                 spec = fragment_message(fragment, location.codec)
                 response.fragments.add(spec=spec, signed_url=fragment.url)
             response.next_page_token = found[limit].begin if len(found) > limit else 0
         except NewsreelError as error:
-            response.status = answer.status(error)
-        response.header.CopyFrom(await answer.header())
+            response.status = resolution.status(error)
+        response.header.CopyFrom(await resolution.header())
         await call.send(response)
 
 
@@ -156,7 +156,7 @@ async def _matching_fragments(
     return found
 
 
-async def check_store(doors: Doors, me: Identity, call: Call) -> None:
+async def check_store(doors: Doors, me: ProcessId, call: Call) -> None:
     async with doors.enter(call.authorization, Capability.READ) as caller:
         request = await first_request(call)
         if "://" not in request.fragment_store:

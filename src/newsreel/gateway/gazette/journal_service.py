@@ -6,7 +6,7 @@ from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette import appending, catalog, content
 from newsreel.gateway.gazette.calls import Service
 from newsreel.gateway.gazette.messages import protocol
-from newsreel.gateway.gazette.routes import Identity
+from newsreel.gateway.gazette.routes import ProcessId
 
 _METHODS = {
     "List": catalog.list_journals,
@@ -18,6 +18,6 @@ _METHODS = {
 }
 
 
-def journal_service(doors: Doors, me: Identity) -> Service:
+def journal_service(doors: Doors, me: ProcessId) -> Service:
     methods = {name: functools.partial(method, doors, me) for name, method in _METHODS.items()}
     return Service(protocol.DESCRIPTOR.services_by_name["Journal"], methods)

@@ -2,7 +2,7 @@
 
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.gazette.messages import Message
-from newsreel.gateway.gazette.routes import Identity, route_of
+from newsreel.gateway.gazette.routes import ProcessId, route_of
 from newsreel.gateway.gazette.statuses import status_for
 from newsreel.gateway.gazette.values import header_message, revision_asked
 from newsreel.model.errors import NewsreelError
@@ -13,8 +13,8 @@ class RefusalError(NewsreelError):
     """A refusal that only Gazette's protocol knows. Its message is the name of the status."""
 
 
-class Answer:
-    def __init__(self, client: DoorClient, me: Identity) -> None:
+class Resolution:
+    def __init__(self, client: DoorClient, me: ProcessId) -> None:
         self.me = me
         self._client = client
         self._location: Location | None = None

@@ -59,7 +59,7 @@ async def fragment_at(client: JournalClient, name: str, offset: int, head: int) 
 
 
 @dataclass
-class Reading:
+class ReadCursor:
     """`offset` is where it has got to; at first, -1 means the head. It jumps over what was pruned.
 
     `gazctl` prints nothing for a jump, but it does print a failure, and then tries again. So a

@@ -8,7 +8,7 @@ from newsreel.model.values import Location, Peer
 _SHORTEST_ID_BYTES = 4
 
 
-class Identity(NamedTuple):
+class ProcessId(NamedTuple):
     """The process that answers, and the id of its cluster."""
 
     cluster: str

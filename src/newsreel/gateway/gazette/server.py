@@ -10,7 +10,7 @@ from aiohttp import web
 
 from newsreel.gateway.doors import Doorman, Doors
 from newsreel.gateway.gazette.calls import Service
-from newsreel.gateway.gazette.routes import Identity
+from newsreel.gateway.gazette.routes import ProcessId
 from newsreel.gateway.http.server import HttpServer
 
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ class _Early(asyncio.Protocol):
             self._inner.connection_lost(exc)
 
 
-def make_grpc_server(doors: Doors, me: Identity, http: HttpServer) -> GrpcServer:
+def make_grpc_server(doors: Doors, me: ProcessId, http: HttpServer) -> GrpcServer:
     """A broker's Journal service. Its JSON routes are added to `http`."""
 
     def make_service() -> Service:

@@ -14,7 +14,7 @@ from newsreel.gateway.doors import Doorman
 from newsreel.gateway.gazette.calls import Call, Service, first_request
 from newsreel.gateway.gazette.catalog import ANY_REVISION, changed_names
 from newsreel.gateway.gazette.messages import Message, consumer
-from newsreel.gateway.gazette.routes import NO_ROUTE, Identity, Route, long_enough, make_route
+from newsreel.gateway.gazette.routes import NO_ROUTE, ProcessId, Route, long_enough, make_route
 from newsreel.gateway.gazette.shard_specs import shard_message, spec_from
 from newsreel.gateway.gazette.values import header_message, selector_from
 from newsreel.gateway.http.queries import QueryServer
@@ -47,7 +47,7 @@ class _Shards:
         self._queries = queries
         self._usual = host.definition.record
         member = host.membership.member
-        self._me = Identity(host.name, member.id, member.zone)
+        self._me = ProcessId(host.name, member.id, member.zone)
 
     async def list_shards(self, call: Call) -> None:
         async with self._admit(call.authorization, Capability.LIST) as claims:

@@ -6,7 +6,7 @@ import hashlib
 import struct
 
 from newsreel.gateway.gazette.messages import Message, protocol
-from newsreel.gateway.gazette.routes import NO_ROUTE, Identity, Route, long_enough
+from newsreel.gateway.gazette.routes import NO_ROUTE, ProcessId, Route, long_enough
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.fragment import Codec, Fragment
 from newsreel.model.labels import (
@@ -55,7 +55,7 @@ def route_message(route: Route) -> Message:
     )
 
 
-def header_message(me: Identity, revision: int, route: Route = NO_ROUTE) -> Message:
+def header_message(me: ProcessId, revision: int, route: Route = NO_ROUTE) -> Message:
     """A keyspace need not be etcd, so the ids are ours. Clients only need them not to be 0."""
     cluster = _number(me.cluster)
     etcd = {"cluster_id": cluster, "member_id": cluster, "raft_term": 1}
@@ -66,7 +66,7 @@ def header_message(me: Identity, revision: int, route: Route = NO_ROUTE) -> Mess
     )
 
 
-def revision_asked(me: Identity, request: Message) -> int:
+def revision_asked(me: ProcessId, request: Message) -> int:
     """How recent a request wants the answer to be. Its header, if any, is of an earlier one."""
     if request.HasField("header") and request.header.etcd.cluster_id != _number(me.cluster):
         raise InvalidInputError("the request's header is of another cluster. Leave it out.")

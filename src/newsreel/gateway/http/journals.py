@@ -18,7 +18,7 @@ from newsreel.gateway.gazette.routes import route_of, route_token
 from newsreel.gateway.gazette.statuses import journal_name, status_for
 from newsreel.gateway.http.replies import INERT, RefusedError, error_response, receive_piece
 from newsreel.gateway.http.server import HttpServer
-from newsreel.gateway.port import refusals
+from newsreel.gateway.port import probes
 from newsreel.gateway.upload import uploading
 from newsreel.model import errors
 from newsreel.model.epoch import PRUNED
@@ -33,7 +33,7 @@ _BOOLEANS |= {"false": False, "f": False, "0": False, "off": False}
 _CLOSE_ERROR = "X-Close-Error"
 
 
-def make_http_server(doors: Doors, *, readiness: refusals.Readiness) -> HttpServer:
+def make_http_server(doors: Doors, *, readiness: probes.Readiness) -> HttpServer:
     """A broker's: every path that no route takes is a journal."""
     return HttpServer(doors, readiness=readiness, fallback=functools.partial(_serve_journal, doors))
 

@@ -27,7 +27,7 @@ from newsreel.gateway.http.query_requests import (
     FORWARDED,
     FORWARDED_TO,
     MAX_SECONDS,
-    Call,
+    QueryRequest,
     read_call,
     timeout_of,
 )
@@ -53,7 +53,7 @@ _STATUS_ERRORS: dict[int, type[errors.NewsreelError]] = {
 }
 
 
-class Answer(NamedTuple):
+class QueryResult(NamedTuple):
     """`body` is JSON if the status is 200, and otherwise says what is wrong."""
 
     status: int
@@ -104,7 +104,7 @@ class QueryServer:
         """
         pairs = [("after", f"{journal}:{offset}") for journal, offset in offsets.items()]
         target = f"{STAT.path}?{urllib.parse.urlencode([*pairs, ('timeout', MAX_SECONDS)])}"
-        call = Call(STAT, target, {}, b"", list(offsets.items()), authorization)
+        call = QueryRequest(STAT, target, {}, b"", list(offsets.items()), authorization)
         status, body = await self._ask(id, call)
         if status != 200:
             raise _STATUS_ERRORS.get(status, errors.UnavailableError)(body.decode(errors="replace"))
@@ -121,9 +121,9 @@ class QueryServer:
         finally:
             self._under_way -= 1
 
-    async def _serve(self, request: web.BaseRequest, claims: Claims) -> Answer:
+    async def _serve(self, request: web.BaseRequest, claims: Claims) -> QueryResult:
         if request.headers.get(FORWARDED_TO, self._quoted_name) != self._quoted_name:
-            return Answer(_MISDIRECTED, b"this process runs another application.")
+            return QueryResult(_MISDIRECTED, b"this process runs another application.")
         seconds, call = timeout_of(request), None
         try:
             async with asyncio.timeout(seconds):
@@ -137,7 +137,7 @@ class QueryServer:
         except TimeoutError:
             reasons = call.unreached.values() if call else ()
             reason = next(iter(reasons), "See the lag in `newsreel shards list`.")
-            return Answer(504, f"no answer within {seconds:g} s. {reason}".encode())
+            return QueryResult(504, f"no answer within {seconds:g} s. {reason}".encode())
 
     def _visible(self, claims: Claims) -> list[str]:
         rows = self._host.specs.items()
@@ -167,7 +167,7 @@ class QueryServer:
             raise no_shard(id, self._visible(claims))
         return id
 
-    async def _ask_all(self, ids: list[str], call: Call) -> Answer:
+    async def _ask_all(self, ids: list[str], call: QueryRequest) -> QueryResult:
         answers: dict[str, msgspec.Raw] = {}
         size = 0
         for first in range(0, len(ids), _SHARDS_AT_ONCE):
@@ -176,15 +176,15 @@ class QueryServer:
             try:
                 for id, (status, body) in zip(some, await asyncio.gather(*asked), strict=True):
                     if status != 200:
-                        return Answer(status, f"shard {id}: ".encode() + body)
+                        return QueryResult(status, f"shard {id}: ".encode() + body)
                     answers[id] = msgspec.Raw(body.rstrip())
                     _check_size(size := size + len(body))
             finally:
                 for task in asked:
                     task.cancel()
-        return Answer(200, msgspec.json.encode(answers))
+        return QueryResult(200, msgspec.json.encode(answers))
 
-    async def _ask(self, id: str, call: Call) -> Answer:
+    async def _ask(self, id: str, call: QueryRequest) -> QueryResult:
         """Queries change nothing, so one that meets a failover is simply asked again."""
         while True:
             primary = await self._host.locate(id)
@@ -197,10 +197,10 @@ class QueryServer:
             if answer is not None:
                 return answer
             if call.forwarded:
-                return Answer(_MISDIRECTED, b"this process is not that shard's primary.")
+                return QueryResult(_MISDIRECTED, b"this process is not that shard's primary.")
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _ask_here(self, local: LocalShard, call: Call) -> Answer:
+    async def _ask_here(self, local: LocalShard, call: QueryRequest) -> QueryResult:
         goals = list(filter(None, call.after))
         if None in call.after:
             names = local.spec.journals
@@ -208,10 +208,12 @@ class QueryServer:
             goals += zip(names, (head.offset for head in heads), strict=True)
         await local.reach(dict(sorted(goals)))
         if call.query is STAT:
-            return Answer(200, msgspec.json.encode(_Stat(local.read_through, local.publish_at)))
+            return QueryResult(
+                200, msgspec.json.encode(_Stat(local.read_through, local.publish_at))
+            )
         return await local.ask(lambda application, shard: _run(application, shard, call))
 
-    async def _ask_there(self, id: str, member: Member, call: Call) -> Answer | None:
+    async def _ask_there(self, id: str, member: Member, call: QueryRequest) -> QueryResult | None:
         # A process that is frozen or cut off never answers, but its lease runs out.
         waits = [
             asyncio.ensure_future(self._forward(id, member, call)),
@@ -224,7 +226,7 @@ class QueryServer:
             for task in waits:
                 task.cancel()
 
-    async def _forward(self, id: str, member: Member, call: Call) -> Answer | None:
+    async def _forward(self, id: str, member: Member, call: QueryRequest) -> QueryResult | None:
         headers = {FORWARDED: urllib.parse.quote(id), FORWARDED_TO: self._quoted_name}
         if call.authorization is not None:
             headers[hdrs.AUTHORIZATION] = call.authorization
@@ -237,14 +239,14 @@ class QueryServer:
                 allow_redirects=False,
                 ssl=self._credentials.ssl_context() if member.url.startswith("https") else True,
             ) as response:
-                answer = Answer(response.status, await response.read())
+                answer = QueryResult(response.status, await response.read())
         except aiohttp.ClientSSLError as error:
             raise errors.UnavailableError(
                 f"cannot reach the primary of {id!r} at {member.url}: {error}. Give each process "
                 "a certificate for its own address, and the same --tls-ca-file."
             ) from None
         except (aiohttp.ClientError, OSError) as error:
-            answer = Answer(_MISDIRECTED, describe(error).encode())
+            answer = QueryResult(_MISDIRECTED, describe(error).encode())
         if answer.status != _MISDIRECTED:
             call.unreached.pop(id, None)
             return answer
@@ -256,7 +258,7 @@ class QueryServer:
         return None
 
 
-def _run(application: Any, shard: Shard, call: Call) -> Answer:
+def _run(application: Any, shard: Shard, call: QueryRequest) -> QueryResult:
     """On the shard's thread, where a cursor or generator that the query returns is read too."""
     try:
         value = getattr(application, call.query.method_name)(shard, **call.arguments)
@@ -267,13 +269,13 @@ def _run(application: Any, shard: Shard, call: Call) -> Answer:
     except BaseException as error:
         reason = f"the query {call.query.method_name} raised {describe(error)}"
         log.warning("shard %s: %s\n%s", shard.id, reason, trace(error))
-        return Answer(500, reason.encode())
-    return Answer(200, body)
+        return QueryResult(500, reason.encode())
+    return QueryResult(200, body)
 
 
-def _refusal(error: errors.NewsreelError) -> Answer:
+def _refusal(error: errors.NewsreelError) -> QueryResult:
     status = error.status if isinstance(error, QueryError) else 404
-    return Answer(status, str(error).encode(errors="backslashreplace"))
+    return QueryResult(status, str(error).encode(errors="backslashreplace"))
 
 
 def _check_size(size: int) -> None:

@@ -22,7 +22,7 @@ FORWARDED_TO = "X-Newsreel-Forwarded-Application"
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class QueryRequest:
     """`target` is the path and query string as they came. `after` has None for "the heads".
 
     `unreached` says, for each shard, why the last try at passing the call on failed.
@@ -40,7 +40,7 @@ class Call:
     unreached: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-async def read_call(request: web.BaseRequest, queries: Sequence[Query]) -> Call:
+async def read_call(request: web.BaseRequest, queries: Sequence[Query]) -> QueryRequest:
     query, in_path = _find(request, queries)
     given = request.query
     for name in given.keys() - {"after"}:
@@ -50,7 +50,7 @@ async def read_call(request: web.BaseRequest, queries: Sequence[Query]) -> Call:
     own = {name: value for name, value in given.items() if name not in common} | in_path
     body = await _body_of(request)
     arguments = query.arguments(own, body)
-    return Call(
+    return QueryRequest(
         query,
         request.rel_url.raw_path_qs,
         arguments,

@@ -1,4 +1,4 @@
-"""What HTTP handlers share: plain-text answers, the status of each error, and patience."""
+"""What HTTP handlers share: plain-text answers, the status of each error, and reading a body."""
 
 import asyncio
 

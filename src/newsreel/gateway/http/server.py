@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from newsreel.gateway.doors import Doorman
 from newsreel.gateway.http.replies import RefusedError, error_response, text
-from newsreel.gateway.port import refusals
+from newsreel.gateway.port import probes
 from newsreel.gateway.upload import IDLE_SECONDS
 from newsreel.model.errors import NewsreelError
 
@@ -35,15 +35,15 @@ class HttpServer:
         self,
         doorman: Doorman,
         *,
-        readiness: refusals.Readiness = lambda: refusals.IS_READY,
+        readiness: probes.Readiness = lambda: probes.IS_READY,
         fallback: Handler | None = None,
     ) -> None:
         self._doorman = doorman
         self._readiness = readiness
         self._fallback = fallback
         self._routes: list[tuple[str, Collection[str], Handler]] = []
-        self.add_route(refusals.LIVE, self._probe)
-        self.add_route(refusals.READY, self._probe)
+        self.add_route(probes.LIVE, self._probe)
+        self.add_route(probes.READY, self._probe)
         # Cancellation is what ends a tail whose client has left.
         self._server: Any = web.Server(
             self._handle,
@@ -101,4 +101,4 @@ class HttpServer:
         raise RefusedError(404, "there is nothing at this path.")
 
     async def _probe(self, request: web.BaseRequest) -> web.StreamResponse:
-        return text(*refusals.answer(request.path, self._readiness()))
+        return text(*probes.answer(request.path, self._readiness()))

@@ -14,7 +14,7 @@ from newsreel.wire.auth.tokens import Capability
 log = logging.getLogger(__name__)
 
 # Well inside Prometheus's 10 s, so that the other metrics arrive while etcd is down.
-_PATIENCE_SECONDS = 6.0
+_TIMEOUT_SECONDS = 6.0
 
 
 class LagMetrics:
@@ -27,7 +27,7 @@ class LagMetrics:
 
     async def gather(self, scrape: Scrape) -> None:
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 known = await self._gather(scrape)
         except (NewsreelError, TimeoutError) as error:
             log.debug("Cannot measure lag: %r", error)

@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
+import contextvars
 import errno
 import logging
 import os
 import socket
 import ssl
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import cast
 
-from newsreel.gateway.port import refusals
+from newsreel.gateway.port import probes, refusals
 from newsreel.gateway.port.owners import user_at_other_end
-from newsreel.gateway.port.presence import Presence, presence
 from newsreel.gateway.port.strangers import Stranger
 from newsreel.model.errors import InvalidInputError
 from newsreel.wire.auth.watched import Watched
@@ -52,6 +53,31 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+class IdleClock:
+    """How long a connection has had no admitted request under way, whatever its protocol."""
+
+    def __init__(self) -> None:
+        self._requests = 0
+        self._idle_since = time.monotonic()
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self._requests else time.monotonic() - self._idle_since
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            self._idle_since = time.monotonic()
+
+
+# The port sets it before it makes a transport, whose callbacks and their tasks all inherit it.
+idle_clock: contextvars.ContextVar[IdleClock] = contextvars.ContextVar("idle_clock")
+
+
 class Port:
     """With `tls` it serves nothing in the clear but `readiness`, for probes with no certificate.
 
@@ -65,7 +91,7 @@ class Port:
         grpc: ProtocolFactory | None = None,
         native: ProtocolFactory | None = None,
         tls: Watched[ssl.SSLContext] | None = None,
-        readiness: refusals.Readiness = lambda: refusals.IS_READY,
+        readiness: probes.Readiness = lambda: probes.IS_READY,
         is_private: Callable[[], bool] = lambda: False,
         max_connections: int = MAX_CONNECTIONS,
     ) -> None:
@@ -155,7 +181,7 @@ class Port:
                     finally:
                         transport.abort()
                 elif start:
-                    presence.set(Presence())
+                    idle_clock.set(IdleClock())
                     await self._hand_over(caller, _Visit(self))
 
     async def _hand_over(
@@ -203,7 +229,7 @@ class _Visit(asyncio.Protocol):
         self._native = port._native
         self._start = b""
         self._inner = asyncio.Protocol()
-        self._presence = presence.get()
+        self._idle_clock = idle_clock.get()
         self._loop = asyncio.get_running_loop()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -240,7 +266,7 @@ class _Visit(asyncio.Protocol):
         self._inner.connection_lost(exc)
 
     def _close_if_idle(self) -> None:
-        if (left := IDLE_SECONDS - self._presence.idle_seconds) > 0:
+        if (left := IDLE_SECONDS - self._idle_clock.idle_seconds) > 0:
             self._timer = self._loop.call_later(left, self._close_if_idle)
         else:
             # Closing waits for the other end to read what is buffered, which it may never do.

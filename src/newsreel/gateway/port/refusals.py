@@ -1,25 +1,11 @@
 """What the port says to a caller that it will not serve, in the protocol that the caller spoke."""
 
 import http
-from collections.abc import Callable
 
+from newsreel.gateway.port.probes import LIVE, READY, Verdict, answer
 from newsreel.model.errors import InvalidInputError, NewsreelError, UnavailableError
 from newsreel.wire.frames import MAGIC, PREAMBLE, encode_frame
 from newsreel.wire.messages import Failure
-
-LIVE, READY = "/debug/live", "/debug/ready"
-
-# An HTTP status, and a few words that name nothing: a probe needs no token.
-Verdict = tuple[int, str]
-Readiness = Callable[[], Verdict]
-
-IS_READY: Verdict = (200, "ready")
-NOT_READY: Verdict = (503, "not ready")
-
-
-def answer(path: str, readiness: Verdict) -> Verdict:
-    return (200, "alive") if path == LIVE else readiness
-
 
 HTTP2 = b"PRI * HTTP/2.0"
 # A fatal handshake_failure.

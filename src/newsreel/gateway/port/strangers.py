@@ -5,7 +5,7 @@ import contextlib
 import os
 import urllib.parse
 
-from newsreel.gateway.port import refusals
+from newsreel.gateway.port import probes, refusals
 from newsreel.model.errors import ForbiddenError, NewsreelError, UnavailableError
 
 # In HTTP and in gRPC, where Gazette has the one code UNAUTHENTICATED for all whom it refuses.
@@ -18,7 +18,7 @@ _STATUSES: dict[type[NewsreelError], tuple[int, int]] = {
 class Stranger(asyncio.Protocol):
     """Refuses a connection in its own protocol, so that none of its bytes reach a door."""
 
-    def __init__(self, user: int | None, ready: refusals.Verdict) -> None:
+    def __init__(self, user: int | None, ready: probes.Verdict) -> None:
         self.left = asyncio.Event()
         self._error = _error(user)
         self._http_status, self._grpc_status = _STATUSES[type(self._error)]

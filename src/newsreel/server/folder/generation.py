@@ -16,13 +16,13 @@ from newsreel.broker.storage.calls import Threads
 from newsreel.cluster.keyspace.base import Keyspace, Put
 from newsreel.model import envelope
 from newsreel.model.errors import DamagedDataError, NewsreelError
-from newsreel.server.process import Tasks
+from newsreel.server.tasks import Tasks
 from newsreel.store import notes
 from newsreel.store.backends.folder import sync_path
 
 GENERATION_FILE = "generation.json"
 _ADVANCE_SECONDS = 1.0
-_STOP_PATIENCE_SECONDS = 2.0
+_STOP_TIMEOUT_SECONDS = 2.0
 # Overwritten in place and within one sector, it costs one sync and needs no free space.
 _FILE_BYTES = 64
 
@@ -128,7 +128,7 @@ class Generation:
             # Even with nothing new: a copy may have got the number after it got the spools.
             if not self._inside or progress() != told:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(advance(), _STOP_PATIENCE_SECONDS)
+                    await asyncio.wait_for(advance(), _STOP_TIMEOUT_SECONDS)
 
     async def _advance(self) -> None:
         # A copy that has taken this folder's place must not be made to look old, or new.

@@ -20,7 +20,7 @@ from newsreel.model.formats import DATA_FOLDER
 from newsreel.store.backends.folder import sync_path
 
 KEYSPACE_FILE = "keyspace.db"
-_LOCK_PATIENCE_SECONDS = 1.0
+_LOCK_TIMEOUT_SECONDS = 1.0
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -44,7 +44,7 @@ class _Layout(msgspec.Struct):
 async def lock_folder(folder: Path) -> AsyncIterator[None]:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     with (folder / BROKER_LOCK).open("ab") as file:
-        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
         while True:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -19,7 +19,7 @@ from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.model import envelope
 from newsreel.model.errors import ConflictError, InvalidInputError, NewsreelError, StoreError
 from newsreel.server.folder.identity import Identity, boot_id
-from newsreel.server.process import Tasks
+from newsreel.server.tasks import Tasks
 from newsreel.store import notes, tenancy
 from newsreel.store.notes import ClusterClaim
 from newsreel.store.urls import local_folder
@@ -28,11 +28,11 @@ log = logging.getLogger(__name__)
 
 CLUSTER_KEY = "cluster"
 # A cluster's founder marks the store just after it wins the keyspace.
-_FOUNDER_PATIENCE_SECONDS = 5.0
+_FOUNDER_TIMEOUT_SECONDS = 5.0
 # After a wipe of etcd, running brokers say within this time which cluster it holds.
-_WIPE_PATIENCE_SECONDS = 3.0
+_WIPE_TIMEOUT_SECONDS = 3.0
 # For a call that a start or a stop can do without.
-_STORE_PATIENCE_SECONDS = 2.0
+_STORE_TIMEOUT_SECONDS = 2.0
 _RETRY_SECONDS = 0.2
 
 
@@ -118,7 +118,7 @@ class Tenant:
         elif self._known:
             # The store may be failing, and then its guard holds back every other call too.
             with contextlib.suppress(StoreError, TimeoutError):
-                async with asyncio.timeout(_STORE_PATIENCE_SECONDS):
+                async with asyncio.timeout(_STORE_TIMEOUT_SECONDS):
                     await self._threads.run(self.hold.confirm)
 
     def _as_held(self) -> ClusterRecord:
@@ -153,7 +153,7 @@ class Tenant:
             raise self.hold.lost or error from None
         attending.cancel()
         with contextlib.suppress(NewsreelError, TimeoutError):
-            async with asyncio.timeout(_STORE_PATIENCE_SECONDS):
+            async with asyncio.timeout(_STORE_TIMEOUT_SECONDS):
                 await context.mirror.catch_up()
                 if not (self._worker or context.members.entries):
                     await self._threads.run(self.hold.leave)
@@ -174,7 +174,7 @@ class Tenant:
         if holder and holder.id != cluster:
             raise self._wrong_store()
         if holder and await self._is_in_use():
-            deadline = time.monotonic() + _WIPE_PATIENCE_SECONDS * self._identity.uses_etcd
+            deadline = time.monotonic() + _WIPE_TIMEOUT_SECONDS * self._identity.uses_etcd
             while await self._keyspace.get(CLUSTER_KEY) is None:
                 if time.monotonic() > deadline:
                     raise self._in_use()
@@ -199,7 +199,7 @@ class Tenant:
         founding = is_new and cluster.founder == self._identity.folder
         # A bucket's notes may expire, but the same path on two machines may be two folders.
         is_ours = founding or (cluster.store == store and local_folder(store) is None)
-        deadline = time.monotonic() + _FOUNDER_PATIENCE_SECONDS * is_new
+        deadline = time.monotonic() + _FOUNDER_TIMEOUT_SECONDS * is_new
         while True:
             holder = await self._threads.run(lambda: tenancy.holder_of(store))
             if holder is None and is_ours:

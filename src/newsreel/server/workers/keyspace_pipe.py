@@ -1,6 +1,7 @@
 """The keyspace of a `serve` without etcd, which its first broker lends to its other workers.
 
-Each has one end of a socket pair, so no other process can reach it.
+They use the same `RemoteKeyspace` as consumers do, and this only carries its requests. Each has one
+end of a socket pair, so no other process can reach it.
 """
 
 import asyncio

@@ -38,7 +38,7 @@ _EXIT_SECONDS = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Orders:
+class WorkerSetup:
     """What a worker reads from its standard input, which then stays open while its parent lives."""
 
     config: BrokerConfig
@@ -156,8 +156,8 @@ class _Child:
             worker = Worker(self._worker.disk, retiring, theirs.fileno())
             pipe = socket.socket(fileno=ours.detach())
         assert process.stdin is not None
-        orders = Orders(dataclasses.replace(self._config, worker=worker), current_logging())
-        process.stdin.write(pickle.dumps(orders))
+        setup = WorkerSetup(dataclasses.replace(self._config, worker=worker), current_logging())
+        process.stdin.write(pickle.dumps(setup))
         helpers = [
             asyncio.create_task(lend_keyspace(self._mirror, pipe)),
             asyncio.create_task(self._end_at_stop(process, retiring)),

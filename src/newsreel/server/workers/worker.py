@@ -1,4 +1,4 @@
-"""The process of a further worker of `serve`. `local/workers.py` starts it and explains it."""
+"""The process of a further worker of `serve`. `supervisor.py` starts it and explains it."""
 
 import asyncio
 import logging
@@ -12,16 +12,16 @@ from newsreel.model.errors import NewsreelError
 from newsreel.server.broker import run_broker_process
 from newsreel.server.logs import start_logging
 from newsreel.server.process import greet
-from newsreel.server.workers.supervisor import Orders
+from newsreel.server.workers.supervisor import WorkerSetup
 
 log = logging.getLogger("newsreel.server.workers.worker")
 
 
-def work(orders: Orders) -> int:
-    config, stop, served = orders.config, asyncio.Event(), False
+def work(setup: WorkerSetup) -> int:
+    config, stop, served = setup.config, asyncio.Event(), False
     assert config.worker is not None
     retiring = config.worker.retiring
-    start_logging(*orders.logging)
+    start_logging(*setup.logging)
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
     def on_ready(url: str) -> None:

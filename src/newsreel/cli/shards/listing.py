@@ -1,0 +1,91 @@
+"""`newsreel shards list`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from newsreel.cli.common.etcd_options import etcd_options
+from newsreel.cli.common.output import (
+    BrokerOption,
+    DataOption,
+    ListOutput,
+    print_json,
+    print_table,
+)
+from newsreel.cli.shards.access import (
+    AppOption,
+    IdsArgument,
+    ShardSelector,
+    open_shards,
+)
+from newsreel.cli.shards.specs import as_yaml
+from newsreel.cluster.keyspace.etcd.config import EtcdConfig
+from newsreel.model.units import format_size
+
+if TYPE_CHECKING:
+    from newsreel.consumer.coordination.catalog import ShardStatus
+
+
+@etcd_options
+def list_shards(
+    etcd_config: EtcdConfig | None,
+    ids: IdsArgument = None,
+    app: AppOption = None,
+    selector: ShardSelector = None,
+    output: Annotated[
+        ListOutput, typer.Option("--output", "-o", help="jsonl has one shard a line.")
+    ] = ListOutput.TABLE,
+    broker: BrokerOption = None,
+    data: DataOption = None,
+) -> None:
+    """List shards with their state and lag, and say why any has failed."""
+    from newsreel.consumer.coordination.catalog import add_lag
+
+    with open_shards(broker, data, etcd_config) as access:
+        found = access.choose(ids, app, selector, allow_none=True)
+        if output is not ListOutput.YAML:
+            access.run(add_lag(access.client, found))
+    if output is ListOutput.YAML:
+        print(as_yaml(found), end="")
+    elif output is ListOutput.JSON:
+        for shard in found:
+            print_json(_as_json(shard))
+    else:
+        headers = ("APP", "ID", "STATE", "LAG", "PRIMARY", "STANDBYS", "ERROR")
+        print_table(headers, map(_row, found), right=(3,))
+
+
+def _as_json(shard: "ShardStatus") -> dict[str, Any]:
+    replicas = [
+        {
+            "id": one.member.id,
+            "zone": one.member.zone,
+            "url": one.member.url,
+            "role": one.role or "recovering",
+            "error": one.failure and str(one.failure),
+        }
+        for one in shard.replicas
+    ]
+    return {
+        "app": shard.application,
+        "id": shard.id,
+        "state": shard.state,
+        "error": shard.failure and str(shard.failure),
+        "lag_bytes": shard.lag_bytes,
+        "read_through": shard.read_through,
+        "primary": shard.replicas[0].member.id if shard.has_primary else None,
+        "replicas": replicas,
+        "spec": shard.spec,
+        "revision": shard.revision,
+    }
+
+
+def _row(shard: "ShardStatus") -> tuple[Any, ...]:
+    primary = shard.replicas[0].member.id if shard.has_primary else "-"
+    standbys = [
+        one.member.id + ("" if one.role == "standby" else f"({one.role or 'recovering'})")
+        for one in shard.replicas[shard.has_primary :]
+    ]
+    lag = "?" if shard.lag_bytes is None else format_size(shard.lag_bytes)
+    others = ",".join(standbys) or "-"
+    return shard.application, shard.id, shard.state, lag, primary, others, shard.failure or "-"
