@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from newsreel.cluster.keyspace.etcd.keyspace import EtcdConfig, EtcdKeyspace
+from newsreel.cluster.keyspace.etcd.client import EtcdConfig, EtcdKeyspace
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.keyspace.served import RemoteKeyspace, serve_consumer_keys
 from newsreel.cluster.keyspace.sqlite import SqliteKeyspace

@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from newsreel.cluster.keyspace.base import Delete, Put
+from newsreel.cluster.keyspace.etcd.client import EtcdConfig
 from newsreel.cluster.keyspace.etcd.errors import EtcdRefusedError
-from newsreel.cluster.keyspace.etcd.keyspace import EtcdConfig
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.model import envelope
 from newsreel.model.errors import DiskError, InvalidInputError, UnavailableError

@@ -1,8 +1,7 @@
 import itertools
 import random
 
-from newsreel.cluster.fitness import sick_members
-from newsreel.cluster.membership import Member
+from newsreel.cluster.membership import Member, sick_members
 
 
 def member(name, cannot_reach="", **fields):

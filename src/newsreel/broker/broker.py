@@ -12,10 +12,11 @@ from newsreel.broker.catalog.journals import Catalog
 from newsreel.broker.catalog.views import Views
 from newsreel.broker.context import Context, Settings
 from newsreel.broker.hosted_journal import HostedJournal
+from newsreel.broker.journal import spans_to_settle
 from newsreel.broker.replication.stalls import Stalls
 from newsreel.broker.scheduling import Chore, in_turns, turns
+from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.spool.group_commit import GroupCommit
-from newsreel.broker.spool.spool import Spool
 from newsreel.broker.spool.wal import WriteAheadLog
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Member
@@ -122,8 +123,7 @@ class Broker:
         for journal in journals:
             await journal.reconciler.chore.stop()
             await journal.uploader.chore.stop()
-            for epoch in list(journal.spools):
-                journal.fence(epoch, f"broker {self.context.id!r} is stopping")
+            journal.fence_all(f"broker {self.context.id!r} is stopping")
         await self.context.peers.close()
         # Before the last syncs, so that a disk that is stuck holds up nobody else.
         with contextlib.suppress(TimeoutError):
@@ -171,7 +171,7 @@ class Broker:
         journal = self._in_use.get(name)
         context, record = self.context, self.context.record(name)
         to_lead = record.members and context.route(name)[:1] == (context.id,)
-        if to_lead or any(span.copy or context.id in span.members for span in record.unstored):
+        if to_lead or spans_to_settle(record, context.id):
             journal = self.journal(name)
         if journal is not None:
             journal.reconsider()
@@ -198,8 +198,7 @@ class Broker:
         if error is not None:
             reason = str(self.context.disk_health.failed(error))
         for journal in list(self.journals.values()):
-            for epoch in list(journal.spools):
-                journal.fence(epoch, reason)
+            journal.fence_all(reason)
 
     def _on_peer_notice(self, link: Link, notice: Any) -> None:
         if isinstance(notice, NewsreelError):

@@ -1,4 +1,4 @@
-"""What all of a broker's journals share: its view of the cluster, its disk, links and threads."""
+"""What all of a broker's journals share: its view of the cluster, disk, links and counters."""
 
 import asyncio
 import collections
@@ -19,7 +19,6 @@ from newsreel.broker.spool.group_commit import GroupCommit
 from newsreel.broker.storage.backlog import Backlog
 from newsreel.broker.storage.calls import StoreCalls, Work
 from newsreel.cluster.allocator import Allocator, Want
-from newsreel.cluster.fitness import sick_members
 from newsreel.cluster.keyspace.batching import BatchedWrites
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Member, Membership
@@ -37,6 +36,15 @@ from newsreel.store.tenancy import Tenancy
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.link import Link
 
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+NEVER_OPENED = EpochRecord()
+_CATCH_UP_SECONDS = 2.0
+_WARN_AGAIN_SECONDS = 10.0
+# Comparing a name with every other one is slow; beyond this many, only its neighbours are tried.
+_MAX_SUGGESTION_CANDIDATES = 500
 _COMMIT_SECONDS = (0.00025, 0.001, 0.004, 0.016, 0.064, 0.256, 1.024, 4.096)
 
 
@@ -54,17 +62,6 @@ class Counters:
     # By the name of the call's class, and of the error's.
     calls: collections.Counter[str] = field(default_factory=collections.Counter)
     failures: collections.Counter[str] = field(default_factory=collections.Counter)
-
-
-T = TypeVar("T")
-
-log = logging.getLogger(__name__)
-
-NEVER_OPENED = EpochRecord()
-_CATCH_UP_SECONDS = 2.0
-_WARN_AGAIN_SECONDS = 10.0
-# Comparing a name with every other one is slow; beyond this many, only its neighbours are tried.
-_MAX_SUGGESTION_CANDIDATES = 500
 
 
 @dataclass(frozen=True)
@@ -103,9 +100,6 @@ class Context:
         self._wants: dict[str, Want] = {}
         self.allocator = Allocator(mirror, self.membership, lambda: self._wants)
         self.assignments = self.allocator.assignments
-        # The members that should hold nothing, and why.
-        self.sick: dict[str, str] = {}
-        self.members.on_change(self._update_sick)
         lease = settings.lease_seconds
         self.peers = Peers(self.membership, lease, settings.peer_credentials, on_peer_notice)
         self.disk_health = DiskHealth(self.membership, commits, lease)
@@ -130,6 +124,10 @@ class Context:
     @property
     def draining(self) -> bool:
         return self.membership.member.draining
+
+    @property
+    def sick(self) -> dict[str, str]:
+        return self.membership.sick
 
     @property
     def nobody_stays(self) -> bool:
@@ -268,9 +266,6 @@ class Context:
     def zones_for(self, spec: JournalSpec) -> tuple[str, ...]:
         live = {row.value.zone for row in self.members.values()}
         return tuple(sorted(filter(spec._is_at_home_in, live)))
-
-    def _update_sick(self, _: str) -> None:
-        self.sick = sick_members(row.value for row in self.members.values())
 
     def _update_homes(self, _: str) -> None:
         for name, row in self.specs.items():

@@ -9,9 +9,9 @@ from typing import Protocol
 from newsreel.broker.context import Context
 from newsreel.broker.replication.core.old_spools import is_over
 from newsreel.broker.scheduling import Signal
+from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.spool.group_commit import Acknowledger
 from newsreel.broker.spool.recovery import recover
-from newsreel.broker.spool.spool import Spool
 from newsreel.broker.storage.listing import BrokerListing
 from newsreel.cluster.keyspace.base import Put
 from newsreel.model import envelope
@@ -40,6 +40,11 @@ class Tail(Protocol):
 
 def new_epoch_id(env: Environment) -> str:
     return env.token_hex(12)
+
+
+def spans_to_settle(record: EpochRecord, member: str) -> list[Span]:
+    """Those that the member holds, and those with a copy in the store, which anyone may settle."""
+    return [span for span in record.unstored if span.copy or member in span.members]
 
 
 class JournalState:
@@ -138,6 +143,10 @@ class JournalState:
             on_fenced(reason)
         self.announce_change()
         return testimony
+
+    def fence_all(self, reason: str) -> None:
+        for epoch in list(self.spools):
+            self.fence(epoch, reason)
 
     def announce_change(self) -> None:
         self.changed.fire()

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
-from newsreel.cluster.fitness import sick_members
 from newsreel.cluster.keyspace.base import MAX_TRANSACTION_OPERATIONS, Delete, Put
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Membership
@@ -115,7 +114,7 @@ class Allocator:
 
     def _sites(self) -> dict[str, Site]:
         staying = [row.value for row in self._membership.members.values() if not row.value.draining]
-        sick = sick_members(staying)
+        sick = self._membership.sick
         # Where all are sick, they may at least serve reads.
         healthy = [member for member in staying if member.id not in sick] or staying
         return {one.id: Site(one.zone, one.host, one.disk) for one in healthy}

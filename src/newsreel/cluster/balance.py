@@ -18,7 +18,7 @@ def tolerance(count: int) -> int:
     return max(1, count // 33)
 
 
-class Layout:
+class Routes:
     """Routes, indexed by member. Dicts stand in for sets, whose order differs between runs."""
 
     def __init__(
@@ -102,7 +102,7 @@ def _peers(groups: Sequence[Hashable]) -> list[int]:
     return [masks[group] for group in groups]
 
 
-def balance(layout: Layout) -> None:
+def balance(placed: Routes) -> None:
     """Make moves, cheapest kind first, until none helps.
 
     This ends, as each move lowers the sum of squared loads, or else that of squared primaries.
@@ -110,15 +110,15 @@ def balance(layout: Layout) -> None:
     """
     moved = True
     while moved:
-        search = _Search(layout)
+        search = _Search(placed)
         moved = any(
             [
-                _level(layout.load, search.redirect_new_replicas),
-                _level(layout.load, search.move_replicas),
-                _level(layout.primaries, search.promote_in_changed_routes),
-                _level(layout.primaries, search.promote),
+                _level(placed.load, search.redirect_new_replicas),
+                _level(placed.load, search.move_replicas),
+                _level(placed.primaries, search.promote_in_changed_routes),
+                _level(placed.primaries, search.promote),
             ]
-        ) or _level(layout.primaries, search.trade_replicas)
+        ) or _level(placed.primaries, search.trade_replicas)
 
 
 def _level(counts: list[int], moves: _Moves) -> bool:
@@ -150,17 +150,17 @@ def _uneven_pairs(counts: list[int]) -> Iterator[tuple[int, int]]:
 class _Search:
     """The kinds of move, for one pass. What it remembers may go stale; the next pass sees that."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, placed: Routes) -> None:
+        self._placed = placed
         self._reach: dict[tuple[int, bool], int] = {}
         self._newcomers: dict[int, list[str]] = {}
 
     def redirect_new_replicas(self, source: int, target: int) -> Iterator[bool]:
         """Send elsewhere a replica that is not in force yet, which costs nothing."""
-        layout = self._layout
+        placed = self._placed
         if source not in self._newcomers:
-            held = (*layout.follows[source], *layout.leads[source])
-            self._newcomers[source] = [item for item in held if layout.is_newcomer(item, source)]
+            held = (*placed.follows[source], *placed.leads[source])
+            self._newcomers[source] = [item for item in held if placed.is_newcomer(item, source)]
         reaches = (self._reaches(source, target, lead=lead) for lead in (False, True))
         if self._newcomers[source] and any(reaches):
             for item in self._newcomers[source]:
@@ -168,7 +168,7 @@ class _Search:
                     yield self._move(item, source, target)
 
     def move_replicas(self, source: int, target: int) -> Iterator[bool]:
-        primaries = self._layout.primaries
+        primaries = self._placed.primaries
         fair_share = sum(primaries) / len(primaries)
         led = self._movable(source, target, lead=True)
         followed = self._movable(source, target, lead=False)
@@ -182,9 +182,9 @@ class _Search:
             yield self._move(item, source, target)
 
     def promote_in_changed_routes(self, source: int, target: int) -> Iterator[bool]:
-        layout = self._layout
+        placed = self._placed
         for item in self._shared(source, target):
-            if item in layout.before and not self._is_unprepared(item, target):
+            if item in placed.before and not self._is_unprepared(item, target):
                 yield self._promote(item, target)
 
     def promote(self, source: int, target: int) -> Iterator[bool]:
@@ -196,7 +196,7 @@ class _Search:
 
     def trade_replicas(self, source: int, target: int) -> Iterator[bool]:
         """Move a primary between members that share no route, and a plain replica back."""
-        load = self._layout.load
+        load = self._placed.load
         returns = self._movable(target, source, lead=False)
         for item in self._movable(source, target, lead=True):
             if load[source] <= load[target]:
@@ -208,45 +208,45 @@ class _Search:
 
     def _is_unprepared(self, item: str, member: int) -> bool:
         # A survivor already holds the tail of an item whose primary is gone.
-        return item in self._layout.orphans and self._layout.is_newcomer(item, member)
+        return item in self._placed.orphans and self._placed.is_newcomer(item, member)
 
     def _shared(self, source: int, target: int) -> Iterator[str]:
-        led, followed = self._layout.leads[source], self._layout.follows[target]
+        led, followed = self._placed.leads[source], self._placed.follows[target]
         for item in sorted(led.keys() & followed.keys()):
             if item in led and item in followed:
                 yield item
 
     def _movable(self, source: int, target: int, *, lead: bool) -> Iterator[str]:
-        layout = self._layout
+        placed = self._placed
         if not self._reaches(source, target, lead=lead):
             return
-        held = (layout.leads if lead else layout.follows)[source]
+        held = (placed.leads if lead else placed.follows)[source]
         # Routes that are changing already come last, so that they keep their survivors.
-        for item in sorted(held, key=layout.before.__contains__):
+        for item in sorted(held, key=placed.before.__contains__):
             if item in held and self._can_move(item, source, target):
                 yield item
 
     def _reaches(self, source: int, target: int, *, lead: bool) -> bool:
         """Uneven zones leave gaps that no move can close. This finds that in one scan a member."""
         if (source, lead) not in self._reach:
-            layout = self._layout
-            held = (layout.leads if lead else layout.follows)[source]
-            masks = (layout.destinations(item, source) for item in held)
+            placed = self._placed
+            held = (placed.leads if lead else placed.follows)[source]
+            masks = (placed.destinations(item, source) for item in held)
             self._reach[source, lead] = functools.reduce(operator.or_, masks, 0)
         return bool(self._reach[source, lead] >> target & 1)
 
     def _can_move(self, item: str, source: int, target: int) -> bool:
-        layout = self._layout
-        return source in layout.routes[item] and bool(
-            layout.destinations(item, source) >> target & 1
+        placed = self._placed
+        return source in placed.routes[item] and bool(
+            placed.destinations(item, source) >> target & 1
         )
 
     def _move(self, item: str, source: int, target: int) -> bool:
-        route = self._layout.routes[item]
-        self._layout.reroute(item, tuple([target if each == source else each for each in route]))
+        route = self._placed.routes[item]
+        self._placed.reroute(item, tuple([target if each == source else each for each in route]))
         return True
 
     def _promote(self, item: str, member: int) -> bool:
-        others = [each for each in self._layout.routes[item] if each != member]
-        self._layout.reroute(item, (member, *others))
+        others = [each for each in self._placed.routes[item] if each != member]
+        self._placed.reroute(item, (member, *others))
         return True

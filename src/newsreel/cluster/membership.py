@@ -1,9 +1,11 @@
-"""Who is in the cluster: each process keeps one key alive with a lease."""
+"""Who is in the cluster: each process keeps one key alive with a lease, and says who is sick."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 import math
+from collections.abc import Iterable
 
 import msgspec
 
@@ -59,6 +61,8 @@ class Membership:
         self.role = role
         self.member = member
         self.members = mirror.key_range(f"members/{role}/", Member)
+        # The members that should hold nothing, and why.
+        self.sick: dict[str, str] = {}
         self.key = self.members.key(member.id)
         self._mirror = mirror
         self._env = mirror.env
@@ -155,6 +159,7 @@ class Membership:
                 log.warning("left the membership of %r to expire: %s", self.member.id, error)
 
     def _on_change(self, name: str) -> None:
+        self.sick = sick_members(row.value for row in self.members.values())
         if name == self.member.id:
             self._key_changed.set()
 
@@ -203,3 +208,35 @@ class Membership:
             f"{holder.host!r}, with {where}. Stop that process, or give this one another --id"
             f"{' and an empty --data folder' if same_folder else ''}."
         )
+
+
+def sick_members(members: Iterable[Member]) -> dict[str, str]:
+    """Those that should hold nothing, by what members say of themselves and each other, and why.
+
+    Those that are left can all reach each other.
+    """
+    staying = {one.id: one for one in members if not one.draining}
+    sick = {one.id: one.fault for one in staying.values() if one.fault}
+    cuts = [
+        (one.id, other)
+        for one in staying.values()
+        for other in one.cannot_reach
+        if other in staying
+    ]
+    while cuts := [cut for cut in cuts if sick.keys().isdisjoint(cut)]:
+        involved = collections.Counter(member for cut in cuts for member in cut)
+        accused = collections.Counter(other for _, other in cuts)
+        # The one in most cuts spares the most others.
+        worst = max(involved, key=lambda member: (involved[member], accused[member], member))
+        if accused[worst]:
+            accusers = sorted(one for one, other in cuts if other == worst)
+            sick[worst] = (
+                f"broker {worst!r} cannot be reached by {', '.join(accusers)} at "
+                f"{staying[worst].url}. Check the network, its --advertise and their logs."
+            )
+        else:
+            lost = sorted(other for one, other in cuts if one == worst)
+            sick[worst] = (
+                f"broker {worst!r} cannot reach {', '.join(lost)}. Check the network and its log."
+            )
+    return sick

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from newsreel.cluster.balance import Layout, balance
+from newsreel.cluster.balance import Routes, balance
 
 __all__ = ["Placement", "Site", "Want", "solve"]
 
@@ -53,9 +53,9 @@ def solve(
 class _Pool:
     """The members that one kind of item may use, and the spread that they allow it."""
 
-    def __init__(self, layout: Layout, members: list[int], replicas: int) -> None:
-        self._layout = layout
-        self._levels = layout.zone_peers, layout.host_peers, layout.disk_peers
+    def __init__(self, placed: Routes, members: list[int], replicas: int) -> None:
+        self._placed = placed
+        self._levels = placed.zone_peers, placed.host_peers, placed.disk_peers
         self.members = members
         self.mask = sum(1 << member for member in members)
         self.replicas = min(replicas, self._spread(members)[-1])
@@ -69,7 +69,7 @@ class _Pool:
         seed = zlib.crc32(item.encode()) % _TIE_ORDERS
         if seed not in self._orders:
             self._orders[seed] = sorted(self.members, key=functools.partial(_rank, seed))
-        return sorted(self._orders[seed], key=self._layout.load.__getitem__)
+        return sorted(self._orders[seed], key=self._placed.load.__getitem__)
 
     def choose(self, candidates: list[int]) -> list[int]:
         """The earliest candidates that give the best spread."""
@@ -103,7 +103,7 @@ class Placement:
         self._ids = sorted(sites)
         self._numbers = {member: number for number, member in enumerate(self._ids)}
         ordered = [sites[member] for member in self._ids]
-        self._layout = Layout(
+        self._placed = Routes(
             zones=[site.zone for site in ordered],
             hosts=[(site.zone, site.host) for site in ordered],
             disks=[site if site.disk else number for number, site in enumerate(ordered)],
@@ -112,24 +112,24 @@ class Placement:
 
     def route(self, item: str) -> tuple[str, ...]:
         """Primary first. It is empty for an unknown item, and for one that no member may hold."""
-        return tuple([self._ids[member] for member in self._layout.routes.get(item, ())])
+        return tuple([self._ids[member] for member in self._placed.routes.get(item, ())])
 
     def remove(self, items: Iterable[str]) -> None:
         for item in items:
-            self._layout.remove(item)
+            self._placed.remove(item)
 
     def place(self, wants: Mapping[str, Want], current: Mapping[str, Sequence[str]]) -> None:
         """Give these items valid routes, keeping what it can of their current ones."""
-        layout, numbers = self._layout, self._numbers
+        placed, numbers = self._placed, self._numbers
         self.remove(wants)
-        layout.settle()
+        placed.settle()
         unsatisfied = []
         for item in sorted(wants):
             pool = self._pool(wants[item])
             before = current.get(item, ())
             live = [numbers[member] for member in dict.fromkeys(before) if member in numbers]
             kept = tuple([member for member in live if pool.mask >> member & 1])
-            layout.add(item, pool.mask, kept)
+            placed.add(item, pool.mask, kept)
             orphaned = bool(kept) and self._ids[kept[0]] != before[0]
             if orphaned or not pool.is_satisfied_by(kept):
                 unsatisfied.append((item, pool, orphaned))
@@ -140,9 +140,9 @@ class Placement:
 
     def balance(self) -> list[str]:
         """Even out replicas and primaries. Returns the items whose routes may have changed."""
-        balance(self._layout)
-        changed = list(self._layout.before)
-        self._layout.settle()
+        balance(self._placed)
+        changed = list(self._placed.before)
+        self._placed.settle()
         return changed
 
     def _pool(self, want: Want) -> _Pool:
@@ -152,21 +152,21 @@ class Placement:
                 for member, number in self._numbers.items()
                 if not want.zones or self.sites[member].zone in want.zones
             ]
-            self._pools[want] = _Pool(self._layout, members, want.replicas)
+            self._pools[want] = _Pool(self._placed, members, want.replicas)
         return self._pools[want]
 
     def _complete(self, item: str, pool: _Pool, orphaned: bool) -> None:
-        layout = self._layout
-        kept = layout.routes[item]
-        layout.reroute(item, ())
+        placed = self._placed
+        kept = placed.routes[item]
+        placed.reroute(item, ())
         if not pool.replicas:
             return
         candidates = pool.least_loaded_first(item)
-        survivors = sorted(kept, key=layout.load.__getitem__)
+        survivors = sorted(kept, key=placed.load.__getitem__)
         if kept and not orphaned:
             primary = kept[0]
         else:
-            primary = min(survivors or candidates, key=layout.primaries.__getitem__)
-        layout.reroute(item, tuple(pool.choose([primary, *survivors, *candidates])))
+            primary = min(survivors or candidates, key=placed.primaries.__getitem__)
+        placed.reroute(item, tuple(pool.choose([primary, *survivors, *candidates])))
         if orphaned:
-            layout.orphans.add(item)
+            placed.orphans.add(item)

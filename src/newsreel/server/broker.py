@@ -241,7 +241,7 @@ def _settings(config: BrokerConfig, tenancy: Tenancy, staging: Staging) -> Setti
 async def _open_keyspace(config: BrokerConfig, stack: contextlib.AsyncExitStack) -> Keyspace:
     keyspace: Keyspace
     if config.etcd is not None:
-        from newsreel.cluster.keyspace.etcd.keyspace import EtcdKeyspace
+        from newsreel.cluster.keyspace.etcd.client import EtcdKeyspace
 
         keyspace = await EtcdKeyspace.open(config.etcd)
     elif config.worker is not None:

@@ -57,7 +57,7 @@ class ClusterClaim(msgspec.Struct, frozen=True):
         return ClusterClaim(self.id, self.term, self.token)
 
 
-class Presence(msgspec.Struct, frozen=True):
+class PresenceNote(msgspec.Struct, frozen=True):
     """The cluster's last word, which answers the question in `claim`.
 
     A cluster of one gives the `place` of its data folder, which no copy of that has.
@@ -121,11 +121,11 @@ def write_cluster_claim(store: str, claim: ClusterClaim) -> None:
     _write(store, CLUSTER_PATH, claim)
 
 
-def read_presence(store: str) -> Presence | None:
-    return _read(store, _PRESENCE, Presence)
+def read_presence(store: str) -> PresenceNote | None:
+    return _read(store, _PRESENCE, PresenceNote)
 
 
-def write_presence(store: str, presence: Presence) -> None:
+def write_presence(store: str, presence: PresenceNote) -> None:
     _write(store, _PRESENCE, presence)
 
 

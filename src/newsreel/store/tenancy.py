@@ -23,7 +23,7 @@ from newsreel.model.errors import (
     StoreError,
 )
 from newsreel.store import notes
-from newsreel.store.notes import ClusterClaim, Presence
+from newsreel.store.notes import ClusterClaim, PresenceNote
 from newsreel.store.urls import local_folder
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ def last_writer_of(store: str) -> ClusterClaim | None:
     return (claim.last_writer or claim.holder) if claim else holder_of(store)
 
 
-def read_presence(store: str) -> Presence | None:
+def read_presence(store: str) -> PresenceNote | None:
     return _readable(notes.read_presence, store)
 
 
@@ -85,11 +85,11 @@ class _Verdict(NamedTuple):
 
     in_use: bool
     at: float
-    seen: tuple[ClusterClaim | None, Presence | None]
+    seen: tuple[ClusterClaim | None, PresenceNote | None]
 
 
 class Tenancy:
-    """A broker's hold on its cluster's store. `place` is that of `Presence`."""
+    """A broker's hold on its cluster's store. `place` is that of `PresenceNote`."""
 
     def __init__(self, store: str, ours: ClusterClaim, place: str) -> None:
         self.store = store
@@ -209,14 +209,14 @@ class Tenancy:
         claim, now = self.confirm(), time.monotonic()
         asked = claim.question not in ("", self._answered)
         if asked or now - self._present_at > _CHECK_PRESENCE_SECONDS:
-            presence = Presence(claim, True, self._place)
+            presence = PresenceNote(claim, True, self._place)
             if read_presence(self.store) != presence:
                 notes.write_presence(self.store, presence)
             self._answered, self._present_at = claim.question, now
 
     def leave(self) -> None:
         """For the last broker to stop: the next cluster need not wait."""
-        notes.write_presence(self.store, Presence(self.confirm(), False, self._place))
+        notes.write_presence(self.store, PresenceNote(self.confirm(), False, self._place))
 
     def require_vacant(self, store: str) -> None:
         """Refuse to write to a store that another live cluster has as its own."""

@@ -12,7 +12,7 @@ from newsreel.broker.replication.core.takeover import Takeover
 from newsreel.broker.spool import recovery, wal
 from newsreel.broker.spool.file import SpoolFile
 from newsreel.broker.spool.group_commit import GroupCommit
-from newsreel.cluster import allocator
+from newsreel.cluster import membership
 from newsreel.model.epoch import TailCopy
 
 
@@ -47,7 +47,7 @@ def one_copy_will_do(monkeypatch):
 
 
 def sick_brokers_keep_their_journals(monkeypatch):
-    monkeypatch.setattr(allocator, "sick_members", lambda members: {})
+    monkeypatch.setattr(membership, "sick_members", lambda members: {})
 
 
 def recorded_before_all_hold_the_tail(monkeypatch):
@@ -67,7 +67,7 @@ def recorded_before_all_hold_the_tail(monkeypatch):
 
 def no_upload_rule(monkeypatch):
     """A fragment is uploaded as soon as the primary alone knows that it is committed."""
-    monkeypatch.setattr(CommitState, "settled", property(lambda primary: primary.replica.known))
+    monkeypatch.setattr(CommitState, "settled", property(lambda state: state.replica.known))
 
 
 def no_deduplication(monkeypatch):

@@ -11,7 +11,7 @@ from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.takeover import Takeover
 from newsreel.broker.replication.takeover_driver import TakeoverDriver
 from newsreel.broker.spool import disk_health, group_commit, recovery, wal
-from newsreel.broker.spool.spool import Spool
+from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.storage import calls as store_calls
 from newsreel.store import notes, tails
 from tests.harness.simulation.history import Proposal

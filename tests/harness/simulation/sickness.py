@@ -2,7 +2,7 @@
 
 import asyncio
 
-from newsreel.cluster.fitness import sick_members
+from newsreel.cluster.membership import sick_members
 from newsreel.model.errors import NewsreelError
 from tests.harness.simulation.machine import LEASE_SECONDS
 from tests.harness.simulation.users import User

@@ -4,8 +4,8 @@ from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.old_spools import Keep, is_named, settle_spool
 from newsreel.broker.replication.core.replica import Replica
 from newsreel.broker.replication.core.takeover import (
+    AskToCopyTail,
     AskToFence,
-    CopyTail,
     HandOver,
     NoWitness,
     RecordEpoch,
@@ -200,7 +200,7 @@ def test_an_epoch_closes_with_a_tail_only_once_the_store_has_a_copy():
     old.append(1, b"news", sets={"owner": "one"})
     old.deliver()
     takeover, effects = take_over({"b": old.b.fence()}, members=())
-    assert effects == [CopyTail(Span("old", ("b",), 0, 4))]
+    assert effects == [AskToCopyTail(Span("old", ("b",), 0, 4))]
     assert takeover.copied(copy := TailCopy("sha1", PLAN)) == [RecordEpoch()]
     record = takeover.successor(RECORD)
     assert (record.members, record.start, record.append_state.registers) == (

@@ -9,8 +9,8 @@ import pytest
 from newsreel.broker.replication.core import records
 from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.replica import Replica
+from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.spool.recovery import recover_all
-from newsreel.broker.spool.spool import Spool
 from newsreel.broker.spool.wal import NAMES, WriteAheadLog
 from newsreel.model.epoch import AppendSnapshot, FilePlan, Handover
 from newsreel.model.fragment import Codec

@@ -55,6 +55,18 @@ def append_until_witnessed(broker, data):
     return last
 
 
+def put_back_a_copy_that_is_refused(broker):
+    """The copy is from while the broker ran. Returns the last append that it lacks."""
+    append(broker, b"kept ")
+    put_back = back_up(broker)
+    lost = append_until_witnessed(broker, b"lost ")
+    broker.kill()
+    put_back()
+    with pytest.raises(StartError, match=REFUSAL):
+        broker.start()
+    return lost
+
+
 def accept(broker):
     command = [sys.executable, "-m", "newsreel", "brokers", "accept-backup", broker.data, "--yes"]
     return subprocess.run(command, check=True, capture_output=True, text=True).stderr
@@ -69,13 +81,7 @@ def check_goes_on_past(client, lost, kept):
 
 def test_a_lone_brokers_copy_from_while_it_ran(tmp_path):
     with BrokerProcess(tmp_path / "data", store=tmp_path / "store") as broker:
-        append(broker, b"kept ")
-        put_back = back_up(broker)
-        lost = append_until_witnessed(broker, b"lost ")
-        broker.kill()
-        put_back()
-        with pytest.raises(StartError, match=REFUSAL):
-            broker.start()
+        lost = put_back_a_copy_that_is_refused(broker)
         with pytest.raises(newsreel.DamagedDataError, match=REFUSAL):
             newsreel.connect(data=broker.data)
 
@@ -88,13 +94,7 @@ def test_a_lone_brokers_copy_from_while_it_ran(tmp_path):
 def test_a_cluster_brokers_copy_from_while_it_ran(tmp_path):
     with Cluster(tmp_path, brokers=1) as cluster:
         [broker] = cluster.brokers
-        append(broker, b"kept ")
-        put_back = back_up(broker)
-        lost = append_until_witnessed(broker, b"lost ")
-        broker.kill()
-        put_back()
-        with pytest.raises(StartError, match=REFUSAL):
-            broker.start()
+        lost = put_back_a_copy_that_is_refused(broker)
 
         assert "reset-head" in accept(broker)
         with pytest.raises(StartError, match="Start it with --id"):

@@ -7,7 +7,7 @@ import pytest
 import newsreel
 from newsreel import JournalSpec
 from newsreel.cluster.keyspace.base import Delete, Put
-from newsreel.cluster.keyspace.etcd.keyspace import EtcdConfig, EtcdKeyspace
+from newsreel.cluster.keyspace.etcd.client import EtcdConfig, EtcdKeyspace
 from newsreel.model import envelope
 from newsreel.model.errors import InsufficientBrokersError
 from newsreel.server.folder.identity import read_identity

@@ -17,7 +17,7 @@ from newsreel.model.errors import (
 from newsreel.model.selector import Selector, Term, parse_selector
 from newsreel.model.spec import JournalSpec
 from newsreel.wire import messages as wire
-from newsreel.wire.auth.narrowing import narrowed
+from newsreel.wire.auth.scopes import narrowed
 from newsreel.wire.auth.tokens import (
     CLIENT,
     EVERY,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from newsreel.broker.journal import JournalState
 from newsreel.broker.replication.append_queue import Requester
-from newsreel.broker.spool.spool import Spool
+from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import FilePlan, Handover, Span, TailCopy
 from newsreel.model.errors import DamagedDataError, StoreError, UnavailableError

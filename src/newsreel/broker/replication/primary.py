@@ -12,7 +12,7 @@ from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.pacing import Pacing
 from newsreel.broker.replication.core.records import Record
 from newsreel.broker.server.staging import StagedAppend
-from newsreel.broker.spool.spool import Spool
+from newsreel.broker.spool.epoch import Spool
 from newsreel.model.errors import (
     NewsreelError,
     NotAllowedError,

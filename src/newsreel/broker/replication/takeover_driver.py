@@ -11,8 +11,8 @@ from newsreel.broker.journal import JournalState, new_epoch_id
 from newsreel.broker.replication import follower
 from newsreel.broker.replication.core import old_spools
 from newsreel.broker.replication.core.takeover import (
+    AskToCopyTail,
     AskToFence,
-    CopyTail,
     Effect,
     HandOver,
     NoWitness,
@@ -95,7 +95,7 @@ class TakeoverDriver:
                     call = wire.Hand(0, self._journal.name, handover, self._plan)
                     await self._links[member].call(call, type(None))
                 await self._perform(self._takeover.handed(member))
-            case CopyTail(span):
+            case AskToCopyTail(span):
                 if span.members == (self._context.id,):
                     copy = await follower.copy_tail(self._journal, span)
                 else:

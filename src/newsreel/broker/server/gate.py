@@ -6,7 +6,7 @@ from typing import Protocol
 
 from newsreel.broker.scheduling import in_turns
 from newsreel.model.environment import SYSTEM, Environment
-from newsreel.wire.auth.narrowing import narrowed
+from newsreel.wire.auth.scopes import narrowed
 from newsreel.wire.auth.tokens import UNCHECKED, Claims, Keys
 from newsreel.wire.auth.watched import Watched
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from newsreel.broker.catalog.adoption import is_gazettes
 from newsreel.broker.journal import JournalState
 from newsreel.broker.scheduling import Signal, turns
-from newsreel.broker.spool.spool import Spool
+from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import PRUNED, Gap
 from newsreel.model.errors import (

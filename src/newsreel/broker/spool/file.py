@@ -51,7 +51,7 @@ class Flag(enum.IntEnum):
     LOGGED = 4
 
 
-class Header(msgspec.Struct, frozen=True):
+class FileHeader(msgspec.Struct, frozen=True):
     """A file's first record: whose it is, and the append state at its first offset.
 
     `log` is the id of the write-ahead log. Version 1 had none, and synced the file itself.
@@ -111,7 +111,7 @@ class SpoolFile:
 
     @classmethod
     def create(
-        cls, disk: Disk, name: str, header: Header, index: int, begin: int
+        cls, disk: Disk, name: str, header: FileHeader, index: int, begin: int
     ) -> tuple["SpoolFile", bytes]:
         """The file, and what was written to it."""
         first = records.seal(Kind.ROLL, index, begin, msgspec.msgpack.encode(header))
@@ -127,7 +127,7 @@ class SpoolFile:
         return file, content
 
     @classmethod
-    def load(cls, disk: Disk, name: str) -> tuple["SpoolFile", Header, int, Mark | None]:
+    def load(cls, disk: Disk, name: str) -> tuple["SpoolFile", FileHeader, int, Mark | None]:
         """An empty view of a file, with its header, first index and mark. `scan` fills it."""
         start = disk.read(name, 0, _RECORDS_AT + records.HEADER.size)
         if len(start) < _RECORDS_AT + records.HEADER.size or not start.startswith(_MAGIC):
@@ -136,7 +136,7 @@ class SpoolFile:
         first = memoryview(disk.read(name, _RECORDS_AT, size))
         _, index, begin, details, _, _ = records.unseal(first, 0)
         try:
-            header = msgspec.msgpack.decode(details, type=Header)
+            header = msgspec.msgpack.decode(details, type=FileHeader)
             file = cls(disk, name, begin, _RECORDS_AT + size)
         except (msgspec.DecodeError, OverflowError):
             raise DamagedDataError(f"the spool file {name} has a malformed header") from None

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
-from newsreel.broker.spool.spool import Spool, SyncPoint
+from newsreel.broker.spool.epoch import Spool, SyncPoint
 from newsreel.broker.spool.wal import HALF_BYTES, WriteAheadLog
 
 # A log that fills slowly is emptied this often, so that it keeps no deleted bytes for long.
 _CHECKPOINT_SECONDS = 60.0
 
 
-class Waiter(Protocol):
+class SyncWaiter(Protocol):
     spool: Spool
 
     def synced(self, point: SyncPoint) -> None: ...
@@ -29,7 +29,7 @@ class GroupCommit:
         self.round = 0
         self._before_replay = before_replay
         self._threads = ThreadPoolExecutor(2, "sync")
-        self._waiting: dict[Waiter, None] = {}
+        self._waiting: dict[SyncWaiter, None] = {}
         self._task: asyncio.Task[None] | None = None
         self._checkpoint: asyncio.Task[None] | None = None
         self._switched_at = self.log.env.monotonic()
@@ -43,7 +43,7 @@ class GroupCommit:
             return None
         return self.log.taken_bytes + (self.log.spare.end if self._checkpoint else 0)
 
-    def request(self, waiter: Waiter) -> None:
+    def request(self, waiter: SyncWaiter) -> None:
         self._waiting[waiter] = None
         self._start()
 
@@ -157,6 +157,8 @@ class GroupCommit:
 
 
 class Acknowledger:
+    """Says when a spool may acknowledge its records: after a group commit, if it needs one."""
+
     def __init__(
         self,
         spool: Spool,

@@ -5,8 +5,8 @@ import logging
 
 from newsreel.broker.replication.core.replica import Replica
 from newsreel.broker.spool.disk import Disk
-from newsreel.broker.spool.file import Flag, Header, Mark, SpoolFile, check_version
-from newsreel.broker.spool.spool import Spool
+from newsreel.broker.spool.epoch import Spool
+from newsreel.broker.spool.file import FileHeader, Flag, Mark, SpoolFile, check_version
 from newsreel.broker.spool.wal import WriteAheadLog
 from newsreel.model.errors import DamagedDataError
 
@@ -79,7 +79,7 @@ def recover(wal: WriteAheadLog, names: list[str]) -> Spool | None:
     return spool
 
 
-def _outlasts_power_cuts(header: Header, flags: int, wal: WriteAheadLog) -> bool:
+def _outlasts_power_cuts(header: FileHeader, flags: int, wal: WriteAheadLog) -> bool:
     """Whether a spool that ends with this file is sure to have all that it acknowledged."""
     if flags & Flag.SEALED:
         return True
@@ -88,7 +88,7 @@ def _outlasts_power_cuts(header: Header, flags: int, wal: WriteAheadLog) -> bool
     return header.log == wal.id and (header.sync or bool(flags & Flag.LOGGED))
 
 
-def _load(disk: Disk, name: str) -> tuple[SpoolFile, Header, int, Mark | None] | None:
+def _load(disk: Disk, name: str) -> tuple[SpoolFile, FileHeader, int, Mark | None] | None:
     """A crash while a file is made leaves no header. If it ever counted, its neighbours show it."""
     try:
         return SpoolFile.load(disk, name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from newsreel.broker.context import Context
-from newsreel.broker.spool.spool import Spool
+from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import EpochRecord, Span
 from newsreel.model.fragment import LAST_OFFSET, Fragment

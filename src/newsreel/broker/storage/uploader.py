@@ -5,12 +5,12 @@ import functools
 import itertools
 import logging
 
-from newsreel.broker.journal import JournalState
+from newsreel.broker.journal import JournalState, spans_to_settle
 from newsreel.broker.replication.core import old_spools
 from newsreel.broker.replication.reconciler import Reconciler
 from newsreel.broker.scheduling import Chore
+from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.spool.file import SpoolFile
-from newsreel.broker.spool.spool import Spool
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import EpochRecord, Span
 from newsreel.model.errors import DamagedDataError, NewsreelError, UnavailableError
@@ -59,28 +59,34 @@ class Uploader:
 
     def wake(self) -> None:
         """Files of the running epoch go at once. Old spools wait while takeovers are many."""
-        record, spools = self._journal.record, self._journal.spools.values()
-        if any(len(spool.files) > 1 and spool.epoch == record.id for spool in spools):
+        if self._has_finished_file():
             self._deferred = False
-        elif (
-            any(old_spools.is_over(record, spool.epoch, spool.number) for spool in spools)
-            or self._spans()
-            or self.waiting
-            or self.chore.error
-        ):
-            self._deferred = self._context.backlog.is_rush()
-        else:
-            return
-        if not self._deferred:
             self.chore.wake()
+        elif self._has_old_work():
+            self._deferred = self._context.backlog.is_rush()
+            if not self._deferred:
+                self.chore.wake()
 
     def wake_if_waiting(self) -> None:
         if self.waiting:
             self.wake()
 
+    def _has_finished_file(self) -> bool:
+        running = self._journal.spools.get(self._journal.record.id)
+        return running is not None and len(running.files) > 1
+
+    def _has_old_work(self) -> bool:
+        """Whether past epochs have left anything to store or delete, or a run must be repeated."""
+        record, spools = self._journal.record, self._journal.spools.values()
+        return (
+            any(old_spools.is_over(record, spool.epoch, spool.number) for spool in spools)
+            or bool(self._spans())
+            or self.waiting
+            or self.chore.error is not None
+        )
+
     def _spans(self) -> list[Span]:
-        me = self._context.id
-        return [span for span in self._journal.record.unstored if span.copy or me in span.members]
+        return spans_to_settle(self._journal.record, self._context.id)
 
     def _report(self) -> None:
         journal = self._journal

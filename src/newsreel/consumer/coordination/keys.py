@@ -23,7 +23,7 @@ async def open_keys(client: JournalClient, etcd: EtcdConfig | None) -> AsyncIter
         await client.brokers()
         yield keys_through(client)
         return
-    from newsreel.cluster.keyspace.etcd.keyspace import EtcdKeyspace
+    from newsreel.cluster.keyspace.etcd.client import EtcdKeyspace
 
     whole = await EtcdKeyspace.open(etcd)
     try:

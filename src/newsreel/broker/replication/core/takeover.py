@@ -42,7 +42,7 @@ class HandOver:
 
 
 @dataclass(frozen=True)
-class CopyTail:
+class AskToCopyTail:
     """Report with `copied` once the span's one member has put it in the store."""
 
     span: Span
@@ -58,7 +58,7 @@ class NoWitness:
     """No member could testify, so nobody can say where the journal ends."""
 
 
-Effect = AskToFence | HandOver | CopyTail | RecordEpoch | NoWitness
+Effect = AskToFence | HandOver | AskToCopyTail | RecordEpoch | NoWitness
 
 
 class Takeover:
@@ -157,7 +157,7 @@ class Takeover:
         if not self.members and seen.known < seen.end:
             # The tail may have been acknowledged, and with no members only the store can hold it.
             self.tail = Span(parent, (witness,), seen.known, seen.end)
-            return [CopyTail(self.tail)]
+            return [AskToCopyTail(self.tail)]
         self._unhanded = set(self.members)
         if seen.known < seen.end and witness not in self.members:
             # It may be leaving because the others cannot reach it, but the proposer just did.

@@ -5,7 +5,7 @@ import msgspec
 from newsreel.broker.replication.core import records
 from newsreel.broker.replication.core.records import Kind, Record
 from newsreel.broker.replication.core.replica import Replica
-from newsreel.broker.spool.file import MARK_AT, Flag, Header, Mark, SpoolFile
+from newsreel.broker.spool.file import MARK_AT, FileHeader, Flag, Mark, SpoolFile
 from newsreel.broker.spool.wal import WriteAheadLog
 from newsreel.model.epoch import FilePlan, Handover, Testimony
 from newsreel.store.base import Buffer
@@ -29,7 +29,7 @@ class Spool:
     a point from `begin_sync`, and a sync of the log in between.
     """
 
-    def __init__(self, log: WriteAheadLog, header: Header, replica: Replica) -> None:
+    def __init__(self, log: WriteAheadLog, header: FileHeader, replica: Replica) -> None:
         self.journal = header.journal
         self.epoch = header.epoch
         self.number = header.number
@@ -51,7 +51,7 @@ class Spool:
 
     @classmethod
     def create(cls, log: WriteAheadLog, journal: str, start: Handover) -> "Spool":
-        header = Header(
+        header = FileHeader(
             journal,
             start.epoch,
             start.number,
@@ -125,7 +125,7 @@ class Spool:
         """Start the next file, just before the replica takes the record that says so."""
         self.files[-1].release_reserve()
         append_state, log = self.replica.append_state.snapshot(), self._log
-        header = Header(
+        header = FileHeader(
             self.journal, self.epoch, self.number, self.sync, log.disk.boot, append_state, log.id
         )
         self._add_file(header, self.replica.index + 1)
@@ -223,7 +223,7 @@ class Spool:
         marks.append((last, Mark(last.size, known, flags)))
         return SyncPoint(marks, self.replica.index, known)
 
-    def _add_file(self, header: Header, index: int) -> None:
+    def _add_file(self, header: FileHeader, index: int) -> None:
         name = f"{self.epoch}-{index:016x}.spool"
         file, content = SpoolFile.create(self._log.disk, name, header, index, self.replica.end)
         self._log.note(name, 0, content)
