@@ -97,7 +97,7 @@ def accept_backup(
     if identity.uses_etcd:
         note(
             f"The folder is now that of {identity.broker!r}. Start it with that --id or none. Then "
-            "run `newsreel journals reset-head` for each journal that no other broker vouches for."
+            "run `newsreel journals reset-head` for each journal that no other broker testifies to."
         )
     else:
         note("Now run `newsreel journals restore` on this folder, and apply any shard specs again.")
