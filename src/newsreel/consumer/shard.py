@@ -48,7 +48,7 @@ class Shard:
 
     @property
     def db(self) -> Any:
-        """The store's own handle."""
+        """The state store's own handle."""
         return self._db
 
     @db.setter
@@ -95,7 +95,7 @@ class Shard:
             )
         if name not in self._timers and len(self._timers) >= MAX_TIMERS:
             raise LimitExceededError(
-                f"a shard has at most {MAX_TIMERS} timers. Keep deadlines in its store, and set "
+                f"a shard has at most {MAX_TIMERS} timers. Keep deadlines in its state, and set "
                 "one timer for the earliest."
             )
         at = (

@@ -177,3 +177,14 @@ def test_rolled_back_messages_stay_invisible_in_a_bucket(client, bucket, name):
     assert b'"id":2' in read(bucket, journal)
     assert [one.value["id"] for one in bucket.subscribe(table.selector, follow=False)] == [1, 3]
     assert bucket.journal(journal).spec.schema == {"id": "int"}
+
+
+def test_a_subscription_to_a_bucket_takes_up_a_later_journal(client, bucket, name):
+    table = ensure_table(client, name.replace("/", "_"), None)
+    noted(bucket, table.journal_names[0])
+    with bucket.subscribe(table.selector, refresh_seconds=0.05) as messages:
+        assert messages.poll(0) == []
+        added = ensure_table(client, table.name, None, partitions=2).journal_names[1]
+        client.append(added, b'{"id":1}\n')
+        client.flush(added)
+        assert [(one.journal, one.value) for one in messages.poll(60)] == [(added, {"id": 1})]

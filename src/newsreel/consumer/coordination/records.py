@@ -29,7 +29,7 @@ DEFAULT_LABEL = "newsreel/default-shard"
 class ApplicationRecord(msgspec.Struct, frozen=True):
     """What commands must know of an application without its code. The last process started wins.
 
-    `target` is its MODULE:CLASS, and `store` the name of its store's class.
+    `target` is its MODULE:CLASS, and `store` the name of its state store's class.
     """
 
     target: str
@@ -41,7 +41,7 @@ class ApplicationRecord(msgspec.Struct, frozen=True):
 
 
 class Claim(msgspec.Struct, frozen=True):
-    """The member that acts as a shard's primary. It keeps order; the store's fence keeps safety."""
+    """The member that acts as a shard's primary. It keeps order; the state's fence keeps safety."""
 
     member: str
 

@@ -1,4 +1,4 @@
-"""Recovery logs: how the files of an embedded store outlive the machine that they are on."""
+"""Recovery logs: how the files of embedded state outlive the machine that they are on."""
 
 from newsreel.consumer.recovery.log import RecoveryLog
 from newsreel.consumer.recovery.operations import Restored, prune, restore, start_over, write_off

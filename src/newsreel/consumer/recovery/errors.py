@@ -4,7 +4,7 @@ from newsreel.model.errors import NewsreelError
 
 
 class StateError(NewsreelError):
-    """A shard's store failed, or was used in a way that it cannot commit."""
+    """A shard's state store failed, or was used in a way that it cannot commit."""
 
 
 class FencedError(StateError):
@@ -12,7 +12,7 @@ class FencedError(StateError):
 
 
 class BrokenStoreError(StateError):
-    """A query found the store unfit for further use, so the shard must recover."""
+    """A query found the state store unfit for further use, so the shard must recover."""
 
 
 class RecoveryError(StateError):

@@ -24,7 +24,7 @@ from newsreel.model.values import Head
 logger = logging.getLogger(__name__)
 
 LABEL = "newsreel/recovery-log"
-# The kind of every store that keeps its state elsewhere, so that such a class may be renamed.
+# The kind of every state store that is not embedded, so that such a class may be renamed.
 EXTERNAL = "external"
 AUTHOR, BASE = "author", "base"
 REBUILD = "`newsreel shards retry --rebuild` discards the state and reads all input again"
@@ -36,7 +36,7 @@ _PIN_REFRESH_SECONDS = 1.0
 
 
 class Hint(msgspec.Struct, frozen=True):
-    """A store of this `kind` has committed. If it is embedded, `base` to `end` held its state."""
+    """State of this `kind` has committed. If it is embedded, `base` to `end` held it."""
 
     kind: str
     base: int = 0

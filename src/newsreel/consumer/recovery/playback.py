@@ -38,7 +38,7 @@ class Playback:
         self.folder = folder
         self.start = start
         self.commit: Commit | None = None
-        # Of the store that has committed, if any has.
+        # Of the state store that has committed, if any has.
         self.kind: str | None = None
         self.is_whole = start == 0
         self.parser = records.Parser(start, log)
@@ -57,7 +57,7 @@ class Playback:
         return self._append_at == self.parser.end
 
     def foreign_files(self) -> list[str]:
-        """Those that the store which committed never makes."""
+        """Those that the state store which committed never makes."""
         own = _FILES_OF_KIND.get(self.kind or "", "")
         return sorted(name for name in os.listdir(self.folder) if not re.fullmatch(own, name))
 

@@ -87,7 +87,9 @@ class Player:
         if not playback.is_between_appends:
             raise self._damaged("it ends within a transaction")
         if foreign := playback.foreign_files():
-            raise self._damaged(f"it holds the file {foreign[0]!r}, which is not of its store")
+            raise self._damaged(
+                f"it holds the file {foreign[0]!r}, which is not of its state store"
+            )
 
     async def _bounds(self) -> tuple[int, int]:
         """The log's head, and the latest base that is known."""

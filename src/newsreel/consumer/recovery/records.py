@@ -76,7 +76,7 @@ class StartOver(_Record, tag=8, frozen=True):
 
 
 class External(_Record, tag=9, frozen=True):
-    """A store that keeps its state elsewhere has committed."""
+    """State that is kept elsewhere has committed."""
 
 
 Change = Write | Resize | Remove

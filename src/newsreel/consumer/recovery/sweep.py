@@ -15,7 +15,7 @@ _MIN_STEP_BYTES = 128 << 10
 
 
 class Files(Protocol):
-    """A store's files, as they are with the transaction that is being logged."""
+    """The state's files, as they are with the transaction that is being logged."""
 
     def sizes(self) -> Mapping[str, int]: ...
 

@@ -53,7 +53,7 @@ class LocalShard:
         self._on_change = on_change
         self._mailbox = Mailbox(spec)
         self._mailbox.lead = lead
-        self._store: ShardStore | None = None
+        self._state: ShardStore | None = None
         self._stop_timer: asyncio.TimerHandle | None = None
         threading.Thread(target=self._run, name=f"shard {spec.id}", daemon=True).start()
 
@@ -125,8 +125,8 @@ class LocalShard:
         return await asyncio.wrap_future(answer)
 
     def _interrupt(self) -> None:
-        if self._store is not None:
-            self._store.interrupt()
+        if self._state is not None:
+            self._state.interrupt()
 
     def _abandon(self) -> None:
         log.warning("shard %s is still busy after %g s, and is left behind", self.id, STOP_SECONDS)
@@ -193,23 +193,23 @@ class LocalShard:
                 log=RecoveryLog(process.client, process.keys, log_name(self.spec, name)),
                 loop=process.loop,
             )
-            with contextlib.closing(attach(process.definition.cls.store, context)) as store:
-                self._store = store
-                self._stand_by(store)
+            with contextlib.closing(attach(process.definition.cls.store, context)) as state:
+                self._state = state
+                self._stand_by(state)
                 if not self._mailbox.stop:
-                    self._lead(store)
+                    self._lead(state)
         except BaseException as error:
             failure = error
         self._tell(self._end, failure)
 
-    def _stand_by(self, store: ShardStore) -> None:
+    def _stand_by(self, state: ShardStore) -> None:
         mailbox, caught_up, told = self._mailbox, None, False
         while True:
             mailbox.wake.clear()
             if mailbox.lead or mailbox.stop:
                 return
             if caught_up is None:
-                caught_up = store.stand_by()
+                caught_up = state.stand_by()
                 caught_up.add_done_callback(lambda _: mailbox.wake.set())
             if caught_up.done() and not told:
                 caught_up.result()
@@ -217,14 +217,14 @@ class LocalShard:
                 told = True
             mailbox.wake.wait()
 
-    def _lead(self, store: ShardStore) -> None:
+    def _lead(self, state: ShardStore) -> None:
         process, mailbox = self._process, self._mailbox
         # A process that wakes from a pause has a stale mirror, and would fence its own successor.
         claim = process.start(process.keys.get(CLAIMS + self.id)).result()
         if claim is None or records.decode(claim, Claim).member != process.member:
             raise FencedError("this process has lost its claim to the shard.")
-        checkpoint = Checkpoint.decode(store.promote(), self.id)
-        transactions = Transactions(process, store, checkpoint, self.committed, mailbox.wake.set)
+        checkpoint = Checkpoint.decode(state.promote(), self.id)
+        transactions = Transactions(process, state, checkpoint, self.committed, mailbox.wake.set)
         ShardLoop(
             process,
             transactions,

@@ -45,7 +45,7 @@ class Mailbox:
 
 
 class ShardLoop:
-    """It outlasts bad messages and handlers, and raises whatever leaves the store in doubt."""
+    """It outlasts bad messages and handlers, and raises whatever leaves the state in doubt."""
 
     def __init__(
         self,
@@ -196,7 +196,7 @@ class ShardLoop:
             try:
                 value = transactions.read(ask)
             except BrokenStoreError as error:
-                # Not `moved`: asked again at once, a query that broke the store would do so again.
+                # Not `moved`: asked again at once, a query that broke the state would do so again.
                 answer.set_exception(UnavailableError(str(error)))
                 raise
             except Exception as error:

@@ -3,7 +3,7 @@
 The order of a commit is what makes each effect happen once:
 
 1. The output is appended, as uncommitted.
-2. The store commits the state with the checkpoint, which holds the output's ACKs.
+2. The state is committed with the checkpoint, which holds the output's ACKs.
 3. The ACKs are appended. A successor sends them again, in case this step never came.
 
 The next transaction consumes meanwhile. It sends and commits nothing before step 3 is done.
@@ -44,7 +44,7 @@ class Transactions:
     def __init__(
         self,
         process: ProcessContext,
-        store: ShardStore,
+        state: ShardStore,
         checkpoint: Checkpoint,
         committed: Committed,
         wake: Callable[[], object],
@@ -54,7 +54,7 @@ class Transactions:
         # The time on the monotonic clock, while a transaction is open.
         self.began: float | None = None
         self._process = process
-        self._store = store
+        self._state = state
         self._committed = committed
         self._wake = wake
         self._outputs = Outputs(
@@ -79,11 +79,11 @@ class Transactions:
         """Make the instance, and commit what its `open` does."""
         cls, checkpoint = self._process.definition.cls, self.checkpoint
         if self._has_opened:
-            # This undoes a failed transaction and whatever `close` did, and readies the store.
-            self._store.rollback()
+            # This undoes a failed transaction and whatever `close` did, and readies the state.
+            self._state.rollback()
         self._has_opened = True
         self._shard = Shard(
-            spec, self._store.db, self._outputs, checkpoint.timers, cls.dead_letters
+            spec, self._state.db, self._outputs, checkpoint.timers, cls.dead_letters
         )
         self._outputs.begin(self.previous)
         try:
@@ -93,7 +93,7 @@ class Transactions:
         except HandlerError:
             self._outputs.abort().result()
             raise
-        self._store.begin()
+        self._state.begin()
         self.began = time.monotonic()
         self.commit(checkpoint.sources, checkpoint.read_through)
         self.previous.result()
@@ -106,7 +106,7 @@ class Transactions:
 
     def begin(self) -> None:
         if self.began is None:
-            self._store.begin()
+            self._state.begin()
             self._outputs.begin(self.previous)
             self.began = time.monotonic()
 
@@ -147,14 +147,14 @@ class Transactions:
         counters.dead_letters, shard._set_aside = shard._set_aside, 0
         counters.read_bytes = sum(end - before.get(name, 0) for name, end in read_through.items())
         self.began, self._counters = None, Counters()
-        durable = self._store.commit(checkpoint.encode(), written)
+        durable = self._state.commit(checkpoint.encode(), written)
         self.checkpoint = checkpoint
         finishing = self._finish(durable, acks, read_through, counters, now)
         self.previous = self._process.start(finishing)
         self.previous.add_done_callback(lambda _: self._wake())
 
     def abort(self) -> None:
-        """Give up the open transaction, if there is one. The next `open` undoes it in the store."""
+        """Give up the open transaction, if there is one. The next `open` undoes it in the state."""
         self.previous.result()
         self._outputs.abort().result()
         self.began, self._counters = None, Counters()
@@ -164,7 +164,7 @@ class Transactions:
         assert self.began is None
         shard, own = self._shard, self._shard.db
         try:
-            with self._store.read() as shard._db:
+            with self._state.read() as shard._db:
                 shard._read_only = True
                 return ask(self._application, shard)
         finally:

@@ -1,4 +1,4 @@
-"""What a shard needs of a store. Implement `Store` and `ShardStore` to add your own."""
+"""What a shard needs of a state store. Implement `Store` and `ShardStore` to add your own."""
 
 import abc
 import dataclasses
@@ -10,16 +10,16 @@ from typing import Any
 
 @dataclasses.dataclass(kw_only=True)
 class StoreContext:
-    """What a store is told of the shard that it is attached to."""
+    """What a state store is told of the shard that it is attached to."""
 
     shard: str
     """`APPLICATION/ID`, which is unique in the cluster and never changes."""
     folder: Path
-    """Scratch space of its own. A store that needs it makes it, and removes it when it closes."""
+    """Scratch space of its own. Whoever needs it makes it, and removes it at `close`."""
 
 
 class Store(abc.ABC):
-    """A kind of store with its settings: what an application names as its `store`."""
+    """A kind of state store with its settings: what an application names as its `store`."""
 
     @abc.abstractmethod
     def attach(self, context: StoreContext) -> "ShardStore":
@@ -64,7 +64,7 @@ class ShardStore(abc.ABC):
         """End the transaction. The future is done once it and `checkpoint` are durable, together.
 
         They must not become durable unless `after` succeeds, which says that the transaction's
-        output is. A store may wait for that here, commit, and return `after` itself.
+        output is. It may wait for that here, commit, and return `after` itself.
         The commit before this one is durable by now. A failure, raised here or by the future,
         leaves the outcome unknown: only the next `promote` can tell.
         """
@@ -90,14 +90,14 @@ class ShardStore(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Drop the open transaction and free everything, in whatever state the store is.
+        """Drop the open transaction and free everything, whatever has happened before.
 
         A commit under way may still become durable.
         """
 
 
 def finished() -> Future[None]:
-    """A future that is done, for a store whose commit blocks."""
+    """A future that is done, for a state store whose commit blocks."""
     future: Future[None] = Future()
     future.set_result(None)
     return future

@@ -10,7 +10,7 @@ import msgspec
 from newsreel.consumer.recovery.errors import StateError
 from newsreel.consumer.recovery.records import Change, Resize, Write
 from newsreel.consumer.state.base import ShardStore, Store, StoreContext
-from newsreel.consumer.state.logged import LoggedStore
+from newsreel.consumer.state.logged import LoggedState
 
 FILE = "state.json"
 MAX_BYTES = 64 << 20
@@ -27,7 +27,7 @@ class JSONFile(Store):
         return _JSONShard(context)
 
 
-class _JSONShard(LoggedStore):
+class _JSONShard(LoggedState):
     kind = "JSONFile"
     db: dict[str, Any]
 

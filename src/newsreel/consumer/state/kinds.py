@@ -1,4 +1,4 @@
-"""The stores that need a library. Each imports it only when a shard uses it."""
+"""The state stores that need a library. Each imports it only when a shard uses it."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""What the embedded stores share: files on a disposable disk, kept in a recovery log."""
+"""What the embedded state stores share: files on a disposable disk, kept in a recovery log."""
 
 import abc
 import asyncio
@@ -24,7 +24,7 @@ _STANDBY_PAUSE_SECONDS = 2.0
 _STANDBY_CHECK_SECONDS = 30.0
 
 
-class LoggedStore(ShardStore):
+class LoggedState(ShardStore):
     """A subclass opens the recovered `folder`, and says how each transaction changes its files."""
 
     kind: ClassVar[str]

@@ -152,7 +152,7 @@ class PostgresShard(ShardStore):
         except psycopg.ProgrammingError:
             # libpq's message quotes the text, which may hold a password.
             raise StateError(
-                "the store's DSN is neither a postgresql:// URL nor `key=value` settings. Fix it."
+                "the state's DSN is neither a postgresql:// URL nor `key=value` settings. Fix it."
             ) from None
         settings: dict[str, Any] = _DEFAULTS | given
         if "PGCONNECT_TIMEOUT" in os.environ and "connect_timeout" not in given:

@@ -18,7 +18,7 @@ import rocksdict
 from newsreel.consumer.recovery.errors import BrokenStoreError, StateError
 from newsreel.consumer.recovery.records import Change, Remove, Resize
 from newsreel.consumer.state.base import StoreContext
-from newsreel.consumer.state.logged import LoggedStore
+from newsreel.consumer.state.logged import LoggedState
 from newsreel.consumer.state.rocksdb_wal import buffering_options, count_writes, pickles_in
 from newsreel.consumer.state.values import Values
 
@@ -36,7 +36,7 @@ _STATISTICS = "rocksdb.cfstats-no-file-histogram"
 _INGESTED = re.compile(r"AddFile\(Total Files\): cumulative (\d+)")
 
 
-class RocksShard(LoggedStore):
+class RocksShard(LoggedState):
     kind = "RocksDB"
     db: rocksdict.Rdict
 
@@ -229,6 +229,6 @@ def _reported(action: str) -> Iterator[None]:
     except Exception as error:
         # rocksdict raises plain Exceptions.
         raise StateError(
-            f"cannot {action} the shard's RocksDB: {error}. Check the store's options, and that "
+            f"cannot {action} the shard's RocksDB: {error}. Check its options, and that "
             "the disk has room."
         ) from error

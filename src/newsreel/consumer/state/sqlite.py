@@ -8,7 +8,7 @@ import apsw
 from newsreel.consumer.recovery.errors import StateError
 from newsreel.consumer.recovery.records import Change
 from newsreel.consumer.state.base import StoreContext
-from newsreel.consumer.state.logged import LoggedStore
+from newsreel.consumer.state.logged import LoggedState
 from newsreel.consumer.state.sqlite_wal import WalReader
 
 FILE = "state.db"
@@ -22,7 +22,7 @@ _COMMIT, _ROLLBACK = "COMMIT -- shard", "ROLLBACK -- shard"
 _BEGIN, _BEGIN_READING = "BEGIN IMMEDIATE -- shard", "BEGIN /* shard */; PRAGMA schema_version"
 
 
-class SQLiteShard(LoggedStore):
+class SQLiteShard(LoggedState):
     kind = "SQLite"
     db: apsw.Connection
 

@@ -22,7 +22,7 @@ class Waiter:
 
     def check(self) -> None:
         if self._interrupted.done():
-            raise ClosedError("the shard's store was told to stop.")
+            raise ClosedError("the shard's state store was told to stop.")
 
     def result(self, future: Future[T]) -> T:
         if not future.done():
