@@ -6,9 +6,10 @@ import zipfile
 
 import pytest
 
+from newsreel.formats.json.inference import MAX_COLUMNS
 from newsreel.ingest import RefusedFileError
 from newsreel.ingest.options import IngestOptions
-from newsreel.ingest.read.limits import MAX_COLUMNS, MAX_RECORD_BYTES
+from newsreel.ingest.read.limits import MAX_RECORD_BYTES
 from newsreel.model.errors import InvalidInputError
 
 FAULTS = {

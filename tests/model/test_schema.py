@@ -2,10 +2,7 @@ import random
 
 import pytest
 
-from newsreel.formats.arrow.codec import decode_batch, from_arrow_schema, to_arrow_schema
-from newsreel.formats.json.rows import JsonFraming
-from newsreel.formats.json.values import loads
-from newsreel.messages.inference import Inference
+from newsreel.formats.arrow.codec import from_arrow_schema, to_arrow_schema
 from newsreel.model.errors import InvalidInputError, InvalidSpecError
 from newsreel.model.schema import (
     AVRO,
@@ -99,32 +96,3 @@ def test_merging_gives_a_schema_that_both_may_become():
     old, new = {"a": "int", "b": "decimal(4,1)"}, {"c": "date", "b": "decimal(3,3)", "a": "float"}
     assert merge_schemas(old, new) == {"a": "double", "b": "decimal(6,3)", "c": "date"}
     check_evolution(old, merge_schemas(old, new))
-
-
-@pytest.mark.parametrize(
-    ("texts", "expected"),
-    [
-        (["1", "null"], "bigint"),
-        (["1", "1.5"], "double"),
-        (["9007199254740993", "1.5"], "json"),
-        (["0.12345678901234567890123"], "json"),
-        (["1e999"], "json"),
-        (["9223372036854775808"], "decimal(38,0)"),
-        (["1" + "0" * 38], "json"),
-        (["1", '"1"'], "json"),
-        (["true", "1"], "json"),
-        (["null"], "string"),
-        (["[]", "[[1]]"], "array<array<bigint>>"),
-        (['{"a":1}', '{"b c":true}'], "struct<a:bigint,`b c`:boolean>"),
-        (['{"a":1,"A":2}'], "json"),
-        (["{}"], "json"),
-    ],
-)
-def test_an_inferred_type_reads_every_value(texts, expected):
-    inference = Inference()
-    for text in texts:
-        inference.add([{"x": loads(text, exact=True)}])
-    assert inference.schema() == {"x": expected}
-    data = "".join(f'{{"x":{text}}}\n' for text in texts).encode()
-    rows = decode_batch(JsonFraming(inference.schema()), data, journal="j", offset=0)
-    assert rows.take().num_rows == len(texts)

@@ -131,20 +131,20 @@ def _leading_uuids(frames: Array, key: bytes, expected: int) -> Numbers | None:
 
 def read_lines(data: bytes, count: int, fields: Sequence[tuple[str, DataType]]) -> list[Array]:
     try:
-        return _read_lines(data, count, fields, _CUT_OUT)
+        return _read_lines(data, count, fields, [f for f in fields if not f[1].holds(*_CUT_OUT)])
     except pa.ArrowInvalid:
-        if not any(kind.holds("double") for _, kind in fields):
-            raise
-        # Arrow's reader refuses "NaN" and very long integers.
-        return _read_lines(data, count, fields, (*_CUT_OUT, "double"))
+        # Arrow's reader refuses "NaN", and a number beyond a double even in a field that it skips.
+        return _read_lines(data, count, fields, [])
 
 
 def _read_lines(
-    data: bytes, count: int, fields: Sequence[tuple[str, DataType]], cut_out: tuple[str, ...]
+    data: bytes,
+    count: int,
+    fields: Sequence[tuple[str, DataType]],
+    native: list[tuple[str, DataType]],
 ) -> list[Array]:
-    native = [(name, kind) for name, kind in fields if not kind.holds(*cut_out)]
-    others = [(name, kind) for name, kind in fields if kind.holds(*cut_out)]
     columns = _read_natively(data, count, native) if native else {}
+    others = [(name, kind) for name, kind in fields if name not in columns]
     if others or not native:
         objects = _LINE.decode_lines(data)
         if len(objects) != count:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from newsreel.formats.json.inference import MAX_COLUMNS
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import Content, pieces, read_range
 from newsreel.ingest.read.encoding import UNDECODABLE_REASON, undecodable_at
-from newsreel.ingest.read.limits import MAX_COLUMNS, MAX_RECORD_BYTES, RECORD_TOO_LONG
+from newsreel.ingest.read.limits import MAX_RECORD_BYTES, RECORD_TOO_LONG
 from newsreel.ingest.report import FileReport, Guess, counted, refusal, shown
 from newsreel.ingest.types.text_profile import MISSING_MARKERS
 from newsreel.model.units import format_size

@@ -1,7 +1,6 @@
 """Reads JSON lines and JSON documents as columns that hold each value's own JSON text."""
 
 import itertools
-import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -10,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from newsreel.formats.json.inference import BARE_NOT_FINITE, MAX_COLUMNS, values_at
 from newsreel.ingest.read import json_scanner
 from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows
 from newsreel.ingest.read.content import PIECE_BYTES, Content, pieces, read_range
 from newsreel.ingest.read.encoding import UNDECODABLE_REASON, place_of, undecodable_at
 from newsreel.ingest.read.json_scanner import ByteRange
-from newsreel.ingest.read.limits import MAX_COLUMNS, MAX_RECORD_BYTES, RECORD_TOO_LONG
+from newsreel.ingest.read.limits import MAX_RECORD_BYTES, RECORD_TOO_LONG
 from newsreel.ingest.report import FileReport, Guess, refusal
 from newsreel.ingest.types.spellings import only
 from newsreel.model.errors import suggestion
@@ -23,12 +23,9 @@ from newsreel.model.errors import suggestion
 # The column for records that are not objects, in an array of plain values.
 VALUE = "value"
 _SPACE = b" \t\r\n"
-# Python's json module writes these words bare. A table's JSON has them in quotes.
-_NOT_FINITE = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|NaN|-?Infinity')
-_NULL = msgspec.Raw(b"null")
 _Rows: TypeAlias = list[dict[str, msgspec.Raw]]
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_decode_object, decode_objects = _OBJECT.decode, _OBJECT.decode_lines
+_decode_object, _decode_objects = _OBJECT.decode, _OBJECT.decode_lines
 _decode_any = msgspec.json.Decoder(msgspec.Raw).decode
 
 
@@ -110,7 +107,7 @@ class JsonReader:
                 return None
             if any(map(json_scanner.is_too_deep, lines)):
                 return None
-            rows = decode_objects(b"".join(lines))
+            rows = _decode_objects(b"".join(lines))
         except (ValueError, msgspec.DecodeError):
             return None
         if len(rows) != len(lines):
@@ -151,7 +148,7 @@ class JsonReader:
         step = BLOCK_CELLS // max(len(keys), 1)
         for begin in range(0, len(rows), step):
             block = whole.slice(begin, begin + step)
-            block.columns = {key: json_column(rows[begin : begin + step], key) for key in keys}
+            block.columns = {key: _column(rows[begin : begin + step], key) for key in keys}
             yield block
 
     def _decode(self, text: bytes) -> dict[str, msgspec.Raw] | tuple[int, str]:
@@ -168,7 +165,8 @@ class JsonReader:
             row = _split(text)
         except msgspec.DecodeError as error:
             try:
-                row = _split(_NOT_FINITE.sub(lambda word: word[1] or b'"%s"' % word[0], text))
+                # A table's JSON has these words in quotes.
+                row = _split(BARE_NOT_FINITE.sub(lambda word: word[1] or b'"%s"' % word[0], text))
             except msgspec.DecodeError:
                 return json_scanner.explain(error, text)
         is_object = text.startswith(b"{")
@@ -192,14 +190,10 @@ def _after(line: int, column: int, text: bytes) -> tuple[int, int]:
     return (line + text.count(b"\n"), width + 1) if newline else (line, column + width)
 
 
-def json_column(objects: _Rows, key: str) -> pa.Array:
-    return json_texts(list(map(dict.get, objects, itertools.repeat(key), itertools.repeat(_NULL))))
-
-
-def json_texts(values: list[msgspec.Raw]) -> pa.Array:
-    """A column of JSON texts, which hold no line break, with null for JSON's null."""
-    split = pc.split_pattern(pa.array([b"\n".join(values)], pa.binary()), "\n")
-    texts = split.values[: len(values)].view(pa.string())
+def _column(objects: _Rows, key: str) -> pa.Array:
+    """The values' JSON texts, which hold no line break, with null for JSON's null."""
+    split = pc.split_pattern(pa.array([b"\n".join(values_at(objects, key))], pa.binary()), "\n")
+    texts = split.values.view(pa.string())
     return only(texts, pc.not_equal(texts, "null"))
 
 

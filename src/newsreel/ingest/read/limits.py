@@ -5,7 +5,6 @@ from newsreel.model.units import format_size
 
 MAX_RECORD_BYTES = 16 << 20
 MAX_NESTING = 128
-MAX_COLUMNS = 4096
 MAX_PACKING_LAYERS = 3
 # A packed file may expand to the larger of these two, unless `max_size` says otherwise.
 MAX_UNPACKED_BYTES = 1 << 30

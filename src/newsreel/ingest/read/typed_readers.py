@@ -14,19 +14,18 @@ import pyarrow.compute as pc
 from newsreel.formats.arrow.codec import arrow_type, from_arrow_schema
 from newsreel.formats.arrow.types import conform
 from newsreel.formats.json.columns_out import json_text
+from newsreel.formats.json.inference import JSON, MAX_COLUMNS, MAX_STRUCT_DEPTH
 from newsreel.formats.json.values import dumps
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import BLOCK_BYTES, BLOCK_CELLS, RawRows
 from newsreel.ingest.read.content import Content
 from newsreel.ingest.read.limits import (
-    MAX_COLUMNS,
     MAX_RECORD_BYTES,
     RECORD_TOO_LONG,
     too_large,
     unpacked_limit,
 )
 from newsreel.ingest.report import RefusedFileError, refusal
-from newsreel.ingest.types.json_profile import JSON, MAX_STRUCT_DEPTH
 from newsreel.ingest.types.spellings import each_or_null
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import MAX_PRECISION, DataType, parse_type

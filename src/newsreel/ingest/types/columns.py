@@ -13,13 +13,14 @@ import pyarrow.compute as pc
 from newsreel.formats.arrow.codec import arrow_type
 from newsreel.formats.arrow.types import cast_exactly, conform
 from newsreel.formats.framing import PARSE_ERRORS
+from newsreel.formats.json.columns_in import read_lines
+from newsreel.formats.json.inference import JSON
 from newsreel.formats.json.values import dumps, loads
+from newsreel.formats.number_range import NUMBER_KINDS
 from newsreel.formats.values import fitter
 from newsreel.ingest.read.blocks import Cells, Fault, RawRows
 from newsreel.ingest.report import shown
-from newsreel.ingest.types.json_profile import from_json, unquoted
-from newsreel.ingest.types.number_range import NUMBER_KINDS
-from newsreel.ingest.types.spellings import SPELLINGS, each_or_null, only
+from newsreel.ingest.types.spellings import SPELLINGS, as_lines, each_or_null, only
 from newsreel.model.schema import DataType, parse_type
 
 _HINTS = {
@@ -134,6 +135,27 @@ def _read(texts: pa.Array, spelling: str, kind: DataType) -> pa.Array:
     if kind.kind in ("int", "bigint") and pc.match_substring(values, ".").true_count:
         values = pc.replace_substring_regex(values, r"\.0+$", "")
     return each_or_null(lambda part: cast_exactly(part, kind), values, arrow_type(kind))
+
+
+def from_json(texts: pa.Array, kind: DataType) -> pa.Array:
+    """Values from their JSON text. Raises ValueError if one is not of this type."""
+    if not len(texts) or kind == JSON:
+        return texts if kind == JSON else pa.array([], arrow_type(kind))
+    if kind.kind in ("bigint", "double"):
+        # Much faster, and fails only for such as 12.0 or "NaN".
+        with contextlib.suppress(pa.ArrowInvalid):
+            return texts.cast(arrow_type(kind))
+    lines = pc.binary_join_element_wise('{"v":', texts.fill_null("null"), "}", "")
+    return read_lines(as_lines(lines) + b"\n", len(texts), [("v", kind)])[0]
+
+
+def unquoted(texts: pa.Array) -> pa.Array:
+    """The strings among JSON texts, without their quotes and escapes. Others stay as they are."""
+    is_string = pc.starts_with(texts, '"')
+    if not pc.match_substring(texts, "\\").true_count:
+        return pc.ascii_trim(texts, '"')
+    strings = from_json(only(texts, is_string), DataType("string"))
+    return pc.coalesce(strings, texts)
 
 
 def _fitted(text: str | None, kind: DataType) -> bytes | None:

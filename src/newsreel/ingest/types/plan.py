@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from newsreel.formats.json.inference import JSON
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Guess, Progress, refusal
 from newsreel.ingest.types.columns import Column, column_names, convert
-from newsreel.ingest.types.json_profile import JSON
 from newsreel.ingest.types.profiles import Basis, Profile, TextColumn, warn_of_rounding, widened
 from newsreel.ingest.types.rounding import rounds
 from newsreel.ingest.types.text_profile import STRING

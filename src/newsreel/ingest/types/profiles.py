@@ -5,13 +5,13 @@ import enum
 
 import pyarrow as pa
 
+from newsreel.formats.json.inference import JSON, JsonInference
+from newsreel.formats.number_range import NUMBER_KINDS
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.report import FileReport, Guess, refusal
-from newsreel.ingest.types.columns import Column
-from newsreel.ingest.types.json_profile import JSON, JsonProfile, unquoted
-from newsreel.ingest.types.number_range import NUMBER_KINDS
-from newsreel.ingest.types.spellings import TIME_KINDS, ZERO_PADDED
+from newsreel.ingest.types.columns import Column, unquoted
+from newsreel.ingest.types.spellings import TIME_KINDS, ZERO_PADDED, as_lines
 from newsreel.ingest.types.text_profile import MISSING_MARKERS, STRING, Parsing, TextProfile
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import DataType, merge_schemas, parse_type
@@ -108,11 +108,11 @@ class JsonColumn(Profile):
     def __init__(self, key: str, options: IngestOptions) -> None:
         super().__init__(key, key)
         self._options = options
-        self._values = JsonProfile()
+        self._values = JsonInference()
         self.text = TextProfile(options, (), TIME_KINDS)
 
     def add(self, column: pa.Array, lines: pa.Array) -> None:
-        self._values.add(column)
+        self._values.add(as_lines(column))
         if self._values.kinds == {"string"} and self.text.may_be_typed:
             self.text.add(unquoted(column), lines)
 

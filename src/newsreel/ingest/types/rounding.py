@@ -6,7 +6,8 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table
 from newsreel.formats.arrow.buffers import list_parts
 from newsreel.formats.arrow.codec import arrow_type
-from newsreel.ingest.types.number_range import NumberRange
+from newsreel.formats.number_range import NumberRange
+from newsreel.ingest.types.spellings import as_lines
 from newsreel.messages.blocking import Subscription
 from newsreel.messages.options import SubscribeOptions
 from newsreel.model.schema import DataType
@@ -28,7 +29,7 @@ def rounds(values: pa.Array, kind: DataType) -> bool:
     if not (pa.types.is_integer(given) or pa.types.is_decimal(given) or given == pa.float64()):
         return False
     numbers = NumberRange()
-    numbers.add(values.cast(pa.string()))
+    numbers.add(as_lines(values.cast(pa.string())))
     return numbers.rounds(kind)
 
 

@@ -76,6 +76,13 @@ def only(values: pa.Array, keep: pa.Array) -> pa.Array:
     return pc.if_else(keep, values, pa.scalar(None, values.type))
 
 
+def as_lines(texts: pa.Array) -> bytes:
+    """Those that are not null, with a line break between them."""
+    texts = texts.drop_null()
+    as_one_list = pa.ListArray.from_arrays([0, len(texts)], texts)
+    return bytes(pc.binary_join(as_one_list, "\n")[0].as_buffer())
+
+
 def each_or_null(
     convert: Callable[[pa.Array], pa.Array], values: pa.Array, target: pa.DataType
 ) -> pa.Array:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from newsreel.formats.number_range import NUMBER_KINDS, NumberRange
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.report import shown
-from newsreel.ingest.types.number_range import NUMBER_KINDS, NumberRange
-from newsreel.ingest.types.spellings import INFERRED, Spelling, matches, read_each
+from newsreel.ingest.types.spellings import INFERRED, Spelling, as_lines, matches, read_each
 from newsreel.model.schema import DataType
 
 STRING = DataType("string")
@@ -101,7 +101,7 @@ class TextProfile:
                 first_null = 0 if read is None else pc.index(read.is_null(), True).as_py()
                 candidate.first_miss = place(first_null)
             if read is not None and candidate.spelling.kind == "number":
-                candidate.numbers.add(read)
+                candidate.numbers.add(as_lines(read))
         self._compare_rivals(values, readings)
         self._drop_hopeless()
 
