@@ -20,6 +20,13 @@ _KEPT_TOGETHER = (
     "system/ops",
     "system/security",
 )
+# These share the servers of the fixture `site`.
+_ON_THE_SITE = (
+    "cli/test_terminal_text",
+    "gateway/console/",
+    "gateway/metrics/",
+    "server/test_logs",
+)
 # A test's JVM runs start-up code, on which profiling and optimising cost more than they save.
 _BRIEF_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
 
@@ -47,6 +54,14 @@ def _steady_brokers():
     BrokerProcess._entry_point = ("-P", str(_TESTS / "support/steady_broker.py"))
 
 
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    from tests.support.site import running
+
+    with running(tmp_path_factory.mktemp("site")) as made:
+        yield made
+
+
 def pytest_collection_finish():
     """Collecting garbage among all that was imported would stall clients and lease holders."""
     gc.collect()
@@ -55,8 +70,8 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tells pytest-xdist what must run in one worker: a file, or one of those folders."""
+    """Tells pytest-xdist what must run in one worker: a file, or those that share servers."""
     for item in items:
         file = item.path.relative_to(_TESTS).with_suffix("").as_posix()
         group = next((folder for folder in _KEPT_TOGETHER if file.startswith(f"{folder}/")), file)
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group("site" if file.startswith(_ON_THE_SITE) else group))

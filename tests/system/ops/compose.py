@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from newsreel.programs.tools import find_program, java_home
+from tests.support.site import ROOT
 from tests.system.ops.containers import Container, Network, image
-from tests.system.ops.site import ROOT
 
 WITHOUT_SPARK = ("keys", "etcd", "s3", "broker-a", "broker-b", "broker-c", "client")
 

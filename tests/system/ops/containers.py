@@ -14,7 +14,7 @@ from pathlib import Path
 from newsreel.programs.tools import find_program
 from newsreel.testing.ports import free_port
 from newsreel.testing.process import ServerProcess
-from tests.system.ops.site import ROOT
+from tests.support.site import ROOT
 
 _ADDRESS = re.compile(r"([\w.-]+):(\d{4})\b")
 _OWN_HOSTS = ("0.0.0.0", "localhost")

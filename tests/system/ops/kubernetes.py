@@ -8,8 +8,8 @@ from ruamel.yaml import YAML
 
 from newsreel.programs.tools import find_program
 from newsreel.testing.process import answers_ok
+from tests.support.site import ROOT
 from tests.system.ops.containers import Container, image
-from tests.system.ops.site import ROOT
 
 
 def build(name):

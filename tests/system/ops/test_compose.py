@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 from newsreel.model.units import parse_duration
+from tests.support.site import ROOT, get
 from tests.system.ops import compose
-from tests.system.ops.site import ROOT, get
 
 
 def test_the_image_is_built_from_files_that_exist_and_are_not_ignored():

@@ -15,9 +15,9 @@ from newsreel.testing import eventually
 from newsreel.testing.consumer import ask
 from newsreel.testing.security import Secrets
 from tests.support.journals import Load, read_all
+from tests.support.site import JSON_LINES, RIDE, ROOT, newsreel_command
 from tests.system.ops import kubernetes
 from tests.system.ops.containers import Network
-from tests.system.ops.site import JSON_LINES, RIDE, ROOT, newsreel_command
 
 TIMEOUT_SECONDS = 120
 
@@ -77,7 +77,7 @@ async def test_an_upgrade_under_load_and_then_a_restore_from_a_copy_of_the_store
     objects, store = kubernetes.build("brokers"), tmp_path / "store"
     settings = {"NEWSREEL_STORE": str(store), "NEWSREEL_LEASE": "20s"}
     brokers = [kubernetes.pod(tmp_path, network, objects, number, settings) for number in range(3)]
-    settings = {"APPLICATION": "tests.system.ops.site:Counts", "PYTHONPATH": str(ROOT)}
+    settings = {"APPLICATION": "tests.support.site:Counts", "PYTHONPATH": str(ROOT)}
     consumer = kubernetes.pod(tmp_path, network, kubernetes.build("consumer"), 0, settings)
     etcd = kubernetes.etcd(tmp_path, network)
     credentials, urls = secrets.credentials(), ",".join(broker.url for broker in brokers)

@@ -14,7 +14,6 @@ import psutil
 import pytest
 
 import newsreel
-from newsreel.client import folder as attaching
 from newsreel.client.folder import attach
 from newsreel.testing import BrokerProcess, wait_until
 
@@ -148,13 +147,13 @@ def test_a_served_folder_is_reached_through_its_broker(folder, monkeypatch):
 
 
 def test_a_broker_that_takes_the_folder_first_is_used(folder, monkeypatch, caplog):
-    served, start = BrokerProcess(folder), attaching._start
+    served, start = BrokerProcess(folder), newsreel.client.folder._start
 
     def start_too_late(folder):
         served.start()
         return start(folder)
 
-    monkeypatch.setattr(attaching, "_start", start_too_late)
+    monkeypatch.setattr("newsreel.client.folder._start", start_too_late)
     try:
         with attach(data=folder) as url:
             assert url == served.url

@@ -14,9 +14,9 @@ from newsreel.store.urls import open_store
 from newsreel.testing import BrokerProcess, wait_until
 from newsreel.testing.ports import free_port
 from newsreel.testing.process import ServerProcess, answers_ok
+from tests.support.site import JSON_LINES, RIDE, ROOT, Metrics, get, newsreel_command
 from tests.system.api.metrics import metric_line
 from tests.system.api.surface import SNAPSHOT
-from tests.system.ops.site import JSON_LINES, RIDE, ROOT, Metrics, get, newsreel_command
 
 ALERTS = ROOT / "deploy/prometheus/alerts.yaml"
 MANUAL = ROOT / "docs/reference/metrics.md"

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from newsreel.testing import BrokerProcess
-from tests.system.ops.site import HOSTILE, SPELT_OUT, newsreel_command
+from tests.support.site import HOSTILE, SPELT_OUT, newsreel_command
 
 NOISY = """
 import logging, sys, threading, warnings

@@ -1,5 +1,6 @@
 """A secured cluster with something of everything that an operator watches."""
 
+import contextlib
 import http.client
 import json
 import subprocess
@@ -16,11 +17,11 @@ from newsreel import FragmentSpec, JournalSpec
 from newsreel.consumer import Application, JSONFile, query
 from newsreel.model import envelope
 from newsreel.tables.pipeline_status import PROGRESS, Progress
-from newsreel.testing import Cluster
+from newsreel.testing import Cluster, wait_until
 from newsreel.testing.consumer import ConsumerProcess
 from newsreel.testing.security import Secrets
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 JSON_LINES = {"content-type": "application/x-ndjson"}
 MARKUP = "<img src=x onerror=window.broken=1><script>window.broken=1</script>[bold]"
 # It clears the screen, sets the title, and turns the rest of the line around.
@@ -135,3 +136,27 @@ def fill(client):
     progress = Progress({"secret": "table=secret"}, {"secret/part=000": 3}, time.time(), HOSTILE)
     record = envelope.encode({"progress": progress}) + b"\n"
     client.append("newsreel-spark/pipelines/late", record, set_registers={PROGRESS: "0"})
+
+
+@contextlib.contextmanager
+def running(folder):
+    secrets = Secrets(folder / "secrets")
+    args = ["--lease=60s", f"--host={HOSTILE}"]
+    with (
+        Cluster(folder, secrets=secrets, args=args) as cluster,
+        newsreel.connect(cluster.url, credentials=secrets.credentials()) as client,
+    ):
+        fill(client)
+        with ConsumerProcess(
+            "tests.support.site:Counts",
+            folder / "consumer",
+            broker=cluster.url,
+            id="counter",
+            args=["--lease=60s", "--log-format=json"],
+            env={"PYTHONPATH": str(ROOT)},
+            secrets=secrets,
+        ) as consumer:
+            made = Site(cluster, secrets, client, consumer)
+            settled = {"failed": 1, "running": 2}
+            wait_until(lambda: made.data("lag")["states"] == settled, timeout=120)
+            yield made

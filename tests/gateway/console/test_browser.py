@@ -9,7 +9,7 @@ from newsreel import Codec, FragmentSpec, JournalSpec
 from newsreel.model.fragment import fragment_path
 from newsreel.testing import BrokerProcess
 from tests.support.browser import Firefox
-from tests.system.ops.site import ODD_NAME, SPELT_OUT
+from tests.support.site import ODD_NAME, SPELT_OUT
 
 JOURNALS = "#journals tbody td:first-child"
 

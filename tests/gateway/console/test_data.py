@@ -15,7 +15,7 @@ from newsreel.gateway.console.heads import Heads, rates_since
 from newsreel.gateway.console.journal import TAIL_BYTES
 from newsreel.model.errors import UnavailableError
 from newsreel.testing import wait_until
-from tests.system.ops.site import RIDE, get
+from tests.support.site import RIDE, get
 
 PAGES = (
     "overview?",

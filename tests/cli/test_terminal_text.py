@@ -6,7 +6,7 @@ import pty
 
 import pytest
 
-from tests.system.ops.site import HOSTILE, MARKUP, ODD_NAME, SPELT_OUT
+from tests.support.site import HOSTILE, MARKUP, ODD_NAME, SPELT_OUT
 
 SHOWN = {
     "brokers list": SPELT_OUT,
