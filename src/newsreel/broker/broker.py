@@ -9,6 +9,7 @@ from typing import Any
 
 from newsreel.broker.catalog.adoption import adopt_applied
 from newsreel.broker.catalog.journals import Catalog
+from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.catalog.views import Views
 from newsreel.broker.context import Context, Settings
 from newsreel.broker.hosted_journal import HostedJournal
@@ -40,7 +41,7 @@ class Broker:
     def __init__(self, mirror: Mirror, me: Member, wal: WriteAheadLog, settings: Settings) -> None:
         commits = GroupCommit(wal, self._fence_all)
         self.context = context = Context(mirror, me, commits, settings, self._on_peer_notice)
-        self.catalog = Catalog(context)
+        self.catalog = Catalog(context, Tables(context, self.journal))
         self.stalls = Stalls(context)
         self.views = Views(context, self.catalog.names, self.stalls)
         self.journals: dict[str, HostedJournal] = {}
@@ -116,7 +117,12 @@ class Broker:
     async def close(self) -> None:
         """Leave the cluster. Raises StoreError if the data folder still holds the only copies."""
         self._serving = False
-        for chore in (self._review, self.stalls.chore, self.context.size.chore):
+        for chore in (
+            self._review,
+            self.catalog.tables.chore,
+            self.stalls.chore,
+            self.context.size.chore,
+        ):
             await chore.stop()
         journals = list(self.journals.values())
         owing = [journal for journal in journals if journal.uploader.may_hold_only_copy]
@@ -226,6 +232,7 @@ class Broker:
             await asyncio.sleep(_TICK_SECONDS)
             now = self.context.env.monotonic()
             self.context.commits.tick()
+            self.catalog.tables.tick()
             had_lapsed, has_lapsed = has_lapsed, self.context.membership.has_lapsed
             if has_lapsed and not had_lapsed:
                 # Live readers must learn that their journals may have gone on elsewhere.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from newsreel.broker.catalog.table_index import TableIndex
 from newsreel.broker.replication.cluster_size import ClusterSize
 from newsreel.broker.replication.peers import Peers
 from newsreel.broker.scheduling import turns
@@ -94,6 +95,7 @@ class Context:
         self.commits = commits
         self.settings = settings
         self.specs = mirror.key_range("journals/", JournalSpec)
+        self.tables = TableIndex(mirror, self.specs)
         self.epochs = mirror.key_range("epochs/", EpochRecord)
         self.membership = Membership(mirror, "brokers", me, settings.lease_seconds)
         self.members = self.membership.members
@@ -136,8 +138,8 @@ class Context:
         return self.draining and all(member.draining for member in others)
 
     def spec(self, name: str) -> JournalSpec | None:
-        row = self.specs.get(name)
-        return row.value if row else None
+        """With what its table decides for it, which `specs` may hold as it once was."""
+        return self.tables.spec(name)
 
     def record(self, name: str) -> EpochRecord:
         row = self.epochs.get(name)
@@ -180,7 +182,11 @@ class Context:
 
         So whoever would act on their absence must ask this first, and leave the journal alone.
         """
-        return self.specs.unreadable.get(name) or self.epochs.unreadable.get(name)
+        return (
+            self.specs.unreadable.get(name)
+            or self.epochs.unreadable.get(name)
+            or self.tables.why_unreadable(name)
+        )
 
     def is_readable(self, name: str) -> bool:
         return self.why_unreadable(name) is None

@@ -1,5 +1,6 @@
 """A journal with its reconciler and uploader, and the requests that need them together."""
 
+import asyncio
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ from newsreel.wire.errors import StrandedError
 CLOSE_WHEN_IDLE_SECONDS = 600.0
 # How long a flush waits for other brokers' uploads before its client is told to ask again.
 _OTHERS_UPLOAD_SECONDS = 0.5
+_SETTLE_POLL_SECONDS = 0.002
 
 
 class HostedJournal(JournalState):
@@ -93,6 +95,13 @@ class HostedJournal(JournalState):
             await self.listing.follow(max_age_seconds=1)
             known = max(self.record.start, self.listing.index.end)
             raise HeadUnknownError(str(error), **vars(error) | {"known": known}) from None
+
+    async def settled_head(self, revision: int) -> Head:
+        """Where it stays while its table is paused, as that revision of the keyspace says it is."""
+        await self.context.mirror.reach(revision)
+        while (primary := await self.reconciler.primary_for_reads()) and primary.has_appends:
+            await asyncio.sleep(_SETTLE_POLL_SECONDS)
+        return await self.head()
 
     async def _head(self) -> Head:
         if (primary := await self.reconciler.primary_for_reads()) is not None:

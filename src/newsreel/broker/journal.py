@@ -63,6 +63,8 @@ class JournalState:
         self.changed = Signal()
         self.upload_error: NewsreelError | None = None
         self.wake_uploader = wake_uploader
+        # That of its table's record at the primary, which may be ahead of this broker.
+        self.table_revision = 0
 
     @property
     def record(self) -> EpochRecord:

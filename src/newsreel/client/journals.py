@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Self, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from newsreel.client.bucket import Bucket, names_a_store
 from newsreel.client.content import Content, FileRange, take_content
@@ -32,6 +33,7 @@ from newsreel.model.names import check_journal_name
 from newsreel.model.registers import Conditions, make_conditions
 from newsreel.model.selector import Selector, parse_selector
 from newsreel.model.spec import Change, JournalSpec, spec_too_large
+from newsreel.model.table import Stamp, TableRecord, tables_named
 from newsreel.model.units import Time, parse_time
 from newsreel.model.values import (
     Applied,
@@ -208,7 +210,7 @@ class JournalClient:
         """The journal's end and registers. They reflect every append acknowledged so far."""
         return await self._ask(name, wire.Stat(0, name), Head)
 
-    async def read(
+    def read(
         self,
         name: str,
         offset: int | None = None,
@@ -223,6 +225,17 @@ class JournalClient:
         waits for more instead of stopping at the head. Bytes that are gone raise GapError;
         with `skip_gaps` they are logged and passed over.
         """
+        return self._read(name, offset, end, follow, skip_gaps, None)
+
+    async def _read(
+        self,
+        name: str,
+        offset: int | None,
+        end: int | None,
+        follow: bool,
+        skip_gaps: bool,
+        table: Stamp | None,
+    ) -> AsyncGenerator[Chunk]:
         check_journal_name(name)
         at = 0 if offset is None else offset
         check_offset("offset", at, -1)
@@ -239,7 +252,9 @@ class JournalClient:
             bounded = True
         while at < stop:
             try:
-                async with contextlib.aclosing(self._chunks(name, at, stop, bounded)) as chunks:
+                async with contextlib.aclosing(
+                    self._chunks(name, at, stop, bounded, table)
+                ) as chunks:
                     async for chunk in chunks:
                         at = chunk.end
                         yield chunk
@@ -386,10 +401,14 @@ class JournalClient:
         check_journal_name(name)
         return await self._source.call(call, result_type, name)
 
-    def _chunks(self, name: str, offset: int, end: int, wait: bool) -> AsyncGenerator[Chunk]:
+    def _chunks(
+        self, name: str, offset: int, end: int, wait: bool, table: Stamp | None
+    ) -> AsyncGenerator[Chunk]:
         if isinstance(self._source, Bucket):
             return self._source.read(name, offset, end, wait=wait)
-        return read_through_brokers(self._source, self._zone, name, offset, end, wait=wait)
+        return read_through_brokers(
+            self._source, self._zone, name, offset, end, wait=wait, table=table
+        )
 
     async def _last_readable(self, name: str, offset: int) -> tuple[int, HeadUnknownError | None]:
         try:
@@ -448,7 +467,44 @@ async def list_journals(
         call = wire.ListJournals(0, selector, found[-1].name if found else "")
         page, more = await fetch_page(call)
         found += page
-    return found
+    return _with_records(found)
+
+
+def _with_records(journals: list[Journal]) -> list[Journal]:
+    """A page names each table's record once. Of several pages, the last has the newest."""
+    records = {one.table.name: one.table for one in journals if one.table}
+    if not records:
+        return journals
+    shared = (
+        next(filter(None, map(records.get, tables_named(one.spec))), None) for one in journals
+    )
+    return [
+        one if record is None else replace(one, spec=record.applied_to(one.spec), table=record)
+        for one, record in zip(journals, shared, strict=True)
+    ]
+
+
+async def change_table(
+    client: JournalClient, call: wire.ChangeTable
+) -> tuple[TableRecord | None, dict[str, int]]:
+    return await client._source.call(call, tuple[TableRecord | None, dict[str, int]])
+
+
+def read_known(
+    client: JournalClient,
+    name: str,
+    offset: int | None,
+    table: Stamp | None,
+    *,
+    end: int | None = None,
+    follow: bool = False,
+    skip_gaps: bool = False,
+) -> AsyncGenerator[Chunk]:
+    """As `read`, but once the journal's table has changed it raises TableChangedError.
+
+    So every byte that it gives was appended under that version of the table, or an earlier one.
+    """
+    return client._read(name, offset, end, follow, skip_gaps, table)
 
 
 def _is_number(value: object) -> bool:

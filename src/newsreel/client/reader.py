@@ -13,6 +13,7 @@ from newsreel.client.router import Attempts, Router
 from newsreel.client.stored import read_stored
 from newsreel.model.errors import DiskError, InvalidInputError, NewsreelError, StoreError
 from newsreel.model.fragment import Fragment
+from newsreel.model.table import Stamp
 from newsreel.model.values import Chunk
 from newsreel.wire import messages as wire
 from newsreel.wire.errors import MovedError
@@ -28,7 +29,14 @@ _HEALTHY_SECONDS = 2.5
 
 
 async def read_through_brokers(
-    router: Router, zone: str, journal: str, offset: int, end: int, *, wait: bool
+    router: Router,
+    zone: str,
+    journal: str,
+    offset: int,
+    end: int,
+    *,
+    wait: bool,
+    table: Stamp | None = None,
 ) -> AsyncGenerator[Chunk]:
     """Without `wait`, it may stop short of `end`, at whatever its broker knows to be committed."""
     attempts = Attempts(router, journal, learn=False)
@@ -39,7 +47,9 @@ async def read_through_brokers(
         try:
             link = await attempts.link()
             opened_at = router.env.monotonic()
-            call = wire.Read(0, journal, offset, end, wait, _FIRST_WINDOW_BYTES, near, delegate)
+            call = wire.Read(
+                0, journal, offset, end, wait, _FIRST_WINDOW_BYTES, near, delegate, table
+            )
             async with contextlib.aclosing(_stream(link, call, stored)) as chunks:
                 async for chunk in chunks:
                     offset = chunk.end

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from newsreel.client.blocking import inner
-from newsreel.formats.framing import JSON_LINES, UUID_KEY, UUID_KEY_LABEL, Framing, framing_for
+from newsreel.formats.framing import JSON_LINES, UUID_KEY, Framing, framing_for
 from newsreel.formats.key_column import recorded_key
 from newsreel.model.errors import (
     InvalidInputError,
@@ -18,6 +18,7 @@ from newsreel.model.errors import (
 from newsreel.model.labels import CONTENT_TYPE, TABLE, values_of
 from newsreel.model.schema import Schema, merge_schemas
 from newsreel.model.selector import parse_selector
+from newsreel.model.table import UUID_KEY_LABEL, TableRecord
 from newsreel.model.values import Journal
 
 if TYPE_CHECKING:
@@ -38,8 +39,14 @@ class Table:
         return [journal.name for journal in self.journals]
 
     @functools.cached_property
+    def record(self) -> TableRecord | None:
+        """None for the journals of several tables, and for a table that has no record yet."""
+        first = self.journals[0].table
+        return first if all(one.table is first for one in self.journals) else None
+
+    @functools.cached_property
     def schema(self) -> Schema | None:
-        """The widest of its journals' schemas, which differ while a change is being applied."""
+        """The widest of its journals' schemas, which differ only if it has no record."""
         schemas = {tuple(j.spec.schema.items()): None for j in self.journals if j.spec.schema}
         return functools.reduce(merge_schemas, map(dict, schemas)) if schemas else None
 
@@ -66,6 +73,10 @@ class Table:
                 "Select those of one kind."
             )
         return values[0]
+
+
+def framing_of(journal: Journal, type: Any = None) -> Framing:
+    return framing_for(journal.spec, type)
 
 
 def list_tables(client: "BlockingJournalClient") -> list[Table]:

@@ -50,6 +50,8 @@ async def listings(
         except NewsreelError as error:
             log.warning("Cannot list the journals of %r: %s", selector, error)
             continue
-        if (revisions := [(one.name, one.revision, one.spec) for one in journals]) != known:
+        if (
+            revisions := [(one.name, one.revision, one.spec, one.table) for one in journals]
+        ) != known:
             known = revisions
             yield journals

@@ -19,6 +19,7 @@ from newsreel.model.errors import (
     OutcomeUnknownError,
     ProtocolError,
     RegisterMismatchError,
+    TableChangedError,
     WrongOffsetError,
 )
 from newsreel.model.registers import Conditions
@@ -28,6 +29,8 @@ from newsreel.wire import messages as wire
 from newsreel.wire.errors import ForgottenError, InDoubtError, OutOfOrderError, for_caller
 from newsreel.wire.link import Link
 
+# These fail their own append, and leave those behind it alone.
+_REFUSALS = (WrongOffsetError, RegisterMismatchError, LimitExceededError, TableChangedError)
 _STAGE_WINDOW = 4
 # While the window has room, larger batches would only fall out of the processor's cache.
 _BRISK_BATCH_BYTES = 256 << 10
@@ -238,7 +241,7 @@ class Writer:
             batch.commit(answer.begin)
             if batch is self._queue[0] and not batch.in_doubt:
                 self._since = answer.position
-        elif isinstance(answer, WrongOffsetError | RegisterMismatchError | LimitExceededError):
+        elif isinstance(answer, _REFUSALS):
             batch.fail(answer)
         else:
             batch.in_doubt |= isinstance(answer, InDoubtError | ProtocolError)

@@ -11,11 +11,11 @@ from newsreel.formats.errors import RecordError
 from newsreel.formats.values import fitter
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.labels import escape_value
-from newsreel.model.schema import Schema, parse_type
+from newsreel.model.schema import Schema, column_named, parse_type
 from newsreel.model.spec import JournalSpec
+from newsreel.model.table import KEY_COLUMN
 from newsreel.model.values import Journal
 
-KEY_COLUMN = "key-column"
 _SPELLED_AS_TEXT = ("decimal", "binary", "date", "timestamp", "timestamp_ntz")
 
 
@@ -38,13 +38,6 @@ def recorded_key(specs: Iterable[JournalSpec]) -> str | None:
             "`newsreel journals edit`."
         )
     return keys[0] if keys else None
-
-
-def column_named(name: str, columns: Collection[str] | None) -> str:
-    """Like SQL, it takes a column's name in any case."""
-    if not columns or name in columns:
-        return name
-    return next((one for one in columns if one.lower() == name.strip().lower()), name)
 
 
 def agreed_key(

@@ -81,6 +81,12 @@ class ConflictError(NewsreelError):
     """A spec changed since the revision that the caller expected."""
 
 
+class TableChangedError(ConflictError):
+    """A table is no longer as this writer or reader knew it. Nothing was appended."""
+
+    journal: str
+
+
 class NotAllowedError(NewsreelError):
     """The journal's flags forbid this read or append."""
 

@@ -30,6 +30,7 @@ RECORD = Format("a record", 1)
 # Records with versions of their own. Each is written as version 1 wherever that means the same.
 SPEC = Format("a journal's spec", 2)
 EPOCH = Format("an epoch record", 2)
+TABLE_RECORD = Format("a table's record", 1)
 KEYSPACE_FILE = Format("a keyspace file", 1)
 SPOOL = Format("a spool", 2)
 WRITE_AHEAD_LOG = Format("a write-ahead log", 1)

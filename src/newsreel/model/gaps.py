@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from newsreel.model.epoch import LOST, PRUNED, Gap
+from newsreel.model.epoch import LOST, PRUNED, EpochRecord, Gap
 from newsreel.model.errors import GapError
 
 Range = tuple[int, int]
@@ -35,6 +35,14 @@ def join(ranges: Iterable[Range]) -> list[Range]:
 
 def pruned_ranges(gaps: Iterable[Gap]) -> list[Range]:
     return [(gap.begin, gap.end) for gap in gaps if gap.reason == PRUNED]
+
+
+def may_have_bytes(record: EpochRecord) -> bool:
+    pruned = pruned_ranges(record.gaps)
+    if record.members:
+        # Nobody has closed it, so its end is unknown. Erasing prunes past the epoch's start.
+        return not any(begin == 0 and end >= record.start for begin, end in pruned)
+    return bool(record.start and subtract([(0, record.start)], pruned))
 
 
 def with_pruned(gaps: tuple[Gap, ...], ranges: Iterable[Range]) -> tuple[Gap, ...]:

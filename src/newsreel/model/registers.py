@@ -8,6 +8,7 @@ from newsreel.model.errors import InvalidInputError, LimitExceededError, Registe
 from newsreel.model.fragment import check_offset
 from newsreel.model.labels import Labels, check_label_name, make_labels, values_of
 from newsreel.model.selector import Selector, Term, parse_selector
+from newsreel.model.table import Stamp
 
 MAX_REGISTER_BYTES = 16 << 10
 # Room to check, remove and set every register in one append.
@@ -17,13 +18,17 @@ RESET = "newsreel/reset"
 
 
 class Conditions(msgspec.Struct, frozen=True, array_like=True):
-    """`remove_if` drops a register only if it has just these values, as Gazette's clients ask."""
+    """`remove_if` drops a register only if it has just these values, as Gazette's clients ask.
+
+    `table` says which version of its table the append's rows were checked by.
+    """
 
     offset: int | None = None
     check: Selector | None = None
     set: Labels = {}
     remove: tuple[str, ...] = ()
     remove_if: Labels = {}
+    table: Stamp | None = None
 
     @property
     def changes_registers(self) -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NoReturn, TypeAlias
 
 import msgspec
@@ -13,6 +13,7 @@ Schema: TypeAlias = dict[str, str]
 
 MAX_NESTING = 64
 MAX_PRECISION = 38
+JSON_LINES = "application/x-ndjson"
 AVRO = "avro/binary"
 PROTOBUF = "application/x-protobuf-fixed"
 
@@ -111,6 +112,27 @@ def check_evolution(old: Schema | None, new: Schema | None, content_type: str = 
     if new is None:
         _refuse("it cannot be removed, because stored rows are read by it. Keep it in the spec.")
     _check_widening("", row_type(old), row_type(new), content_type)
+
+
+def may_round(old: str, new: str) -> bool:
+    """Whether this widening makes a double of a bigint, which is exact only up to 2^53."""
+    return old != new and _rounds(parse_type(old), parse_type(new))
+
+
+def _rounds(old: DataType, new: DataType) -> bool:
+    if old.element and new.element:
+        return _rounds(old.element, new.element)
+    pairs = zip(old.fields, new.fields, strict=False)
+    return (old.kind, new.kind) == ("bigint", "double") or any(
+        _rounds(before, after) for (_, before), (_, after) in pairs
+    )
+
+
+def column_named(name: str, columns: Collection[str] | None) -> str:
+    """Like SQL, it takes a column's name in any case."""
+    if not columns or name in columns:
+        return name
+    return next((one for one in columns if one.lower() == name.strip().lower()), name)
 
 
 def merge_schemas(old: Schema, new: Schema) -> Schema:

@@ -6,6 +6,7 @@ from newsreel.model.epoch import PRUNED, Gap
 from newsreel.model.fragment import Codec
 from newsreel.model.labels import Labels
 from newsreel.model.spec import JournalSpec
+from newsreel.model.table import TableRecord
 
 
 class Commit(msgspec.Struct, frozen=True, gc=False):
@@ -50,6 +51,7 @@ class Journal(msgspec.Struct, frozen=True):
     stores may lack: all of a pruned one is gone, and a lost one may be there in part.
     `created_revision` made it. `suspended_offset` is its head while it is suspended.
     `stalled` says why it takes no appends now, and is empty if it does.
+    `table` is the record of the table that it is a partition of.
     """
 
     spec: JournalSpec
@@ -61,6 +63,7 @@ class Journal(msgspec.Struct, frozen=True):
     created_revision: int = 0
     suspended_offset: int = 0
     stalled: str = ""
+    table: TableRecord | None = None
 
     @property
     def first(self) -> int:

@@ -11,9 +11,8 @@ from newsreel.formats.arrow.codec import encode_frames
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.model.labels import escape_value, values_of
 from newsreel.model.spec import JournalSpec
+from newsreel.model.table import LATEST_PER
 
-# Its values are the key's columns. With an empty value, the table is its one latest row.
-LATEST_PER = "latest-per"
 _COMPACT_ROWS = 1 << 18
 
 

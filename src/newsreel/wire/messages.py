@@ -3,7 +3,7 @@
 A later release may add messages, and fields with defaults at the end of one.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,6 +12,8 @@ from newsreel.model.fragment import Fragment
 from newsreel.model.registers import Conditions
 from newsreel.model.selector import Selector
 from newsreel.model.spec import MAX_SPEC_BYTES
+from newsreel.model.table import Stamp
+from newsreel.model.table_changes import Alteration
 
 # Larger appends are staged in pieces of this size.
 MAX_INLINE_BYTES = 1 << 20
@@ -96,7 +98,21 @@ class Apply(Call, tag=10):
     version: int = 1
 
 
+class ChangeTable(Call, tag=17):
+    """Change a table that is still at `stamp`. The answer is its record, and some heads.
+
+    "describe" changes nothing. "pause" holds its appends for a few seconds or until "resume",
+    and answers with its partitions' heads. "cut" puts all rows so far before all later ones.
+    """
+
+    table: str
+    step: Alteration | Literal["describe", "pause", "resume", "cut"]
+    stamp: Stamp = ("", 0)
+
+
 class ListJournals(Call, tag=11):
+    """Of each table's partitions in a page, only the first comes with its record."""
+
     selector: Selector
     after: str
 
@@ -183,6 +199,7 @@ class Read(Call, tag=30):
     """Send Data up to `end`, within `credit` bytes. Without `wait`, stop at what is at hand.
 
     With `delegate`, the Result may instead list stored fragments for the client to go on with.
+    With `table`, it fails rather than send a byte that a later version of the table may govern.
     """
 
     journal: str
@@ -192,6 +209,7 @@ class Read(Call, tag=30):
     credit: Natural
     zone: str = ""
     delegate: bool = False
+    table: Stamp | None = None
 
 
 class Data(Message, tag=31):
@@ -206,7 +224,10 @@ class Credit(Message, tag=32):
 
 
 class Stat(Call, tag=33):
+    """With `settled`, first reach that revision of the keyspace, and finish the appends at hand."""
+
     journal: str
+    settled: Natural = 0
 
 
 class ListFragments(Call, tag=34):
@@ -321,12 +342,16 @@ class Withdraw(Message, tag=54):
 
 
 class Replicate(Message, tag=55):
-    """The primary's watermark, and its next spool record if `record` is not empty."""
+    """The primary's watermark, and its next spool record if `record` is not empty.
+
+    `table_revision` is that of the table's record by which the primary takes appends.
+    """
 
     journal: str
     epoch: str
     watermark: int
     record: memoryview
+    table_revision: int = 0
 
 
 class Held(Message, tag=56):
@@ -367,6 +392,7 @@ ToBroker = (
     | Authorize
     | Narrow
     | Apply
+    | ChangeTable
     | ListJournals
     | ListDeleted
     | Describe

@@ -4,8 +4,13 @@ import asyncio
 import bisect
 import collections
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from newsreel.broker.catalog.table_specs import Records, encoded, records_after
+from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.context import Context
 from newsreel.broker.scheduling import in_turns
 from newsreel.broker.storage.calls import Work
@@ -22,11 +27,14 @@ from newsreel.model.errors import (
     InvalidSpecError,
     NewerFormatError,
     StoreError,
+    UnavailableError,
 )
 from newsreel.model.fragment import Codec
+from newsreel.model.gaps import may_have_bytes
 from newsreel.model.labels import CONTENT_TYPE
-from newsreel.model.schema import check_evolution
+from newsreel.model.schema import Schema, check_evolution, may_round
 from newsreel.model.spec import MAX_SPEC_BYTES, Change, Flags, JournalSpec, spec_too_large
+from newsreel.model.table import TableRecord, tables_named
 from newsreel.model.values import Applied
 from newsreel.store.fragments import list_fragments
 from newsreel.store.index import FragmentIndex
@@ -40,9 +48,20 @@ _LOOK_SECONDS = 1.0
 _ANSWER_SECONDS = 2 * POLL_SECONDS
 
 
+class _Write(NamedTuple):
+    change: Change
+    outcome: str
+    revision: int
+    size: int
+    tables: frozenset[str]
+
+
 class Catalog:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, tables: Tables) -> None:
         self._context = context
+        self.tables = tables
+        # Each raises if a table must not deal its keys anew, as from one record to the other.
+        self.layout_checks: list[Callable[[TableRecord, TableRecord], Awaitable[None]]] = []
         self._creations = context.mirror.key_range(_CREATION_KEY, str)
         self.on_deleted: list[Callable[[str], None]] = []
         # Each raises if a store has lost something of the journals that are written to it.
@@ -63,46 +82,84 @@ class Catalog:
         context = self._context
         await _check_request(changes)
         outcomes: dict[str, Applied] = {}
+        touched: set[str] = set()
         async with self._applying:
             while len(outcomes) < len(changes):
                 await context.mirror.catch_up()
                 left = [change for change in changes if change.name not in outcomes]
                 # Before judging, so that a name made meanwhile fails the write.
                 creation = self._creations.revision("")
-                writes = []
-                new_stores: dict[str, str] = {}
                 async for change in in_turns(left):
                     check(change)
+                    self._check_revision(change)
+                records = records_after(context, changes)
+                touched.update(records)
+                await self._check_tables(records, check)
+                writes = []
+                new_stores: dict[str, str] = {}
+                async for given in in_turns(left):
+                    change = _as_its_table_has_it(given, records)
                     outcome = self._judge(change)
-                    revision = context.specs.revision(change.name)
+                    revision, current = (
+                        context.specs.revision(change.name),
+                        context.spec(change.name),
+                    )
                     store = self._written_store(change.spec)
-                    if store and store != self._written_store(context.spec(change.name)):
+                    if store and store != self._written_store(current):
                         new_stores.setdefault(store, change.name)
                     if outcome == "updated" and change.spec is not None:
                         await self._check_history_stays(change.spec)
                     if dry_run or outcome == "unchanged":
                         outcomes[change.name] = Applied(change.name, outcome, revision)
                     else:
-                        writes.append((change, outcome, revision))
+                        size = len(envelope.encode(change.spec))
+                        tables = frozenset((*tables_named(current), *tables_named(change.spec)))
+                        writes.append(_Write(given, outcome, revision, size, tables))
                 await asyncio.gather(*(self._check_vacant(*one) for one in new_stores.items()))
-                await self._write(writes, creation, outcomes)
+                await self._write(_transactions(writes, records), changes, creation, outcomes)
+        for table in () if dry_run else sorted(touched):
+            # Or else the oldest broker resumes it, once its partitions answer.
+            with contextlib.suppress(UnavailableError):
+                await self.tables.finish_cut(table)
         return [outcomes[change.name] for change in changes]
 
-    def _judge(self, change: Change) -> str:
-        context, name, spec = self._context, change.name, change.spec
+    async def _check_tables(self, records: Records, check: Callable[[Change], None]) -> None:
+        context = self._context
+        for table, new in records.items():
+            old = context.tables.get(table)
+            if old is None or new is None or old.id != new.id:
+                continue
+            staying = sorted(set(old.partitions) & set(new.partitions))
+            if (old.columns, old.labels) != (new.columns, new.labels):
+                async for name in in_turns(staying):
+                    check(Change(name, context.spec(name)))
+            if old.key != new.key or len(new.partitions) > len(staying):
+                for layout_check in self.layout_checks:
+                    await layout_check(old, new)
+                # It could not resume without them.
+                await self.tables.heads([one for one in staying if context.record(one).members])
+
+    def _check_revision(self, change: Change) -> None:
+        """Before its table judges it, since a spec that was listed long ago may contradict that."""
+        context, name = self._context, change.name
         context.require_readable(name)
         # A journal that is deleted already may be this very change's doing, whose answer was lost.
-        if spec is None and not context.record(name).number:
+        if change.spec is None and not context.record(name).number:
             context.require_spec(name, suggest=True)
         current, revision = context.spec(name), context.specs.revision(name)
-        if spec == current and _same_column_order(spec, current):
-            return "unchanged"
-        if change.revision not in (None, revision):
+        if change.revision not in (None, revision) and not _same(change.spec, current):
             found = f"is at revision {revision}" if current else "does not exist"
             raise ConflictError(
                 f"{name!r} {found}, where revision {change.revision} was expected. "
                 "List it again and redo the change, or leave the revision out."
             )
+
+    def _judge(self, change: Change) -> str:
+        context, name, spec = self._context, change.name, change.spec
+        current = context.spec(name)
+        if _same(spec, current):
+            return "unchanged"
+        self._check_revision(change)
         if spec is None:
             return "deleted"
         try:
@@ -112,7 +169,10 @@ class Catalog:
                     raise newer.with_traceback(None)
                 _check_not_nested(name, self.names)
                 return "created"
-            check_evolution(current.schema, spec.schema, spec.label(CONTENT_TYPE))
+            if not tables_named(current):
+                check_evolution(current.schema, spec.schema, spec.label(CONTENT_TYPE))
+                if may_have_bytes(context.record(name)):
+                    _check_not_rounded(current.schema or {}, spec.schema or {})
         except InvalidSpecError as error:
             raise InvalidSpecError(f"journal {name!r}: {error}", field=error.field) from None
         return "updated"
@@ -168,17 +228,29 @@ class Catalog:
                 )
 
     async def _write(
-        self, writes: Sequence[tuple[Change, str, int]], creation: int, outcomes: dict[str, Applied]
+        self,
+        batches: Iterable[list[_Write]],
+        changes: Sequence[Change],
+        creation: int,
+        outcomes: dict[str, Applied],
     ) -> None:
         """Stops at a transaction that lost a race, for the caller to judge the rest again."""
-        specs, mirror = self._context.specs, self._context.mirror
-        for batch in _transactions(writes):
-            expect = {specs.key(change.name): revision for change, _, revision, _ in batch}
+        context = self._context
+        specs, mirror, tables = context.specs, context.mirror, context.tables
+        for batch in batches:
+            expect = {specs.key(one.change.name): one.revision for one in batch}
+            records = self._records_with(batch, changes)
+            stored = (_as_its_table_has_it(one.change, records).spec for one in batch)
             operations: list[Put | Delete] = [
-                Put(specs.key(change.name), value) if value else Delete(specs.key(change.name))
-                for change, _, _, value in batch
+                Delete(key) if spec is None else Put(key, envelope.encode(spec))
+                for key, spec in zip(expect, stored, strict=True)
             ]
-            creates = any(outcome == "created" for _, outcome, _, _ in batch)
+            for table, record in records.items():
+                key = tables.records.key(table)
+                expect[key] = tables.records.revision(table)
+                if record != tables.get(table):
+                    operations.append(Delete(key) if record is None else Put(key, encoded(record)))
+            creates = any(one.outcome == "created" for one in batch)
             if creates:
                 expect[_CREATION_KEY] = creation
                 operations.append(Put(_CREATION_KEY, envelope.encode("")))
@@ -186,12 +258,26 @@ class Catalog:
             if revision is None:
                 return
             creation = revision if creates else creation
-            for change, outcome, _, _ in batch:
+            for change, outcome, *_ in batch:
                 outcomes[change.name] = Applied(change.name, outcome, revision)
             await mirror.reach(revision)
             for change, *_ in batch:
                 for callback in self.on_deleted if change.spec is None else ():
                     callback(change.name)
+
+    def _records_with(self, batch: list[_Write], changes: Sequence[Change]) -> Records:
+        """Partitions come and go with their own transaction. All else changes with the first."""
+        tables = frozenset().union(*(one.tables for one in batch))
+        if not tables:
+            return {}
+        names, spec = {one.change.name for one in batch}, self._context.spec
+
+        def counts(change: Change) -> bool:
+            named = tables_named(change.spec)
+            stays = named == tables_named(spec(change.name)) and not tables.isdisjoint(named)
+            return change.name in names or stays
+
+        return records_after(self._context, list(filter(counts, changes)))
 
     def _track_name(self, name: str) -> None:
         context, names = self._context, self.names
@@ -204,22 +290,48 @@ class Catalog:
             del names[at]
 
 
-def _same_column_order(one: JournalSpec | None, other: JournalSpec | None) -> bool:
-    return one is None or other is None or [*(one.schema or ())] == [*(other.schema or ())]
+def _same(one: JournalSpec | None, other: JournalSpec | None) -> bool:
+    """Dicts are equal whatever their order, and schemas are not."""
+    return one == other and (
+        not (one and other) or [*(one.schema or ())] == [*(other.schema or ())]
+    )
 
 
-def _transactions(
-    writes: Sequence[tuple[Change, str, int]],
-) -> Iterator[list[tuple[Change, str, int, bytes]]]:
-    batch: list[tuple[Change, str, int, bytes]] = []
+def _as_its_table_has_it(change: Change, records: Records) -> Change:
+    record = next(filter(None, map(records.get, tables_named(change.spec))), None)
+    if record is None or change.spec is None:
+        return change
+    return replace(change, spec=record.applied_to(change.spec))
+
+
+def _check_not_rounded(old: Schema, new: Schema) -> None:
+    for column, kind in old.items():
+        if may_round(kind, new[column]):
+            raise InvalidSpecError(
+                f"schema: a double would round integers beyond 2^53 in {column!r}. Widen it to a "
+                "decimal, or add a column.",
+                field="schema",
+            )
+
+
+def _transactions(writes: Sequence[_Write], records: Records) -> Iterator[list[_Write]]:
+    """Deletions go first, so that a table which is replaced never has partitions of both."""
+    sizes = {table: len(encoded(record)) if record else 0 for table, record in records.items()}
+    batch: list[_Write] = []
+    tables: frozenset[str] = frozenset()
     size = 0
-    for change, outcome, revision in writes:
-        value = envelope.encode(change.spec) if change.spec else b""
-        if len(batch) == MAX_TRANSACTION_OPERATIONS - 1 or size > MAX_TRANSACTION_BYTES // 2:
+    for write in sorted(writes, key=lambda one: one.change.spec is not None):
+        own = write.size + 2 * len(write.change.name.encode())
+        wider = tables | write.tables
+        total = size + own + sum(sizes.get(table, 0) for table in wider)
+        if batch and (
+            len(batch) + len(wider) >= MAX_TRANSACTION_OPERATIONS - 1
+            or total > MAX_TRANSACTION_BYTES * 3 // 4
+        ):
             yield batch
-            batch, size = [], 0
-        batch.append((change, outcome, revision, value))
-        size += len(value) + 2 * len(change.name.encode())
+            batch, wider, size = [], write.tables, 0
+        batch.append(write)
+        tables, size = wider, size + own
     if batch:
         yield batch
 

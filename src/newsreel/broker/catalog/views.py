@@ -5,14 +5,16 @@ import collections
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.msgpack import encode
+
 from newsreel.broker.context import Context
 from newsreel.broker.replication.stalls import Stalls
 from newsreel.broker.scheduling import Signal, in_turns, turns
 from newsreel.cluster.keyspace.mirror import Versioned
-from newsreel.model.epoch import EpochRecord
-from newsreel.model.gaps import pruned_ranges, subtract
+from newsreel.model.gaps import may_have_bytes
 from newsreel.model.selector import Selector
 from newsreel.model.spec import Flags, JournalSpec
+from newsreel.model.table import TableRecord, tables_named
 from newsreel.model.values import Broker, ClusterView, DeletedJournal, Journal, Location, Peer
 from newsreel.wire.messages import LONG_POLL_SECONDS
 
@@ -38,24 +40,35 @@ class Views:
 
     async def page(self, selector: Selector, after: str) -> tuple[list[Journal], bool]:
         """One page, and whether more may follow."""
-        specs = self._context.specs
+        specs, tables = self._context.specs, self._context.tables
         await self._context.catch_up_if_possible()
         page: list[Journal] = []
         size = 0
         await turns().wait()
         # As of one moment, so that the page shows all of an apply or none.
         rows, entries = specs.snapshot(), specs.entries.copy()
+        records = tables.records.snapshot()
         by_name = _by_name_alone(selector) if specs.unreadable else None
+        shown: set[str] = set()
         async for name in in_turns(self._names[bisect.bisect_right(self._names, after) :]):
             row = rows.get(name)
             if by_name and name in specs.unreadable and by_name.matches({"name": name}):
                 # Left out, it would be a partition that a reader of its table never misses.
                 self._context.require_readable(name)
-            if row is not None and selector.selects(row.value):
+            if row is None:
+                continue
+            table = next((records[t].value for t in tables_named(row.value) if t in records), None)
+            spec = row.value if table is None else tables.derive(row.value, table)
+            if selector.selects(spec):
                 if size > _PAGE_BYTES:
                     return page, True
-                page.append(self._describe(row))
-                size += len(entries[name].value)
+                is_first = table is not None and table.name not in shown
+                page.append(self._describe(row, spec, table if is_first else None))
+                # What its table decides may be much more than its own key holds.
+                size += len(entries[name].value) if spec is row.value else len(encode(spec))
+                if table is not None and is_first:
+                    shown.add(table.name)
+                    size += len(encode(table))
         return page, False
 
     async def deleted(
@@ -80,7 +93,7 @@ class Views:
                 await self._epochs_changed.wait(deadline - context.env.monotonic())
             record = context.record(name)
             if record.number:
-                page.append(DeletedJournal(name, _may_have_bytes(record), record.stores))
+                page.append(DeletedJournal(name, may_have_bytes(record), record.stores))
         return page, False
 
     async def describe(self, name: str, missing_ok: bool = False) -> Journal | None:
@@ -89,8 +102,8 @@ class Views:
         context.require_readable(name)
         if missing_ok and name not in context.specs:
             return None
-        await context.find_spec(name)
-        return self._describe(context.specs[name])
+        spec = await context.find_spec(name)
+        return self._describe(context.specs[name], spec, context.tables.of(name))
 
     async def brokers(self) -> Sequence[Broker]:
         context = self._context
@@ -135,8 +148,10 @@ class Views:
             len(disks) >= context.size.fewest_replicas(spec),
         )
 
-    def _describe(self, row: Versioned[JournalSpec]) -> Journal:
-        context, spec, name = self._context, row.value, row.value.name
+    def _describe(
+        self, row: Versioned[JournalSpec], spec: JournalSpec, table: TableRecord | None
+    ) -> Journal:
+        context, name = self._context, spec.name
         context.require_readable(name)
         record = context.record(name)
         return Journal(
@@ -149,6 +164,7 @@ class Views:
             row.create_revision,
             record.start if record.suspended else 0,
             self._stalls.reason(name),
+            table,
         )
 
     def _peers(self, ids: Iterable[str]) -> tuple[Peer, ...]:
@@ -164,14 +180,6 @@ class Views:
         if self._context.record(name).suspended != (name in self._suspended):
             self._suspended ^= {name}
             self._on_spec_change(name)
-
-
-def _may_have_bytes(record: EpochRecord) -> bool:
-    pruned = pruned_ranges(record.gaps)
-    if record.members:
-        # Nobody has closed it, so its end is unknown. Erasing prunes past the epoch's start.
-        return not any(begin == 0 and end >= record.start for begin, end in pruned)
-    return bool(record.start and subtract([(0, record.start)], pruned))
 
 
 def _by_name_alone(selector: Selector) -> Selector:

@@ -94,6 +94,7 @@ def replicate(journal: JournalState, primary: Requester, message: wire.Replicate
     spool = journal.spools.get(epoch)
     if spool is not None:
         before = spool.replica.known
+        journal.table_revision = message.table_revision
         try:
             if spool.follow(message.record, message.watermark, watched=bool(journal.tails)):
                 acknowledger = journal.acknowledgers[epoch]

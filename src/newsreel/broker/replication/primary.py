@@ -20,6 +20,7 @@ from newsreel.model.errors import (
 )
 from newsreel.model.registers import MAX_REGISTER_BYTES
 from newsreel.model.spec import Flags, JournalSpec
+from newsreel.model.table import TableRecord
 from newsreel.model.values import Head
 from newsreel.wire import messages as wire
 from newsreel.wire.errors import InDoubtError
@@ -41,6 +42,12 @@ _NO_RECORD = memoryview(b"")
 def _changes_anything(request: wire.Append) -> bool:
     conditions = request.conditions
     return bool(request.data) or (conditions is not None and conditions.changes_registers)
+
+
+def _must_wait(table: TableRecord, request: wire.Append) -> bool:
+    """Also for a writer that has heard of a change before this broker."""
+    stamp = request.conditions.table if request.conditions else None
+    return table.paused or (stamp is not None and stamp[0] == table.id and stamp[1] > table.version)
 
 
 class Primary:
@@ -104,6 +111,10 @@ class Primary:
 
     def submit(self, client: Requester, request: wire.Append, staged: StagedAppend | None) -> None:
         refusal = self.refusal
+        if (table := self._context.tables.of(self._journal.name)) and _must_wait(table, request):
+            refusal = UnavailableError(
+                f"table {table.name!r} is changing, and takes no appends yet."
+            )
         if self._read_only and (staged is not None or _changes_anything(request)):
             refusal = NotAllowedError(
                 f"{self._journal.name!r} is read-only. Change `flags` in its spec to append to it."
@@ -126,6 +137,11 @@ class Primary:
         """End the open fragment, if it holds any byte before this offset."""
         self._roll_below = max(self._roll_below, end)
         self._schedule()
+
+    @property
+    def has_appends(self) -> bool:
+        """Whether any that it has taken still lacks its answer."""
+        return bool(self._queue or self.state.in_flight_bytes)
 
     @property
     def stall(self) -> str:
@@ -238,6 +254,8 @@ class Primary:
             self._set_timer("pump", delay)
             return False
         self.last_append_at = now
+        # Only here, so that it stays the same while a staged append is sent in parts.
+        self.state.table = self._context.tables.of(self._journal.name)
         _, request, staged, _ = self._queue[0]
         if staged is not None and staged.size and self.state.would_append(request):
             self._reserve(staged.size + staged.size // 1000 + MAX_REGISTER_BYTES)
@@ -294,7 +312,9 @@ class Primary:
         spool = self.spool
         self._announced = spool.replica.known
         if self.followers:
-            message = wire.Replicate(self._journal.name, spool.epoch, self._announced, sealed)
+            name = self._journal.name
+            revision = self._context.tables.revision_of(name)
+            message = wire.Replicate(name, spool.epoch, self._announced, sealed, revision)
             frame = encode_frame(message)
             for link in self.followers.values():
                 link.send_frame(frame)

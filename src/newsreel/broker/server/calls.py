@@ -35,6 +35,9 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
         case wire.Apply():
             changes = [_decode_change(one, call.version) async for one in in_turns(call.changes)]
             return await broker.apply(changes, call.dry_run, rights.check_change)
+        case wire.ChangeTable():
+            await rights.check_table(call)
+            return await broker.catalog.tables.answer(call)
         case wire.ListJournals():
             return await views.page(rights.within(call.selector), call.after)
         case wire.ListDeleted():
@@ -53,6 +56,8 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
         case wire.Open():
             opened = await (await broker.find(call.journal)).open()
             return replace(opened, max_append=context.settings.staging.max_append)
+        case wire.Stat() if call.settled:
+            return await (await broker.find(call.journal)).settled_head(call.settled)
         case wire.Stat():
             return await (await broker.find(call.journal)).head()
         case wire.ListFragments():

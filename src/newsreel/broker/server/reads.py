@@ -21,6 +21,7 @@ from newsreel.model.errors import (
 from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.gaps import gap_error, intersect, pruned_ranges
 from newsreel.model.spec import Flags, JournalSpec
+from newsreel.model.table import table_changed
 from newsreel.store.base import Buffer
 from newsreel.store.fragments import read_fragment, signed
 from newsreel.wire import messages as wire
@@ -77,7 +78,7 @@ class ReadStream:
     def offer(self, offset: int, data: Buffer) -> None:
         room = min(self._credit, self._request.end - offset - 1)
         fits = offset == self._offset and 0 < len(data) <= room and self._outlet.writable
-        if fits and not self._turns.is_over(_PUSH_SECONDS):
+        if fits and self._knows_table() and not self._turns.is_over(_PUSH_SECONDS):
             self._send(data)
         else:
             self._journal.tails.pop(self, None)
@@ -92,6 +93,7 @@ class ReadStream:
         self._prefer_zone()
         while self._offset < self._request.end:
             await self._wait_for_room()
+            await self._check_table()
             check_readable(journal.context.require_spec(journal.name))
             if intersect(pruned_ranges(journal.record.gaps), (self._offset, self._offset + 1)):
                 raise gap_error(journal.name, journal.record.gaps, self._offset, LAST_OFFSET)
@@ -102,7 +104,12 @@ class ReadStream:
                 self._send(journal.read_spool(spool, self._offset, end))
                 await asyncio.sleep(0)
             elif fragment := journal.listing.index.find(self._offset):
-                if files := await self._files_to_delegate():
+                files = await self._files_to_delegate()
+                if self._request.table:
+                    # Only a replica hears from the primary which version its bytes go by.
+                    await journal.context.catch_up_if_possible()
+                    await self._check_table()
+                if files:
                     return files
                 await self._send_stored(fragment)
             elif not self._at_tail():
@@ -112,6 +119,26 @@ class ReadStream:
             else:
                 break
         return []
+
+    def _knows_table(self) -> bool:
+        """Whether the reader has the version that every byte here was appended under."""
+        stamp, journal = self._request.table, self._journal
+        if stamp is None:
+            return True
+        record = journal.context.tables.of(journal.name)
+        is_current = journal.table_revision <= journal.context.mirror.revision
+        return is_current and (not record or (record.id == stamp[0] and record.version <= stamp[1]))
+
+    async def _check_table(self) -> None:
+        journal = self._journal
+        while not self._knows_table():
+            heard = journal.table_revision
+            await journal.context.catch_up()
+            # If it is still ahead, it was a revision of a keyspace that has been wiped since.
+            if journal.table_revision == heard:
+                journal.table_revision = 0
+                if not self._knows_table():
+                    raise table_changed(journal.name)
 
     def _send(self, data: Buffer) -> None:
         # Any buffer is encoded as bytes are.

@@ -24,6 +24,7 @@ LIST, APPLY, READ, APPEND = Capability.LIST, Capability.APPLY, Capability.READ, 
 # Any one of the capabilities will do. A message that is not here is for brokers alone.
 _NEEDS: dict[type[wire.Message], Capability] = {
     wire.Apply: APPLY,
+    wire.ChangeTable: APPLY | APPEND,
     wire.ListJournals: LIST,
     wire.ListDeleted: LIST,
     wire.Describe: CLIENT,
@@ -76,6 +77,8 @@ class Rights:
     def check_kind(self, message: wire.Message) -> None:
         kind = type(message)
         self.claims.require(_NEEDS.get(kind, Capability.REPLICATE))
+        if isinstance(message, wire.ChangeTable) and message.step != "cut":
+            self.claims.require(APPLY)
         if isinstance(message, wire.ConsumerKeys) and message.writes:
             self.claims.require(APPLY)
         if self.narrow and (kind not in _NEEDS or kind in _NEED_EVERY_JOURNAL):
@@ -164,6 +167,14 @@ class Rights:
             self._check_new_name(name)
         self._check_new_labels(spec, current)
         self._check_new_stores(spec, current)
+
+    async def check_table(self, call: wire.ChangeTable) -> None:
+        """A table's record holds for all its partitions, so the token must cover them all."""
+        if self.narrow:
+            await self._context.catch_up()
+            members = self._context.tables.members.get(call.table)
+            if not members or not all(self.reaches(name, wire.Apply) for name in members):
+                raise self._beyond(f"table {call.table[:200]!r}, if it exists, is")
 
     async def check_store(self, url: str, *, probes_folder: bool) -> None:
         """A token for some journals may have only those journals' stores examined."""

@@ -22,8 +22,8 @@ _HEALTH_SECONDS = 5.0
 async def check_stores(context: Context, catalog: Catalog, selector: Selector) -> dict[str, str]:
     """What is wrong with each store of these journals, as seen from here; "" if nothing."""
     writers: dict[str, list[str]] = {}
-    async for row in in_turns(list(context.specs.values())):
-        if selector.selects(spec := row.value):
+    async for name in in_turns(list(context.specs)):
+        if (spec := context.spec(name)) and selector.selects(spec):
             for place, url in enumerate(context.resolve(spec.fragment.stores)):
                 names = writers.setdefault(url, [])
                 if place == 0 and spec.flags != Flags.O_RDONLY:

@@ -111,7 +111,8 @@ class KeyRange(Mapping[str, Versioned[T]]):
         else:
             self._rows[name] = Versioned(value, entry.revision, entry.create_revision, entry.lease)
 
-    def _notify(self, name: str) -> None:
+    def notify(self, name: str) -> None:
+        """Call back as if this name had changed."""
         for callback in self._callbacks:
             try:
                 callback(name)
@@ -213,6 +214,6 @@ class Mirror:
         self._snapshots += update.snapshot
         for keys, names in changes:
             for name in names:
-                keys._notify(name)
+                keys.notify(name)
         self._advanced.set()
         self._advanced.clear()

@@ -114,10 +114,10 @@ async def overview(
     rows: list[JournalRow] = []
     totals = Totals()
     tables: dict[str, Totals] = {}
-    async for entry in in_turns(list(context.specs.values())):
-        if not (everything or chosen.selects(entry.value)):
+    async for name in in_turns(list(context.specs)):
+        if (spec := context.spec(name)) is None or not (everything or chosen.selects(spec)):
             continue
-        row = journal_row(context, entry.value, heads, offsets)
+        row = journal_row(context, spec, heads, offsets)
         rows.append(row)
         totals.add(row)
         for table in values_of(row.labels, TABLE):

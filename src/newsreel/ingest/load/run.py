@@ -9,8 +9,8 @@ import msgspec
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table, table_named
-from newsreel.formats.framing import UUID_KEY, UUID_KEY_LABEL, content_type_of
-from newsreel.formats.key_column import KEY_COLUMN, agreed_key
+from newsreel.formats.framing import UUID_KEY, content_type_of
+from newsreel.formats.key_column import agreed_key
 from newsreel.ingest.load.delivery import BAD_ROWS_SCHEMA, deliver, was_ingested_into
 from newsreel.ingest.load.history import Start, find_start
 from newsreel.ingest.load.ledger import Ledger, Load
@@ -26,6 +26,7 @@ from newsreel.messages.inference import schema_of
 from newsreel.model.errors import InvalidInputError, NotAllowedError
 from newsreel.model.schema import DataType, Schema, parse_type
 from newsreel.model.spec import Flags
+from newsreel.model.table import KEY_COLUMN, UUID_KEY_LABEL
 from newsreel.tables.deletion import how_to_erase
 from newsreel.tables.making import ensure_table, place_for, table_specs
 from newsreel.tables.names import check_table_name

@@ -14,6 +14,7 @@ MAX_WRITERS_WHEN_CLOSED = 64
 WRONG_OFFSET = -1
 REGISTER_MISMATCH = -2
 REGISTERS_FULL = -3
+TABLE_CHANGED = -4
 
 
 class Decision(msgspec.Struct, array_like=True, gc=False):

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from newsreel.broker.replication.core.append_state import (
     REGISTER_MISMATCH,
     REGISTERS_FULL,
+    TABLE_CHANGED,
     WRONG_OFFSET,
     Decision,
 )
@@ -15,6 +16,7 @@ from newsreel.broker.replication.core.replica import Replica
 from newsreel.model.epoch import FilePlan
 from newsreel.model.errors import NewsreelError, WrongOffsetError
 from newsreel.model.registers import MAX_REGISTER_BYTES, mismatch, register_bytes, registers_full
+from newsreel.model.table import TableRecord, table_changed
 from newsreel.wire.errors import ForgottenError, OutOfOrderError
 from newsreel.wire.messages import Append, Appended
 
@@ -37,6 +39,7 @@ class CommitState(Generic[Ticket]):
         self.position = replica.append_state.position
         self.registers = replica.append_state.registers
         self.in_flight_bytes = 0
+        self.table: TableRecord | None = None
         self._held = dict.fromkeys(members, 0)
         self._known = dict.fromkeys(self._held, 0)
         self._pending: collections.deque[_Pending[Ticket]] = collections.deque()
@@ -145,7 +148,9 @@ class CommitState(Generic[Ticket]):
         conditions = request.conditions
         if conditions is None:
             return decision
-        if not conditions.accepts(append_state.registers):
+        if conditions.table and self.table and not self.table.accepts(conditions.table):
+            decision.begin, decision.end = TABLE_CHANGED, head
+        elif not conditions.accepts(append_state.registers):
             decision.begin, decision.end = REGISTER_MISMATCH, head
         elif conditions.offset not in (None, head):
             decision.begin, decision.end = WRONG_OFFSET, head
@@ -168,6 +173,8 @@ class CommitState(Generic[Ticket]):
                 journal=self.journal,
                 head=end,
             )
+        if begin == TABLE_CHANGED:
+            return table_changed(self.journal)
         if begin == REGISTERS_FULL:
             return registers_full(self.journal)
         return mismatch(self.journal, self.replica.append_state.registers)

@@ -15,12 +15,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.formats.key_column import KEY_COLUMN, key_label
+from newsreel.formats.key_column import key_label
 from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.model.formats import PIPELINE_CHECKPOINT
 from newsreel.model.labels import TABLE
 from newsreel.model.names import RESERVED_FOLDER
 from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.table import KEY_COLUMN, LATEST_PER
 from newsreel.model.values import Journal
 from newsreel.spark.errors import CheckpointError
 from newsreel.spark.jvm.checkpoint import read_checkpoint
@@ -33,7 +34,7 @@ from newsreel.spark.sink.commit_log import BATCH, QUERY, CommitLog
 from newsreel.spark.sink.destination import TRANSACTIONAL
 from newsreel.store.urls import local_folder, open_store
 from newsreel.tables.deletion import how_to_erase
-from newsreel.tables.latest import LATEST_PER, latest_label
+from newsreel.tables.latest import latest_label
 from newsreel.tables.making import place_for, table_specs
 from newsreel.tables.names import journal_name
 from newsreel.tables.pipeline_status import BUILD, Progress, is_of_build

@@ -1,0 +1,73 @@
+"""The tables in a broker's copy of the keyspace, and journals' specs as their tables have them."""
+
+from collections.abc import Callable
+
+from newsreel.cluster.keyspace.mirror import KeyRange, Mirror
+from newsreel.model.errors import NewsreelError
+from newsreel.model.spec import JournalSpec
+from newsreel.model.table import TableRecord, tables_named
+
+
+class TableIndex:
+    """Make it before anything else watches `specs`, so that those find it current."""
+
+    def __init__(self, mirror: Mirror, specs: KeyRange[JournalSpec]) -> None:
+        self.records = mirror.key_range("tables/", TableRecord)
+        # The journals that carry each table's label, whether or not it has a record.
+        self.members: dict[str, set[str]] = {}
+        self.on_respecified: Callable[[str], object] = lambda _: None
+        self._specs = specs
+        self._labelled: dict[str, tuple[str, ...]] = {}
+        # For each partition: its stored spec, the record, and the one applied to the other.
+        self._derived: dict[str, tuple[JournalSpec, TableRecord, JournalSpec]] = {}
+        specs.on_change(self._on_spec_change)
+        self.records.on_change(self._on_record_change)
+
+    def get(self, table: str) -> TableRecord | None:
+        row = self.records.get(table)
+        return row.value if row else None
+
+    def of(self, journal: str) -> TableRecord | None:
+        """The record of the table that this journal is a partition of."""
+        tables = self._labelled.get(journal)
+        return self.get(tables[0]) if tables else None
+
+    def revision_of(self, journal: str) -> int:
+        tables = self._labelled.get(journal)
+        return self.records.revision(tables[0]) if tables else 0
+
+    def why_unreadable(self, journal: str) -> NewsreelError | None:
+        tables = self._labelled.get(journal)
+        return self.records.unreadable.get(tables[0]) if tables else None
+
+    def spec(self, journal: str) -> JournalSpec | None:
+        row = self._specs.get(journal)
+        if row is None or (record := self.of(journal)) is None:
+            return row.value if row else None
+        return self.derive(row.value, record)
+
+    def derive(self, spec: JournalSpec, record: TableRecord) -> JournalSpec:
+        known = self._derived.get(spec.name)
+        if known is None or known[0] is not spec or known[1] is not record:
+            known = self._derived[spec.name] = (spec, record, record.applied_to(spec))
+        return known[2]
+
+    def _on_spec_change(self, journal: str) -> None:
+        if journal in self._specs.unreadable:
+            return
+        self._derived.pop(journal, None)
+        for table in self._labelled.pop(journal, ()):
+            self.members[table].discard(journal)
+            self.on_respecified(table)
+            if not self.members[table]:
+                del self.members[table]
+        row = self._specs.get(journal)
+        if tables := tables_named(row.value if row else None):
+            self._labelled[journal] = tables
+            for table in tables:
+                self.members.setdefault(table, set()).add(journal)
+                self.on_respecified(table)
+
+    def _on_record_change(self, table: str) -> None:
+        for journal in sorted(self.members.get(table, ())):
+            self._specs.notify(journal)

@@ -1,0 +1,134 @@
+"""What applying journals' specs does to the tables that they are, were or become partitions of."""
+
+from collections.abc import Sequence
+
+from newsreel.broker.context import Context
+from newsreel.model import envelope
+from newsreel.model.errors import InvalidSpecError, LimitExceededError
+from newsreel.model.gaps import may_have_bytes
+from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.table import MAX_RECORD_BYTES, TableRecord, tables_named
+from newsreel.model.table_changes import check_key, from_specs, respecified, rounded
+
+# By the table's name. None is for one that is to have no record.
+Records = dict[str, TableRecord | None]
+
+
+def records_after(context: Context, changes: Sequence[Change]) -> Records:
+    """The next record of each table that these touch."""
+    applied: dict[str, list[JournalSpec]] = {}
+    removed: dict[str, list[str]] = {}
+    for change in changes:
+        before, after = tables_named(context.spec(change.name)), tables_named(change.spec)
+        if len(after) > 1 and after != before:
+            raise InvalidSpecError(
+                f"journal {change.name!r}: labels: a journal is a partition of one table. "
+                "Give it one label `table`, and another label to select it by.",
+                field="labels",
+            )
+        for table in after:
+            assert change.spec is not None
+            applied.setdefault(table, []).append(change.spec)
+        for table in set(before) - set(after):
+            removed.setdefault(table, []).append(change.name)
+    return {
+        table: _record_after(context, table, applied.get(table, []), removed.get(table, []))
+        for table in sorted({*applied, *removed})
+    }
+
+
+def current_record(context: Context, table: str) -> TableRecord | None:
+    """Its record, with what brokers that keep none have done to its journals.
+
+    A table of release 0.1.0 or Gazette gets its first record here, unless its journals
+    contradict each other. Then it has none until they are mended.
+    """
+    if (error := context.tables.records.unreadable.get(table)) is not None:
+        raise error.with_traceback(None)
+    record, members = context.tables.get(table), context.tables.members.get(table, set())
+    for name in record.partitions if record else ():
+        context.require_readable(name)
+    specs = [context.specs[name].value for name in sorted(members)]
+    if not specs or any(len(tables_named(spec)) > 1 for spec in specs):
+        return None
+    try:
+        if record is None or members.isdisjoint(record.partitions):
+            return _within_limit(from_specs(table, specs, _new_id(context)))
+        since = context.tables.records.revision(table)
+        news = [spec for spec in specs if context.specs.revision(spec.name) > since]
+        gone = sorted(set(record.partitions) - members)
+        return _within_limit(respecified(record, news, gone, True)) if news or gone else record
+    except (InvalidSpecError, LimitExceededError):
+        return record
+
+
+def has_rows(context: Context, record: TableRecord) -> bool:
+    """Whether it may have any. The files of a journal that was never opened are not looked for."""
+    return any(may_have_bytes(context.record(name)) for name in record.partitions)
+
+
+def encoded(record: TableRecord) -> bytes:
+    value = envelope.encode(record)
+    if len(value) > MAX_RECORD_BYTES:
+        raise LimitExceededError(
+            f"the record of table {record.name!r} would pass {MAX_RECORD_BYTES} bytes, with its "
+            "partitions, its columns and their history. Use fewer, or a new table."
+        )
+    return value
+
+
+def _record_after(
+    context: Context, table: str, applied: list[JournalSpec], removed: list[str]
+) -> TableRecord | None:
+    record = current_record(context, table)
+    staying = context.tables.members.get(table, set()) - set(removed)
+    if not staying:
+        record = None
+    for spec in applied:
+        _check_not_left_over(context, table, spec.name, record)
+    if record is not None:
+        changed = respecified(record, applied, removed, has_rows(context, record))
+        if (columns := rounded(record, changed)) and has_rows(context, record):
+            raise InvalidSpecError(
+                f"table {table!r}: a double would round integers beyond 2^53 in {columns[0]!r}. "
+                f"Use `newsreel tables alter {table} --widen`, which looks for them first.",
+                field="schema",
+            )
+        return _within_limit(changed)
+    specs = {name: context.specs[name].value for name in staying}
+    specs |= {spec.name: spec for spec in applied}
+    if not specs or any(len(tables_named(spec)) > 1 for spec in specs.values()):
+        return None
+    try:
+        made = _within_limit(from_specs(table, list(specs.values()), _new_id(context)))
+    except (InvalidSpecError, LimitExceededError):
+        # It had no record before either, and may take several steps to mend.
+        if staying:
+            return None
+        raise
+    check_key(made)
+    return made
+
+
+def _check_not_left_over(
+    context: Context, table: str, journal: str, record: TableRecord | None
+) -> None:
+    """A deleted journal's bytes come back with its name."""
+    returns = journal not in context.specs and may_have_bytes(context.record(journal))
+    if returns and not (record and journal in record.former):
+        raise InvalidSpecError(
+            f"journal {journal!r} was deleted with its rows still stored, and they would show up "
+            f"in a new table {table!r}. `newsreel tables create {table}` starts afresh under "
+            "other names. To have those rows back, apply the spec without the label `table`, and "
+            "then with it.",
+            field="labels",
+        )
+
+
+def _within_limit(record: TableRecord) -> TableRecord:
+    encoded(record)
+    return record
+
+
+def _new_id(context: Context) -> str:
+    return context.env.token_hex(12)

@@ -1,0 +1,183 @@
+"""Changes to tables' records that no journal's spec asks for: altering, pausing and migrating."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from newsreel.broker.catalog.table_specs import current_record, encoded, has_rows
+from newsreel.broker.context import Context
+from newsreel.broker.hosted_journal import HostedJournal
+from newsreel.broker.scheduling import Chore, in_turns
+from newsreel.cluster.keyspace.base import Delete, Put
+from newsreel.model.errors import (
+    ConflictError,
+    NewsreelError,
+    StoreError,
+    UnavailableError,
+)
+from newsreel.model.table import Stamp, TableRecord
+from newsreel.model.table_changes import Alteration, altered, redealt, resumed, rounded
+from newsreel.model.values import Head
+from newsreel.wire import messages as wire
+
+# Whoever paused a table has this long to finish, before the oldest broker resumes it.
+PAUSE_SECONDS = 5.0
+_HEADS_SECONDS = 4.0
+_HEADS_AT_ONCE = 32
+
+
+class Tables:
+    def __init__(self, context: Context, journal: Callable[[str], HostedJournal]) -> None:
+        self._context = context
+        self._journal = journal
+        self._index = index = context.tables
+        # Tables whose record may lag behind their journals' specs.
+        self._unreviewed: set[str] = set()
+        self._is_oldest = False
+        # When this broker first saw each paused table at its present version.
+        self._paused_at: dict[str, float] = {}
+        warn = functools.partial(context.warn, "bring a table's record up to date")
+        self.chore = Chore(context.env, warn, self._review, lambda: None, PAUSE_SECONDS)
+        index.on_respecified = lambda table: self._unreviewed.add(table)
+        index.records.on_change(self._on_record_change)
+
+    def tick(self) -> None:
+        was_oldest, self._is_oldest = self._is_oldest, self._context.membership.oldest
+        if not self._is_oldest:
+            self._unreviewed.clear()
+            return
+        if not was_oldest:
+            self._unreviewed.update(self._index.members, self._index.records)
+        if self._unreviewed or self._paused_at:
+            self.chore.wake()
+
+    async def answer(self, call: wire.ChangeTable) -> tuple[TableRecord | None, dict[str, int]]:
+        table, stamp = call.table, call.stamp
+        match call.step:
+            case "describe":
+                return await self.record(table), {}
+            case "pause":
+                record = await self._change(table, stamp, _paused)
+                return record, await self.heads(record.partitions)
+            case "resume":
+                await self._change(table, stamp, lambda record: record)
+            case "cut":
+                await self._change(table, stamp, lambda record: redealt(record, record))
+            case change:
+                return await self._change(table, stamp, lambda one: self._alter(one, change)), {}
+        return await self.resume(table), {}
+
+    async def record(self, table: str) -> TableRecord | None:
+        """Its record as the keyspace has it, which is brought up to date first."""
+        while True:
+            await self._context.catch_up()
+            record = current_record(self._context, table)
+            if record == self._index.get(table) or await self._store(table, record):
+                return record
+
+    async def finish_cut(self, table: str) -> None:
+        if (record := self._index.get(table)) is not None and record.next_cut is not None:
+            await self.resume(table)
+
+    async def resume(self, table: str) -> TableRecord | None:
+        while (record := self._index.get(table)) is not None and record.paused:
+            cut = record.next_cut
+            names = [name for name in record.partitions if cut and name in cut.offsets]
+            heads = await self.heads(names)
+            if self._index.get(table) is record and not await self._store(
+                table, resumed(record, heads)
+            ):
+                await self._context.catch_up()
+        return record
+
+    async def heads(self, names: Sequence[str]) -> dict[str, int]:
+        """Where these end, once their primaries know all that this broker knows."""
+        revision, places = self._context.mirror.revision, asyncio.Semaphore(_HEADS_AT_ONCE)
+
+        async def head(name: str) -> int:
+            async with places:
+                try:
+                    async with asyncio.timeout(_HEADS_SECONDS):
+                        return await self._head(name, revision)
+                except (TimeoutError, UnavailableError):
+                    raise UnavailableError(
+                        f"the table cannot change until {name!r} has a working primary broker."
+                    ) from None
+
+        return dict(zip(names, await asyncio.gather(*map(head, names)), strict=True))
+
+    def _alter(self, record: TableRecord, change: Alteration) -> TableRecord:
+        changed = altered(record, change)
+        if not (columns := rounded(record, changed)):
+            return changed
+        # Its caller has looked for large integers, in rows that cannot have grown since.
+        if has_rows(self._context, record) and not record.paused:
+            raise ConflictError(f"{record.name!r} must be paused while {columns[0]!r} is checked.")
+        return replace(changed, paused=record.next_cut is not None)
+
+    async def _head(self, name: str, revision: int) -> int:
+        context, record = self._context, self._context.record(name)
+        if not record.number:
+            journal = self._journal(name)
+            # Its files, if it has any, are Gazette's or another cluster's.
+            with contextlib.suppress(StoreError):
+                await journal.listing.follow(journal.fragment_spec.refresh_interval)
+            return journal.listed_head
+        if not record.members:
+            return record.start
+        primary = next(iter(context.route(name)), context.id)
+        if primary == context.id:
+            return (await self._journal(name).settled_head(revision)).offset
+        link = await context.peers.link_to(primary)
+        return (await link.call(wire.Stat(0, name, revision), Head)).offset
+
+    async def _change(
+        self, table: str, stamp: Stamp, change: Callable[[TableRecord], TableRecord]
+    ) -> TableRecord:
+        record = await self.record(table)
+        if record is not None and record.stamp == stamp:
+            changed = change(record)
+            if changed == record or await self._store(table, changed):
+                return changed
+        raise ConflictError(f"table {table!r} was changed meanwhile. Look at it, and try again.")
+
+    async def _store(self, table: str, record: TableRecord | None) -> bool:
+        """Compare-and-set, against the record that this broker has now."""
+        records, mirror = self._index.records, self._context.mirror
+        key = records.key(table)
+        write = Delete(key) if record is None else Put(key, encoded(record))
+        revision = await mirror.keyspace.transact({key: records.revision(table)}, [write])
+        if revision is not None:
+            await mirror.reach(revision)
+        return revision is not None
+
+    async def _review(self) -> None:
+        """One table's trouble does not keep the others waiting."""
+        now, failure = self._context.env.monotonic(), None
+        overdue = {table for table, at in self._paused_at.items() if now - at > PAUSE_SECONDS}
+        due, self._unreviewed = self._unreviewed | overdue, set()
+        async for table in in_turns(sorted(due - self._index.records.unreadable.keys())):
+            try:
+                if current_record(self._context, table) != self._index.get(table):
+                    await self.record(table)
+                if table in overdue:
+                    await self.resume(table)
+            except NewsreelError as error:
+                self._unreviewed.add(table)
+                failure = error
+        if failure is not None:
+            raise failure
+
+    def _on_record_change(self, table: str) -> None:
+        record = self._index.get(table)
+        if record is not None and record.paused:
+            self._paused_at[table] = self._context.env.monotonic()
+        else:
+            self._paused_at.pop(table, None)
+
+
+def _paused(record: TableRecord) -> TableRecord:
+    return replace(record, version=record.version + 1, paused=True)

@@ -1,0 +1,302 @@
+"""From one version of a table's record to the next. Each change is judged here, once."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from newsreel.model.errors import InvalidInputError, InvalidSpecError, suggestion
+from newsreel.model.labels import CONTENT_TYPE, Labels
+from newsreel.model.schema import (
+    JSON_LINES,
+    Schema,
+    check_evolution,
+    check_schema,
+    column_named,
+    may_round,
+    merge_schemas,
+)
+from newsreel.model.spec import JournalSpec
+from newsreel.model.table import (
+    KEY_COLUMN,
+    LATEST_PER,
+    TABLE_LABELS,
+    UUID_KEY_LABEL,
+    Column,
+    ColumnVersion,
+    Cut,
+    TableRecord,
+    columns_in_label,
+)
+
+_DEFAULTS = {CONTENT_TYPE: JSON_LINES, UUID_KEY_LABEL: "_uuid"}
+
+
+class Alteration(msgspec.Struct, frozen=True, kw_only=True):
+    """Changes to columns, made as one. All but `add` name columns as they are beforehand."""
+
+    add: Schema = {}
+    widen: Schema = {}
+    rename: dict[str, str] = {}
+    drop: tuple[str, ...] = ()
+
+
+def from_specs(name: str, specs: Sequence[JournalSpec], id: str = "") -> TableRecord:
+    """The first record of the table that these journals make up, if they agree on what it is."""
+    schema = _merged(name, None, specs)
+    labels = _agreed_labels(name, specs)
+    if len({spec.label(CONTENT_TYPE, JSON_LINES) for spec in specs}) > 1:
+        _refuse(name, "labels", f"some journals lack the label {CONTENT_TYPE}. Add it to them.")
+    columns = (
+        Column(number, (ColumnVersion(1, column, kind, column),))
+        for number, (column, kind) in enumerate((schema or {}).items(), 1)
+    )
+    partitions = tuple(sorted(spec.name for spec in specs))
+    record = TableRecord(name=name, id=id, columns=tuple(columns), partitions=partitions)
+    return replace(record, **_label_fields(labels, schema))
+
+
+def altered(record: TableRecord, change: Alteration) -> TableRecord:
+    """Old rows stay as they are, and follow by field id."""
+    _check_alteration(record, change)
+    version = record.version + 1
+    is_json = record.content_type in (None, JSON_LINES)
+    taken = {name.lower() for column in record.columns for name in column.stored_names}
+
+    def stored_name(name: str, id: int) -> str:
+        numbered = (f"{name}__{number}" for number in itertools.count(id))
+        free = next(one for one in itertools.chain([name], numbered) if one.lower() not in taken)
+        taken.add(free.lower())
+        return free
+
+    columns = []
+    for column in record.columns:
+        now = column.versions[-1]
+        if not column.dropped_at and now.name in change.drop:
+            column = replace(column, dropped_at=version)
+        elif not column.dropped_at:
+            name, stored = change.rename.get(now.name, now.name), now.stored
+            # The other framings hold columns by position, or in ways that only they know.
+            if is_json and name != now.name:
+                stored = name if name in column.stored_names else stored_name(name, column.id)
+            kind = check_schema({name: change.widen.get(now.name, now.type)})[name]
+            if (name, kind) != (now.name, now.type):
+                versions = (*column.versions, ColumnVersion(version, name, kind, stored))
+                column = replace(column, versions=versions)
+        columns.append(column)
+    for name, kind in (check_schema(change.add) if change.add else {}).items():
+        id = len(columns) + 1
+        columns.append(Column(id, (ColumnVersion(version, name, kind, stored_name(name, id)),)))
+    if tuple(columns) == record.columns:
+        return record
+    key, latest = record.key, record.latest_per
+    changed = replace(
+        record,
+        version=version,
+        columns=tuple(columns),
+        key=key and change.rename.get(key, key),
+        latest_per=latest and tuple(change.rename.get(name, name) for name in latest),
+    )
+    _check_names(changed)
+    # What an older writer sends still means the same after any other change.
+    outdates = change.drop or change.rename or not record.columns or rounded(record, changed)
+    return replace(changed, fence=version) if outdates else changed
+
+
+def rounded(old: TableRecord, new: TableRecord) -> list[str]:
+    """The columns, by their old names, in which the change would round a large integer."""
+    pairs = zip(old.columns, new.columns, strict=False)
+    return [before.name for before, after in pairs if may_round(before.type, after.type)]
+
+
+def respecified(
+    record: TableRecord, applied: Sequence[JournalSpec], removed: Sequence[str], has_rows: bool
+) -> TableRecord:
+    """The record once these specs are applied, and these journals have left the table.
+
+    A spec may leave out what the table decides, add columns and widen them. Only the specs of
+    all its partitions together can change anything else.
+    """
+    name, members = record.name, set(record.partitions)
+    partitions = tuple(sorted(members.union(spec.name for spec in applied) - set(removed)))
+    for spec in applied:
+        if spec.name in members and spec.schema is not None:
+            _check_extends(record, spec)
+    schema = _merged(name, record.schema, applied)
+    changed = altered(record, extension(record.schema, schema))
+    labels = _agreed_labels(name, applied)
+    if not (members & set(partitions) <= {spec.name for spec in applied}):
+        _check_labels_kept(record, labels)
+        labels = record.labels | labels
+    changed = replace(changed, **_label_fields(labels, schema))
+    if has_rows:
+        _check_framing_kept(record, changed)
+    if changed.key != record.key:
+        check_key(changed)
+    if changed.labels != record.labels:
+        changed = replace(changed, version=record.version + 1, fence=record.version + 1)
+    if (partitions, changed.key) == (record.partitions, record.key):
+        return changed
+    former = tuple(sorted(members.union(record.former) - set(partitions)))
+    return replace(redealt(record, changed), partitions=partitions, former=former)
+
+
+def redealt(record: TableRecord, changed: TableRecord) -> TableRecord:
+    """`changed`, paused until it is known where each partition of `record` ends."""
+    version = record.version + 1
+    cut = record.next_cut or Cut(
+        version, len(record.partitions), record.key, dict.fromkeys(record.partitions, 0)
+    )
+    return replace(
+        changed, version=version, fence=version, layout=version, paused=True, next_cut=cut
+    )
+
+
+def resumed(record: TableRecord, heads: Mapping[str, int]) -> TableRecord:
+    """`heads` are those of the journals that its `next_cut` names."""
+    cuts = record.cuts
+    offsets = {name: head for name, head in heads.items() if head}
+    # With no rows since the last cut, there is nothing to put in order.
+    if record.next_cut and offsets and not (cuts and offsets.items() <= cuts[-1].offsets.items()):
+        cuts += (replace(record.next_cut, offsets=offsets),)
+    return replace(record, version=record.version + 1, cuts=cuts, paused=False, next_cut=None)
+
+
+def extension(old: Schema | None, new: Schema | None) -> Alteration:
+    """What takes a schema to one that has all its columns."""
+    old, new = old or {}, new or {}
+    return Alteration(
+        add={name: kind for name, kind in new.items() if name not in old},
+        widen={name: kind for name, kind in new.items() if old.get(name, kind) != kind},
+    )
+
+
+def check_key(record: TableRecord) -> None:
+    key, schema = record.key, record.schema
+    if key is not None and schema is not None and key not in schema:
+        _refuse(record.name, "labels", f"the key {key!r} is not a column.{suggestion(key, schema)}")
+
+
+def _check_alteration(record: TableRecord, change: Alteration) -> None:
+    table, schema = record.name, record.schema or {}
+    for name in (*change.widen, *change.rename, *change.drop):
+        if name not in schema:
+            hint = suggestion(name, schema) or f" See them with `newsreel tables show {table}`."
+            raise InvalidInputError(f"table {table!r} has no column {name!r}.{hint}")
+    for name in change.drop:
+        if name in change.widen or name in change.rename:
+            raise InvalidInputError(f"the column {name!r} is both dropped and changed. Choose one.")
+        if name == record.key or name in (record.latest_per or ()):
+            raise InvalidInputError(
+                f"the column {name!r} is a key of table {table!r}, so it cannot be dropped. "
+                "Copy the other columns to a new table."
+            )
+    if change.widen:
+        widened = schema | check_schema(change.widen)
+        check_evolution(schema, widened, record.content_type or JSON_LINES)
+
+
+def _check_names(record: TableRecord) -> None:
+    names = [column.name for column in record.columns if not column.dropped_at]
+    if not names:
+        raise InvalidInputError(
+            f"that would leave table {record.name!r} with no columns. Keep one, or delete it."
+        )
+    if twice := [name for name, rest in itertools.groupby(sorted(names)) if len([*rest]) > 1]:
+        raise InvalidInputError(
+            f"table {record.name!r} would have two columns named {twice[0]!r}. Choose another "
+            "name, or widen the one that it has."
+        )
+    check_schema(dict.fromkeys(names, "json"))
+    if (record.uuid_key or _DEFAULTS[UUID_KEY_LABEL]) in names:
+        raise InvalidInputError("that column has the name that transactions use. Choose another.")
+    check_key(record)
+
+
+def _check_extends(record: TableRecord, spec: JournalSpec) -> None:
+    try:
+        check_evolution(record.schema, spec.schema, record.content_type or JSON_LINES)
+    except InvalidSpecError as error:
+        raise InvalidSpecError(
+            f"journal {spec.name!r}: {error} `newsreel tables show {record.name}` has the table's "
+            "columns, and `tables alter` renames and drops them.",
+            field=error.field,
+        ) from None
+
+
+def _merged(table: str, schema: Schema | None, specs: Sequence[JournalSpec]) -> Schema | None:
+    distinct = {tuple(spec.schema.items()): spec for spec in specs if spec.schema}
+    for spec in distinct.values():
+        assert spec.schema is not None
+        try:
+            schema = merge_schemas(schema, spec.schema) if schema else spec.schema
+        except InvalidInputError as error:
+            reason = str(error).removeprefix("schema: ")
+            _refuse(table, "schema", f"the schema of {spec.name!r} contradicts it: {reason}")
+    return schema
+
+
+def _agreed_labels(table: str, specs: Sequence[JournalSpec]) -> Labels:
+    """A journal that lacks one of these labels goes by the others'."""
+    labels: Labels = {}
+    for spec, label in itertools.product(specs, TABLE_LABELS):
+        if label in spec.labels:
+            value = spec.labels[label]
+            if not _same(label, labels.setdefault(label, value), value):
+                _refuse(
+                    table,
+                    "labels",
+                    f"its journals differ in their {label}: {spec.name!r} has {value!r}, and "
+                    f"another {labels[label]!r}. Give all the same, with `newsreel journals edit`.",
+                )
+    return labels
+
+
+def _check_labels_kept(record: TableRecord, labels: Labels) -> None:
+    had = _DEFAULTS | record.labels
+    for label, value in labels.items():
+        if label in had and not _same(label, had[label], value):
+            _refuse(
+                record.name,
+                "labels",
+                f"its {label} is {had[label]!r}, and a spec says {value!r}. Leave that label out, "
+                "or change all its journals at once, with "
+                f"`newsreel journals edit -l table={record.name}`.",
+            )
+
+
+def _check_framing_kept(old: TableRecord, new: TableRecord) -> None:
+    # Gazette's journals come with no word of where their UUIDs are.
+    moved_uuids = old.uuid_key is not None and old.uuid_key != new.uuid_key
+    if moved_uuids or (old.content_type or JSON_LINES) != (new.content_type or JSON_LINES):
+        label = UUID_KEY_LABEL if moved_uuids else CONTENT_TYPE
+        _refuse(
+            old.name,
+            "labels",
+            f"its rows are read by its {label}, so that cannot change. Keep it, or use a new "
+            "table. If it was wrong, take the label `table` off the journals and put it back.",
+        )
+
+
+def _same(label: str, one: str | tuple[str, ...], other: str | tuple[str, ...]) -> bool:
+    if label not in (KEY_COLUMN, LATEST_PER):
+        return one == other
+    names = ({name.lower() for name in columns_in_label(value)} for value in (one, other))
+    return next(names) == next(names)
+
+
+def _label_fields(labels: Labels, schema: Schema | None) -> dict[str, Any]:
+    keys = columns_in_label(labels.get(KEY_COLUMN, ""))
+    first = {name: value if isinstance(value, str) else value[0] for name, value in labels.items()}
+    return {
+        "content_type": first.get(CONTENT_TYPE),
+        "uuid_key": first.get(UUID_KEY_LABEL),
+        "key": column_named(keys[0], schema) if keys else None,
+        "latest_per": columns_in_label(labels[LATEST_PER]) if LATEST_PER in labels else None,
+    }
+
+
+def _refuse(table: str, field: str, reason: str) -> NoReturn:
+    raise InvalidSpecError(f"table {table!r}: {reason}", field=field)

@@ -1,0 +1,153 @@
+"""A table's record at the brokers: what specs do to it, and how it holds writers and readers."""
+
+import asyncio
+import secrets
+
+import pytest
+from msgspec.structs import replace
+
+from newsreel import Change, ConflictError, InvalidSpecError, JournalSpec, TableChangedError
+from newsreel.client.journals import change_table, read_known, submit_content
+from newsreel.model.registers import Conditions
+from newsreel.model.table import ANY_VERSION
+from newsreel.model.table_changes import Alteration
+from newsreel.wire.messages import ChangeTable
+
+ROW = b'{"id":1}\n'
+
+
+@pytest.fixture
+def table():
+    return f"t{secrets.token_hex(4)}"
+
+
+def spec(table, part, schema=None, **labels):
+    labels = {name.replace("_", "-"): value for name, value in labels.items()}
+    return JournalSpec(f"{table}/part={part:03}", {"table": table, **labels}, schema=schema)
+
+
+async def record(client, table):
+    return (await client.journals(f"table={table}"))[0].table
+
+
+async def change(client, table, step):
+    stamp = (await record(client, table)).stamp
+    return await change_table(client, ChangeTable(0, table, step, stamp))
+
+
+def append(client, journal, stamp, data=ROW):
+    return submit_content(client, journal, data, Conditions(table=stamp))
+
+
+async def test_one_partitions_new_column_holds_for_all(client, table):
+    await client.apply(*(spec(table, n, {"id": "int"}, key_column="id") for n in range(2)))
+    await client.apply(spec(table, 0, {"id": "int", "x": "int"}), spec(table, 2))
+    journals = await client.journals(f"table={table},key-column=id")
+    assert [one.spec.schema for one in journals] == [{"id": "int", "x": "int"}] * 3
+    assert (await client.journal(journals[1].name)).spec == journals[1].spec
+
+
+@pytest.mark.parametrize(
+    ("part", "schema", "labels"),
+    [
+        (1, {"id": "string"}, {}),
+        (2, {"id": "string"}, {}),
+        (1, {"other": "int"}, {}),
+        (1, None, {"key_column": "x"}),
+        (2, None, {"content_type": "text/csv"}),
+    ],
+)
+async def test_a_spec_that_contradicts_its_table_is_refused(client, table, part, schema, labels):
+    columns = {"id": "int", "x": "int"}
+    await client.apply(*(spec(table, n, columns, key_column="id") for n in range(2)))
+    before = await record(client, table)
+    with pytest.raises(InvalidSpecError, match=table):
+        await client.apply(spec(table, part, schema, **labels))
+    assert await record(client, table) == before
+
+
+async def test_a_table_of_more_partitions_than_a_transaction_holds(client, table):
+    specs = [spec(table, n, {"id": "int"}, key_column="id") for n in range(300)]
+    await client.apply(*specs)
+    made = await record(client, table)
+    assert (len(made.partitions), made.paused, made.cuts) == (300, False, ())
+    await client.apply(*(replace(one, labels={"table": table}) for one in specs))
+    assert await client.journals(f"table={table},key-column") == []
+    again = [replace(one, name=f"{one.name}b") for one in specs]
+    await client.apply(*again, *(Change(one.name, None) for one in specs))
+    remade = await record(client, table)
+    assert remade.id != made.id
+    assert remade.partitions == tuple(one.name for one in again)
+    await client.apply(*(Change(one.name, None) for one in again))
+
+
+async def test_a_cut_lies_after_every_append_of_the_old_layout(client, table):
+    await client.apply(spec(table, 0), spec(table, 1))
+    old = await record(client, table)
+
+    async def write(journal):
+        end = 0
+        while True:
+            try:
+                end = (await append(client, journal, old.stamp)).end
+            except TableChangedError:
+                return end
+
+    for name in old.partitions:
+        await append(client, name, old.stamp)
+    writers = [asyncio.create_task(write(name)) for name in old.partitions * 4]
+    await client.apply(spec(table, 2))
+    ends = await asyncio.gather(*writers)
+    new = await record(client, table)
+    [cut] = new.cuts
+    assert (cut.partitions, new.paused) == (2, False)
+    assert cut.offsets == {name: (await client.head(name)).offset for name in old.partitions}
+    assert max(ends) <= max(cut.offsets.values())
+    await append(client, new.partitions[0], new.stamp)
+    await append(client, new.partitions[0], (old.id, ANY_VERSION), b"")
+
+
+async def test_only_a_change_that_outdates_rows_refuses_their_writer(client, table):
+    await client.apply(spec(table, 0, {"id": "int", "x": "int"}))
+    old = await record(client, table)
+    await change(client, table, Alteration(add={"y": "int"}, widen={"id": "bigint"}))
+    await append(client, old.partitions[0], old.stamp)
+    await change(client, table, Alteration(drop=("x",)))
+    with pytest.raises(TableChangedError):
+        await append(client, old.partitions[0], old.stamp)
+    with pytest.raises(ConflictError, match="changed meanwhile"):
+        await change_table(client, ChangeTable(0, table, Alteration(drop=("y",)), old.stamp))
+
+
+async def test_a_reader_gets_no_byte_of_a_version_that_it_lacks(client, table):
+    await client.apply(spec(table, 0, {"id": "int"}))
+    old = await record(client, table)
+    await append(client, old.partitions[0], old.stamp)
+    chunks = read_known(client, old.partitions[0], 0, old.stamp, follow=True)
+    assert (await anext(chunks)).data == ROW
+    new, _ = await change(client, table, Alteration(add={"x": "int"}))
+    await append(client, old.partitions[0], new.stamp, b'{"x":1}\n')
+    with pytest.raises(TableChangedError):
+        await anext(chunks)
+
+
+async def test_a_table_that_was_left_paused_resumes_by_itself(client, table):
+    await client.apply(spec(table, 0))
+    old = await record(client, table)
+    await append(client, old.partitions[0], old.stamp)
+    paused, heads = await change(client, table, "pause")
+    assert (paused.paused, heads) == (True, {old.partitions[0]: len(ROW)})
+    assert (await append(client, old.partitions[0], old.stamp)).begin == len(ROW)
+    assert not (await record(client, table)).paused
+
+
+async def test_a_deleted_journals_rows_do_not_come_back_under_a_new_table(client, table):
+    first = spec(table, 0)
+    await client.apply(first)
+    await client.append(first.name, ROW)
+    await client.delete(first.name)
+    with pytest.raises(InvalidSpecError, match="starts afresh"):
+        await client.apply(first)
+    await client.apply(JournalSpec(first.name))
+    await client.apply(first)
+    assert [chunk.data async for chunk in client.read(first.name)] == [ROW]
