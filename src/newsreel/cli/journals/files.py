@@ -25,7 +25,6 @@ from newsreel.cli.common.output import (
     print_table,
     progress,
 )
-from newsreel.client.blocking import inner
 from newsreel.model.errors import DamagedDataError, InvalidInputError, NewsreelError
 from newsreel.model.fragment import Fragment
 from newsreel.model.units import format_size, parse_time
@@ -51,6 +50,7 @@ def verify(
     needs their credentials.
     """
     import newsreel.client.verify
+    from newsreel.client.blocking import inner
 
     with open_client(broker, data, create=False) as client, progress("Verifying") as update:
         chosen = [one.name for one in choose_journals(client, names, selector, default_all=True)]

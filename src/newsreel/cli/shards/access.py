@@ -10,7 +10,6 @@ import typer
 
 from newsreel.cli.common.options import UsageError, checked_by
 from newsreel.cli.common.output import open_client
-from newsreel.client.blocking import inner
 from newsreel.cluster.keyspace.etcd.config import EtcdConfig
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.selector import parse_selector
@@ -93,6 +92,7 @@ class ShardAccess:
 def open_shards(
     broker: str | None, data: Path | None, etcd: EtcdConfig | None, *, create: bool = False
 ) -> Iterator[ShardAccess]:
+    from newsreel.client.blocking import inner
     from newsreel.consumer.coordination.keys import open_keys
 
     with open_client(broker, data, create=create) as client:

@@ -12,7 +12,6 @@ from newsreel.cli.common.output import (
     print_json,
     print_table,
 )
-from newsreel.client.blocking import inner
 from newsreel.model.errors import NewerFormatError, StoreError, UnavailableError
 from newsreel.model.units import format_size
 
@@ -30,6 +29,7 @@ def list_(
 
     JSON output has each one's journals, key and whole schema.
     """
+    from newsreel.client.blocking import inner
     from newsreel.client.tables import list_tables
     from newsreel.formats.key_column import recorded_keys
     from newsreel.tables.pipeline_status import pipeline_statuses
