@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from newsreel.client.blocking import inner
-from newsreel.formats.framing import JSON_LINES, UUID_KEY, Framing, framing_for
+from newsreel.formats.evolved import slots_of, table_framing
+from newsreel.formats.framing import AVRO, CSV, JSON_LINES, PROTOBUF, UUID_KEY, Framing, framing_for
 from newsreel.formats.key_column import recorded_key
 from newsreel.model.errors import (
     InvalidInputError,
@@ -16,7 +17,7 @@ from newsreel.model.errors import (
     suggestion,
 )
 from newsreel.model.labels import CONTENT_TYPE, TABLE, values_of
-from newsreel.model.schema import Schema, merge_schemas
+from newsreel.model.schema import Schema, check_evolution, may_round, merge_schemas
 from newsreel.model.selector import parse_selector
 from newsreel.model.table import UUID_KEY_LABEL, TableRecord
 from newsreel.model.values import Journal
@@ -62,8 +63,30 @@ class Table:
         """One framing for all its journals. `schema` stands in if none is recorded."""
         self._shared_label(CONTENT_TYPE, JSON_LINES)
         self._shared_label(UUID_KEY_LABEL, UUID_KEY)
-        spec = self.journals[0].spec
-        return framing_for(msgspec.structs.replace(spec, schema=self.schema or schema))
+        first = self.journals[0]
+        if self.record is None:
+            self._check_stored_alike()
+        if _has_evolved(first):
+            return framing_of(first)
+        return framing_for(msgspec.structs.replace(first.spec, schema=self.schema or schema))
+
+    def _check_stored_alike(self) -> None:
+        """Refuse journals of several tables, if one framing would misread some of them."""
+        tables = {journal.spec.label(TABLE): journal for journal in self.journals}
+        members, widest = list(tables.values()), self.schema or {}
+        if len(tables) < 2:
+            return
+        if any(map(_has_evolved, members)):
+            alike = len({one.table and slots_of(one.table) for one in members}) == 1
+        else:
+            schemas = (one.spec.schema for one in members if one.spec.schema)
+            alike = all(_reads_as(own, widest, self.content_type) for own in schemas)
+        if not alike:
+            names = ", ".join(repr(name or one.name) for name, one in sorted(tables.items())[:20])
+            raise InvalidInputError(
+                f"{self.selector!r} selects journals of {names}, which store their columns "
+                "differently. Read each by itself."
+            )
 
     def _shared_label(self, label: str, default: str) -> str:
         values = sorted({journal.spec.label(label, default) for journal in self.journals})
@@ -76,7 +99,23 @@ class Table:
 
 
 def framing_of(journal: Journal, type: Any = None) -> Framing:
+    """It takes and gives rows by the names that the journal's table has for its columns today."""
+    if journal.table and _has_evolved(journal):
+        return table_framing(journal.table, type)
     return framing_for(journal.spec, type)
+
+
+def _has_evolved(journal: Journal) -> bool:
+    return journal.table is not None and not journal.table.is_stored_as_named
+
+
+def _reads_as(own: Schema, widest: Schema, content_type: str) -> bool:
+    if content_type in (CSV, PROTOBUF, AVRO):
+        try:
+            check_evolution(own, widest, content_type)
+        except InvalidInputError:
+            return False
+    return not any(may_round(kind, widest[name]) for name, kind in own.items())
 
 
 def list_tables(client: "BlockingJournalClient") -> list[Table]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from newsreel.formats.arrow.buffers import (
     BYTES,
@@ -29,6 +30,7 @@ from newsreel.formats.arrow.types import (
 )
 from newsreel.formats.arrow.uuids import parse_uuids
 from newsreel.formats.errors import BadRecordError, OnBad, bad_record, newer_record
+from newsreel.formats.evolved import EvolvedFraming
 from newsreel.formats.framing import (
     AVRO,
     CSV,
@@ -143,6 +145,13 @@ def encode_frames(framing: Framing, batch: Any, uuids: Numbers | None = None) ->
     columns = conform_fields(row, batch.schema.names, batch.columns, batch.num_rows)
     if framing.schema is None:
         framing = framing._with_schema(schema)
+    elif isinstance(framing, EvolvedFraming):
+        given = {slot.stored[0]: c for slot, c in zip(framing.live.values(), columns, strict=True)}
+        framing, row = framing.writer, framing.writer._row
+        columns = [
+            given[name] if name in given else pa.nulls(batch.num_rows, arrow_type(kind))
+            for name, kind in row.fields
+        ]
     writer = _bulk_path(_WRITERS, framing)
     frames = (writer.write_frames if writer else _write_each)(framing, row, columns, uuids)
     longest = int(np.diff(offsets_and_bytes(frames)[0]).max())
@@ -186,6 +195,11 @@ def decode_batch(
     `columns` are converted and checked. The record that it comes `after` is the first row.
     """
     wanted = _wanted_schema(framing, journal, columns)
+    if isinstance(framing, EvolvedFraming):
+        stored = [stored for name in wanted for stored in framing.live[name].stored]
+        where: dict[str, Any] = {"journal": journal, "offset": offset, "after": after}
+        rows = decode_batch(framing.reader, data, columns=stored, final=final, **where)
+        return _by_name(framing, wanted, rows)
     reader = _bulk_path(_READERS, framing)
     ends = reader.split_frames(framing, data) if reader else framing.split(data)
     bounds = np.concatenate(([0], ends)).astype(np.int64)
@@ -203,6 +217,21 @@ def decode_batch(
     if after is not None:
         bounds = np.insert(bounds, 0, after.offset - offset)
     return decoder.rows(journal, offset + bounds)
+
+
+def _by_name(framing: EvolvedFraming, wanted: Schema, rows: Rows) -> Rows:
+    """Rows that were decoded by their stored names, with each column's joined into one."""
+    columns = []
+    for name in wanted:
+        parts = [rows.batch[stored] for stored in framing.live[name].stored]
+        parts = [part for part in parts if part.null_count < len(part)] or parts[:1]
+        columns.append(pc.coalesce(*parts) if len(parts) > 1 else parts[0])
+    batch = pa.record_batch(columns, schema=to_arrow_schema(wanted)) if wanted else rows.batch
+    bad = {
+        index: bad_record(one.journal, one.offset, framing.reworded(one.reason), one.data)
+        for index, one in rows.bad.items()
+    }
+    return dataclasses.replace(rows, batch=batch, bad=bad)
 
 
 def decode_chunks(

@@ -1,10 +1,13 @@
 """A transaction's frames for one journal, made quickly from many small values."""
 
 import binascii
+import functools
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from newsreel.formats import uuids
+from newsreel.formats.evolved import EvolvedFraming
 from newsreel.formats.framing import MAX_RECORD_BYTES, Framing, record_too_large
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.json.values import dumps, encode_finite
@@ -47,10 +50,11 @@ class Drafts:
 class _JsonDrafts(Drafts):
     """Keeps bare objects, and gives all of them their UUIDs with no loop in Python."""
 
-    framing: JsonFraming
-
-    def __init__(self, framing: JsonFraming, producer: uuids.Producer) -> None:
+    def __init__(
+        self, framing: Framing, producer: uuids.Producer, encode_object: Callable[[Any], bytes]
+    ) -> None:
         super().__init__(framing, producer)
+        self._encode_object = encode_object
         self._key = framing.uuid_key
         self._opening = b'\n{%s:"' % dumps(self._key)
         self._is_plain = not framing.schema
@@ -72,7 +76,7 @@ class _JsonDrafts(Drafts):
                 ):
                     self._drafts.append(line)
                     return size
-        return self._keep(self.framing.encode_object(value))
+        return self._keep(self._encode_object(value))
 
     def _frames(self, drafts: list[bytes]) -> bytes:
         clock, done = self._producer.reserve(len(drafts)), 0
@@ -97,5 +101,8 @@ class _JsonDrafts(Drafts):
 
 def drafts_for(framing: Framing, producer: uuids.Producer) -> Drafts:
     if type(framing) is JsonFraming:
-        return _JsonDrafts(framing, producer)
+        return _JsonDrafts(framing, producer, framing.encode_object)
+    if isinstance(framing, EvolvedFraming) and type(writer := framing.writer) is JsonFraming:
+        encode_object = functools.partial(framing.encode_with, writer.encode_object)
+        return _JsonDrafts(framing, producer, encode_object)
     return Drafts(framing, producer)

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from newsreel.formats.framing import JSON_LINES, Framing
+from newsreel.formats.framing import Framing
+from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.json.values import dumps
 from newsreel.model.schema import DataType
 
@@ -48,7 +49,8 @@ _LONGEST_PATTERN = 1 << 20
 
 
 def may_be_plain(framing: Framing) -> bool:
-    return framing.content_type == JSON_LINES and _lines(framing._row) is not None
+    """Never once a column was renamed or dropped: Spark would go by today's names alone."""
+    return type(framing) is JsonFraming and _lines(framing._row) is not None
 
 
 def is_plainly_spelled(framing: Framing, data: bytes) -> bool:
