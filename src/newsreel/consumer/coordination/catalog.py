@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from newsreel.client.journals import JournalClient
+from newsreel.client.tables import framing_of
 from newsreel.cluster.allocator import Assignment
 from newsreel.cluster.keyspace.base import MAX_TRANSACTION_OPERATIONS, Delete, Entry, Keyspace, Put
 from newsreel.cluster.membership import Member
@@ -22,7 +23,6 @@ from newsreel.consumer.spec import (
     labels_with_id,
     log_name,
 )
-from newsreel.formats.framing import framing_for
 from newsreel.model import envelope
 from newsreel.model.errors import (
     ConflictError,
@@ -263,7 +263,7 @@ async def _check_sources(
                     f"the shard {spec.id!r} reads {name!r}, and there is no such journal. "
                     f"Create it first.{suggestion(name, journals)}"
                 )
-            framing_for(journals[name].spec)
+            framing_of(journals[name])
             if defaults.get(name, spec.id) != spec.id:
                 raise InvalidSpecError(
                     f"{name!r} is already read by its default shard {defaults[name]!r}, so "

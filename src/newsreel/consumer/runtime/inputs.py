@@ -7,13 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from newsreel import extras
-from newsreel.client.tables import Table
+from newsreel.client.tables import Table, framing_of
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import Poison, PoisonSearch
 from newsreel.consumer.runtime.progress import Checkpoint
 from newsreel.consumer.spec import ShardSpec, Source
 from newsreel.formats.errors import BadRecordError
-from newsreel.formats.framing import Framing, framing_for
+from newsreel.formats.framing import Framing
 from newsreel.messages.inference import readable_framing
 from newsreel.messages.position import JournalPosition, Reread
 from newsreel.messages.sequencer import Replay
@@ -140,7 +140,7 @@ class Inputs(CommittedReader):
                 )
         if self._is_arrow:
             return journal, await readable_framing(client, Table(name, [journal], f"name={name}"))
-        return journal, framing_for(journal.spec, self._definition.cls.message_type)
+        return journal, framing_of(journal, self._definition.cls.message_type)
 
     def _blocks(self, journal: Journal) -> Blocks:
         name, framing = journal.name, self._framings[journal.name]

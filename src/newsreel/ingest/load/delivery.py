@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import framing_of
 from newsreel.formats.arrow.codec import encode_frames, join_frames
 from newsreel.formats.arrow.keys import partitions_of, split_by_partition
-from newsreel.formats.framing import Framing, framing_for
+from newsreel.formats.framing import Framing
 from newsreel.ingest.load.ledger import Ledger, Load
 from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows
 from newsreel.ingest.read.scan import ScannedFile
@@ -150,7 +151,7 @@ def deliver(
         return
     for destination in destinations:
         destination.check_not_reset()
-    framings = [framing_for(client.journal(name).spec) for name in (names[0], names[-1])]
+    framings = [framing_of(client.journal(name)) for name in (names[0], names[-1])]
     begin = min(destination.next_row for destination in destinations)
     width = len(framings[0].schema or ())
     for first, block in _blocks(scan, begin, end_row, BLOCK_CELLS // max(width, 1)):

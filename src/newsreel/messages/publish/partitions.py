@@ -3,7 +3,8 @@
 import random
 from typing import Any
 
-from newsreel.formats.framing import Framing, framing_for
+from newsreel.client.tables import framing_of
+from newsreel.formats.framing import Framing
 from newsreel.formats.key_column import check_mapping_agrees, key_getter, key_parser, recorded_key
 from newsreel.formats.mapping import partition_of
 from newsreel.model.errors import NotAllowedError
@@ -18,7 +19,8 @@ class Partitions:
     """The journals of one listing that take appends, and the keys seen since."""
 
     def __init__(self, journals: list[Journal], mapping: str) -> None:
-        self.specs = [j.spec for j in journals if j.spec.flags != Flags.O_RDONLY]
+        writable = [j for j in journals if j.spec.flags != Flags.O_RDONLY]
+        self.specs = [journal.spec for journal in writable]
         if not self.specs:
             raise NotAllowedError(
                 f"cannot publish to {journals[0].name!r}: it is read-only. Change its flags."
@@ -27,9 +29,9 @@ class Partitions:
         self.mapping = mapping
         shared: dict[str, Framing] = {}
         self.targets: list[tuple[str, Framing]] = []
-        for spec in self.specs:
+        for journal, spec in zip(writable, self.specs, strict=True):
             look = repr((spec.labels, spec.schema))
-            shared[look] = shared.get(look) or framing_for(spec)
+            shared[look] = shared.get(look) or framing_of(journal)
             self.targets.append((spec.name, shared[look]))
         self.by_key: dict[str | int, tuple[str, Framing]] = {}
         self.key_column = recorded_key(self.specs)

@@ -8,8 +8,8 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from newsreel import extras
-from newsreel.client.tables import Table, matching
-from newsreel.formats.framing import Framing, framing_for
+from newsreel.client.tables import Table, framing_of, matching
+from newsreel.formats.framing import Framing
 from newsreel.messages.options import SubscribeOptions
 from newsreel.messages.position import JournalPosition, Position
 from newsreel.messages.subscribe.blocks import Blocks, Message, MessageBlocks
@@ -47,7 +47,7 @@ class Poller(CommittedReader):
         journals = await matching(client, self._selector)
         names = [journal.name for journal in journals]
         for journal in journals:
-            framing_for(journal.spec, self._options.type)
+            framing_of(journal, self._options.type)
         heads = {}
         if start == "head" or not self._options.follow:
             found = await asyncio.gather(*map(client.head, names))
@@ -140,14 +140,14 @@ class Poller(CommittedReader):
     def _blocks(self, journal: Journal) -> Blocks:
         options = self._options
         if self._arrow is None:
-            framing = framing_for(journal.spec, options.type)
+            framing = framing_of(journal, options.type)
             framing = framing._exactly() if options.exact else framing
             return MessageBlocks(journal.name, framing, options.on_bad)
         extras.ARROW.require()
         from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
 
         framing, columns = self._arrow
-        first, own = framing.schema or {}, framing_for(journal.spec)
+        first, own = framing.schema or {}, framing_of(journal)
         own = own._with_schema(merge_schemas(first, own.schema or first))
         # Every batch has the columns that the table had when the subscription began.
         columns = list(first) if columns is None else columns
