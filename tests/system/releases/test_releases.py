@@ -71,7 +71,7 @@ def check_consumers_go_on(client, *classes):
 def test_this_release_has_an_archive_that_is_not_replaced_by_mistake():
     assert version("newsreel") in archive.releases(), "run `python -m tests.system.releases`"
     command = [sys.executable, "-m", "tests.system.releases"]
-    root = archive.path_of("any").parents[3]
+    root = archive.path_of("any").parents[4]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert done.returncode == 1
     assert "--force" in done.stderr

@@ -78,7 +78,7 @@ def load_identity(folder: Path, broker: str | None, uses_etcd: bool, has_spools:
     identity = read_identity(folder)
     if identity is None:
         if has_spools:
-            # Under a new identity it could not vouch for them, and would advise `reset-head`.
+            # Under a new identity it could not testify to them, and would advise `reset-head`.
             raise DamagedDataError(
                 f"the data folder {folder} holds unstored bytes, but no {IDENTITY_FILE} to say "
                 "whose they are. Put that file back. To give the bytes up instead, move the "
