@@ -5,7 +5,6 @@ import pytest
 import newsreel
 from newsreel.client.tables import find_table
 from newsreel.formats.mapping import partition_of
-from newsreel.ingest import ingest
 from newsreel.tables.deletion import Erasure
 from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess
@@ -100,7 +99,6 @@ def test_journals_that_were_deleted_earlier_are_erased_too(alone):
     load(alone, "t", "n\n1\n2\n3\n", "--partitions", 3)
     load(alone, "t2", "n\n4\n")
     alone("journals", "delete", "-l", "table=t", "--yes")
-    assert "left rows in 3 partitions" in alone.fails("tables", "create", "t", "--partitions", 2)
     assert "t/part=002" in alone("tables", "delete", "t", "--dry-run")
     assert alone("tables", "delete", "t", "--yes") == "Deleted t and its 3 files.\n"
     [store] = alone.cwd.glob("*/store")
@@ -120,13 +118,6 @@ def test_a_deletion_that_was_cut_short_is_finished(cli, client, unique):
     assert rows(client, unique) == [{"n": 1}]
 
 
-def test_a_journal_of_two_tables_is_not_erased_with_one(cli, client, unique):
-    client.apply(newsreel.JournalSpec(unique, labels={"table": [unique, f"{unique}_too"]}))
-    client.append(unique, b'{"n":1}\n')
-    assert f"{unique}_too" in cli.fails("tables", "delete", unique, "--yes")
-    assert rows(client, unique) == [{"n": 1}]
-
-
 def test_deleting_a_mounted_table_leaves_its_owners_files(alone):
     load(alone, "theirs", "n\n1\n", "--data", "owner")
     store = (alone.cwd / "owner/store").as_uri() + "/"
@@ -136,49 +127,17 @@ def test_deleting_a_mounted_table_leaves_its_owners_files(alone):
         assert alone("journals", "read", "-l", "table=theirs", "--data", folder) == '{"n":1}\n'
 
 
-@pytest.mark.parametrize("options", [{}, {"start_over": True}, {"framing": "avro"}])
-def test_a_table_is_not_made_over_old_rows_that_it_cannot_read(cli, client, unique, options):
-    old, new = cli.cwd / "old.csv", cli.cwd / "new.csv"
-    old.write_text("a,b\n1,2\n")
-    new.write_text("a,b\nx,y\n")
-    ingest(client, old, unique)
-    client.delete(f"{unique}/part=000")
-    with pytest.raises(newsreel.ConflictError, match=f"tables delete {unique}"):
-        ingest(client, new, unique, **options)
-    assert not client.journals(f"table={unique}")
-
-    assert "with the rows that it had" in cli("tables", "create", unique, "--partitions", 1)
-    assert rows(client, unique) == [{"a": 1, "b": 2}]
-    cli("tables", "delete", unique, "--yes")
-    ingest(client, new, unique, **options)
-    assert rows(client, unique) == [{"a": "x", "b": "y"}]
-
-
-def test_starting_over_says_that_old_rows_came_back(cli, client, unique):
-    load(cli, unique, "n\n1\n")
-    client.delete(f"{unique}/part=000")
-    assert "have come back" in load(cli, unique, "n\n1\n", "--start-over")
-
-
-def test_old_rows_come_back_from_the_store_that_they_were_in(cli, client, unique, tmp_path):
+def test_a_table_that_is_made_again_starts_afresh(cli, client, unique, tmp_path):
     elsewhere = newsreel.FragmentSpec(stores=[(tmp_path / "other").as_uri()])
     [journal] = ensure_table(client, unique, None, fragment=elsewhere).journal_names
     client.append(journal, b'{"n":1}\n')
     client.flush(journal)
     client.delete(journal)
-    cli("tables", "create", unique)
-    assert rows(client, unique) == [{"n": 1}]
+    assert cli("tables", "create", unique, "--type", "n=string") == f"Made {unique}.\n"
+    assert find_table(client, unique).journal_names == [f"{unique}/build=2/part=000"]
+    assert rows(client, unique) == []
     cli("tables", "delete", unique, "--yes")
     assert [path for path in (tmp_path / "other" / unique).rglob("*") if path.is_file()] == []
-
-
-def test_old_rows_come_back_only_to_the_partitions_of_their_keys(cli, client, unique):
-    load(cli, unique, "k,v\na,1\nb,1\nc,1\n", "--key", "k", "--partitions", 4)
-    cli("journals", "delete", "-l", f"table={unique}", "--yes")
-    for wrong in (["--key", "k", "--partitions", 5], ["--key", "v", "--partitions", 4]):
-        assert "were not dealt to" in cli.fails("tables", "create", unique, *wrong)
-    cli("tables", "create", unique, "--key", "k", "--partitions", 4)
-    assert len(rows(client, unique)) == 3
 
 
 def test_a_restored_cluster_knows_which_tables_were_deleted(alone, tmp_path):

@@ -19,7 +19,8 @@ from newsreel.model.errors import (
 from newsreel.model.labels import CONTENT_TYPE, TABLE, values_of
 from newsreel.model.schema import Schema, check_evolution, may_round, merge_schemas
 from newsreel.model.selector import parse_selector
-from newsreel.model.table import UUID_KEY_LABEL, TableRecord
+from newsreel.model.table import UUID_KEY_LABEL, TableRecord, tables_named
+from newsreel.model.table_changes import from_specs
 from newsreel.model.values import Journal
 
 if TYPE_CHECKING:
@@ -44,6 +45,23 @@ class Table:
         """None for the journals of several tables, and for a table that has no record yet."""
         first = self.journals[0].table
         return first if all(one.table is first for one in self.journals) else None
+
+    @functools.cached_property
+    def problem(self) -> str:
+        """Why its journals make up no table, and what to do; empty if they do."""
+        if self.record is not None:
+            return ""
+        for journal in self.journals:
+            if len(tables := tables_named(journal.spec)) > 1:
+                return (
+                    f"{journal.name!r} is part of the tables {' and '.join(map(repr, tables))}. "
+                    "Leave it one label `table`, with `newsreel journals edit`."
+                )
+        try:
+            from_specs(self.name, [journal.spec for journal in self.journals])
+        except InvalidInputError as error:
+            return str(error)
+        return ""
 
     @functools.cached_property
     def schema(self) -> Schema | None:
@@ -130,9 +148,19 @@ def tables_of(journals: Sequence[Journal]) -> list[Table]:
     return [_table(name, members) for name, members in sorted(by_name.items()) if name]
 
 
-def table_named(client: "BlockingJournalClient", name: str) -> Table | None:
-    tables = tables_of(client.journals(f"{TABLE}={name}"))
+async def look_up(client: "JournalClient", name: str) -> Table | None:
+    tables = tables_of(await client.journals(f"{TABLE}={name}"))
     return next((table for table in tables if table.name == name), None)
+
+
+async def require_table(client: "JournalClient", name: str) -> Table:
+    if (table := await look_up(client, name)) is None:
+        raise no_table(name, [one.name for one in tables_of(await client.journals(TABLE))])
+    return table
+
+
+def table_named(client: "BlockingJournalClient", name: str) -> Table | None:
+    return inner(client).call(look_up, name)
 
 
 def find_table(client: "BlockingJournalClient", name: str) -> Table:

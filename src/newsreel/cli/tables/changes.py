@@ -54,7 +54,7 @@ def create(
     """
     from newsreel.client.tables import table_named
     from newsreel.formats.framing import CSV, content_type_of
-    from newsreel.tables.making import ensure_table, place_for, table_specs
+    from newsreel.tables.making import ensure_table, table_specs
 
     with usage_errors():
         schema = column_types(types) or None
@@ -72,9 +72,8 @@ def create(
                 )
             print(f"{table} exists already.")
             return
-        inherits = place_for(client, table).old_partitions
         ensure_table(client, table, schema, partitions=partitions, content_type=framing, key=key)
-    print(f"Made {table}" + (", with the rows that it had when deleted." if inherits else "."))
+    print(f"Made {table}.")
 
 
 def _difference(table: "Table", wanted: JournalSpec, partitions: int | None) -> str | None:

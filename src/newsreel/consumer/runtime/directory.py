@@ -6,13 +6,11 @@ import logging
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import matching
 from newsreel.client.watcher import REFRESH_SECONDS, Watcher
-from newsreel.model.errors import ConflictError, LimitExceededError, NewsreelError
+from newsreel.model.errors import LimitExceededError, NewsreelError
 from newsreel.model.labels import TABLE
 from newsreel.model.selector import parse_selector
-from newsreel.model.spec import Change
 from newsreel.model.values import Journal
-from newsreel.tables.making import table_specs
-from newsreel.tables.names import place_after
+from newsreel.tables.making import find_or_make, table_specs
 
 log = logging.getLogger(__name__)
 
@@ -74,11 +72,8 @@ class Directory:
         if len(parsed.include) == 1 and not parsed.exclude:
             [term] = parsed.include
             if term.name == TABLE and term.value and not term.prefix:
-                place = place_after(term.value, await self._client._deleted(f"{term.value}/"))
-                count = max(self._outputs.get(term.value, 1), place.old_partitions)
-                specs = table_specs(term.value, None, count, place=place)
-                # Another process may get there first.
-                with contextlib.suppress(ConflictError):
-                    await self._client.apply(*(Change(spec.name, spec, 0) for spec in specs))
+                specs = table_specs(term.value, None, self._outputs.get(term.value, 1))
+                _, is_new = await find_or_make(self._client, specs)
+                if is_new:
                     log.info("made the table %r", term.value)
         return await matching(self._client, selector)

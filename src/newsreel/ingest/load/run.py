@@ -27,8 +27,7 @@ from newsreel.model.errors import InvalidInputError, NotAllowedError
 from newsreel.model.schema import DataType, Schema, parse_type
 from newsreel.model.spec import Flags
 from newsreel.model.table import KEY_COLUMN, UUID_KEY_LABEL
-from newsreel.tables.deletion import how_to_erase
-from newsreel.tables.making import ensure_table, place_for, table_specs
+from newsreel.tables.making import ensure_table, table_specs
 from newsreel.tables.names import check_table_name
 
 
@@ -138,7 +137,6 @@ class _Run:
     def append(self, plans: list[FilePlan], partitions: int | None) -> None:
         if not plans or not self.report.schema:
             return
-        inherits = not self._find_table() and place_for(self._client, self._name).old_partitions
         table = ensure_table(
             self._client,
             self._name,
@@ -147,11 +145,6 @@ class _Run:
             content_type=self._options.framing,
             key=next((plan.key for plan in plans if plan.key), None),
         )
-        if inherits and self._options.start_over:
-            self.report.warnings.append(
-                f"the rows that {self._name} had when it was deleted have come back from its "
-                f"stored files. {how_to_erase(self._name)}"
-            )
         self.report.schema = table.schema or {}
         bad_rows = self._options.bad_rows
         bad_table = ensure_table(self._client, bad_rows, BAD_ROWS_SCHEMA) if bad_rows else None

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.formats.key_column import key_label
 from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.model.formats import PIPELINE_CHECKPOINT
@@ -35,7 +35,7 @@ from newsreel.spark.sink.destination import TRANSACTIONAL
 from newsreel.store.urls import local_folder, open_store
 from newsreel.tables.deletion import how_to_erase
 from newsreel.tables.latest import latest_label
-from newsreel.tables.making import place_for, table_specs
+from newsreel.tables.making import next_build, table_specs
 from newsreel.tables.names import journal_name
 from newsreel.tables.pipeline_status import BUILD, Progress, is_of_build
 
@@ -132,11 +132,11 @@ class Build:
     def start(self) -> None:
         """Replace the table with an empty one. If this is cut short, the next run does it again."""
         table, recorded, found = self.query.name, self.log.registers(), self._journals()
-        last, place = int(recorded.get(BUILD, 0)), place_for(self._client, table)
+        last, least = int(recorded.get(BUILD, 0)), inner(self._client).call(next_build, table)
         # A table that the user made beforehand keeps its number of partitions.
         is_users = not (last and is_of_build(table, found, recorded))
         count = self.query.table.partitions or (len(found) if is_users else 0) or 1
-        for number in itertools.count(max(last + 1, place.build + bool(place.old_partitions))):
+        for number in itertools.count(max(last + 1, least)):
             cleared = dict.fromkeys((_LOGIC, _LAYOUT, _CAUGHT_UP, QUERY, BATCH, SAVED))
             begun = {BUILD: str(number), _VERSION: str(PIPELINE_CHECKPOINT.version)}
             self.log.set_registers(cleared | begun, Progress(self.sources))
