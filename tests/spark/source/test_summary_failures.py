@@ -39,7 +39,8 @@ def error(status, code):
 
 @pytest.fixture
 def door(lake, s3, name, monkeypatch):
-    monkeypatch.setattr(remote, "PATIENCE", remote.Patience(retries=0, overloaded_seconds=0))
+    policy = remote.RetryPolicy(retries=0, overloaded_seconds=0)
+    monkeypatch.setattr(remote, "RETRY_POLICY", policy)
     monkeypatch.setattr(block_index, "_THREADS", 2)
     with ScriptedServer(Door(s3.port)) as server:
         plan = FragmentSpec(stores=[s3.new_url(endpoint=server.endpoint)])
