@@ -12,11 +12,10 @@ from newsreel.formats.json.values import dumps
 from newsreel.messages.subscribe.blocks import Message
 from newsreel.model.errors import InvalidInputError, LimitExceededError, NewsreelError
 from newsreel.model.spec import _seconds
+from newsreel.tables.dead_letters import dead_letter
 
 MAX_TIMERS = 1000
-MAX_DEAD_LETTER_BYTES = 1 << 20
 _MAX_TIMER_NAME = 256
-_MAX_REASON = 1000
 
 
 class Shard:
@@ -121,18 +120,18 @@ class Shard:
             raise InvalidInputError(
                 'to set messages aside, give the class `dead_letters = "table=…"`.'
             )
-        if journal in self._outputs.journals(self._dead_letters):
+        specs = self._outputs.specs(self._dead_letters)
+        if journal in (spec.name for spec in specs):
             raise InvalidInputError(
                 f"a bad message of {journal!r} would be set aside there again, for ever. Choose "
                 f"`sources` that do not match `dead_letters`. It was bad for: {str(reason)[:200]}"
             )
-        row = {
-            "shard": self.id,
-            "journal": journal,
-            "offset": offset,
-            "reason": str(reason)[:_MAX_REASON].encode(errors="backslashreplace").decode(),
-            "record": _as_bytes(record)[:MAX_DEAD_LETTER_BYTES].decode(errors="backslashreplace"),
-        }
+        row = dead_letter(
+            str(reason), _as_bytes(record), journal=journal, offset=offset, shard=self.id
+        )
+        # A table that its owner made need not have this column, since `record` spells the same.
+        if any(spec.schema and "record_bytes" not in spec.schema for spec in specs):
+            row.pop("record_bytes", None)
         self._outputs.publish(self._dead_letters, row, self.id)
         self._set_aside += 1
 

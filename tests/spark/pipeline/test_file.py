@@ -88,7 +88,7 @@ def test_a_file_saved_on_windows_reads_the_same(read, encoding):
         ("sql: x\n    expect: {a: {chek: b}}", "Did you mean 'check'?"),
         ("files: f\n    expect: {a: b}", "Put it on a table that reads this one"),
         ("sql: x\n    dead_letters: A", "4: tables.a.dead_letters: the pipeline already has"),
-        ("{sql: x, dead_letters: d}\n  b: {files: f, dead_letters: d}", "have other columns"),
+        ("{sql: x, dead_letters: d}\n  b: {files: f, dead_letters: d}", "cannot share their"),
         ("python: steps.py", "3: tables.a.python: write 'steps.py' as file.py:function"),
         ("python: steps:claen", "Did you mean 'clean'?"),
         ("python: steps.py:nothing", "a parameter for each table"),

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from newsreel.spark.pipeline import dead_letters
 from tests.spark.support import ids, lines, make_table, read_table
+from tests.support.journals import append_unchecked
 
 
 def status(command, table):
@@ -48,7 +50,9 @@ def test_dead_letters_are_written_once_with_their_batch(
     )
     tables = query % ', dead_letters: "@dead"' + '"@faults": {sql: SELECT count(*) id FROM @dead}'
     [journal] = make_table(client, name)
-    client.append(journal, lines([1]) + b'{"id": "two"}\n\xff\n' + lines([5_000_000, -3]))
+    append_unchecked(
+        client, journal, lines([1]) + b'{"id": "two"}\n\xff\n' + lines([5_000_000, -3])
+    )
 
     refusal = run(query % "", fails=True)
     assert "offset 9 of '@/part=000'" in refusal
@@ -67,10 +71,10 @@ def test_dead_letters_are_written_once_with_their_batch(
         assert "outside the years 1 to 9999" in reasons[0]
         assert "'id'" in reasons[1]
         assert letters[0].pop("record").startswith('{"id":5000000,"day":')
-        assert [tuple(row.values()) for row in letters] == [
-            (None, None, None),
-            (journal, 9, '{"id": "two"}\n', None),
-            (journal, 23, None, b"\xff\n"),
+        assert [tuple(filter(None, row.values())) for row in letters] == [
+            (),
+            (journal, 9, '{"id": "two"}\n'),
+            (journal, 23, "\\xff\n", b"\xff\n"),
         ]
 
     assert run(tables, "--dry-run") == [
@@ -96,10 +100,27 @@ def test_dead_letters_are_written_once_with_their_batch(
     assert (recovered["sources"], recovered["lag_bytes"], recovered["error"]) == ([name], 0, None)
 
 
+def test_dead_letters_of_the_first_release_keep_their_columns(run, client, name, monkeypatch):
+    columns = ["table_name", "journal", "offset", "reason", "record", "record_bytes"]
+    tables = '"@out": {sql: SELECT id FROM @, dead_letters: "@dead"}'
+    [journal] = make_table(client, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(dead_letters, "SCHEMA", {n: dead_letters.SCHEMA[n] for n in columns})
+        append_unchecked(client, journal, b"one\n")
+        run(tables)
+    append_unchecked(client, journal, b"two\n")
+    run(tables)
+    letters = read_table(client, f"{name}dead")
+    assert [(list(row), row["record"]) for row in letters] == [
+        (columns, "one\n"),
+        (columns, "two\n"),
+    ]
+
+
 def test_a_bad_record_of_a_table_read_whole_stops_the_run(run, client, name):
     [journal], [static] = make_table(client, name), make_table(client, f"{name}all")
     client.append(journal, lines([1]))
-    client.append(static, lines([1]) + b'{"id": "two"}\n')
+    append_unchecked(client, static, lines([1]) + b'{"id": "two"}\n')
     tables = '"@out": {from: "@", sql: SELECT id FROM @ JOIN @all USING (id), dead_letters: "@d"}'
     refusal = run(tables, fails=True)
     assert "offset 9 of '@all/part=000'" in refusal

@@ -61,7 +61,7 @@ class Host:
         self._loop = asyncio.get_running_loop()
         self._reports = Reports(mirror, self.membership, self.local_shards)
         self.defaults = DefaultShards(definition, client, mirror, self.membership)
-        directory = Directory(client, dict(definition.cls.outputs))
+        directory = Directory(client, dict(definition.cls.outputs), definition.cls.dead_letters)
         self._process = ProcessContext(
             definition, me.id, client, self.own_keys, directory, folder, self._loop
         )

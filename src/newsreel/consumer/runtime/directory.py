@@ -10,6 +10,7 @@ from newsreel.model.errors import LimitExceededError, NewsreelError
 from newsreel.model.labels import TABLE
 from newsreel.model.selector import parse_selector
 from newsreel.model.values import Journal
+from newsreel.tables.dead_letters import SCHEMA
 from newsreel.tables.making import find_or_make, table_specs
 
 log = logging.getLogger(__name__)
@@ -20,10 +21,13 @@ MAX_SELECTORS = 1024
 class Directory:
     """It belongs to the client's loop. Any thread may read `version`, which rises at a change."""
 
-    def __init__(self, client: JournalClient, outputs: dict[str, int]) -> None:
+    def __init__(
+        self, client: JournalClient, outputs: dict[str, int], dead_letters: str = ""
+    ) -> None:
         self.version = 0
         self._client = client
         self._outputs = outputs
+        self._dead_letters = parse_selector(dead_letters)
         self._listings: dict[str, list[Journal]] = {}
 
     async def journals(self, selector: str, *, fresh: bool = False) -> list[Journal]:
@@ -72,7 +76,8 @@ class Directory:
         if len(parsed.include) == 1 and not parsed.exclude:
             [term] = parsed.include
             if term.name == TABLE and term.value and not term.prefix:
-                specs = table_specs(term.value, None, self._outputs.get(term.value, 1))
+                schema = SCHEMA if parsed == self._dead_letters else None
+                specs = table_specs(term.value, schema, self._outputs.get(term.value, 1))
                 _, is_new = await find_or_make(self._client, specs)
                 if is_new:
                     log.info("made the table %r", term.value)

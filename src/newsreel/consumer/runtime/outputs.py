@@ -19,6 +19,7 @@ from newsreel.messages.publish.outbox import Outbox
 from newsreel.messages.publish.partitions import Partitions
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.selector import parse_selector
+from newsreel.model.spec import JournalSpec
 
 T = TypeVar("T")
 
@@ -101,8 +102,8 @@ class Outputs:
             self._send(*piece)
         return None
 
-    def journals(self, selector: str) -> list[str]:
-        return (self._routes.get(selector) or self._find(selector)).partitions.names
+    def specs(self, selector: str) -> list[JournalSpec]:
+        return (self._routes.get(selector) or self._find(selector)).partitions.specs
 
     def end(self) -> tuple[Future[None], dict[str, bytes], dict[str, bytes]]:
         """A future for the output's durability, its ACKs, and earlier ones to other journals."""

@@ -24,15 +24,8 @@ from newsreel.ingest.types.columns import convert
 from newsreel.model.errors import DamagedDataError, RegisterMismatchError
 from newsreel.model.registers import RESET
 from newsreel.model.values import Commit
+from newsreel.tables import dead_letters
 
-BAD_ROWS_SCHEMA = {
-    "table_name": "string",
-    "file": "string",
-    "line": "bigint",
-    "column_name": "string",
-    "reason": "string",
-    "record": "string",
-}
 _REGISTER = "ingest/load/"
 # Counts the times that finished loads' registers were cleared away. Without it, a process that
 # stalled before its first append would take a cleared register for a load not yet begun.
@@ -161,7 +154,7 @@ def deliver(
         for index, share in _shares(load, framings[0], batch, faults, first, len(block)):
             destinations[index].offer(share)
         if faults:
-            frames = encode_frames(framings[1], _bad_rows(table, scan, block, faults))
+            frames = encode_frames(framings[1], _letters(table, scan, block, faults))
             rows = first + np.array(sorted(faults))
             destinations[-1].offer(_Share(rows, frames, first + len(block)))
         progress(f"Appending {scan.report.name}", first + len(block) - begin, end_row - begin)
@@ -204,16 +197,19 @@ def _shares(
         yield index, _Share(rows[chosen], frames.take(chosen), first + count)
 
 
-def _bad_rows(
+def _letters(
     table: str, scan: ScannedFile, block: RawRows, faults: dict[int, Fault]
 ) -> pa.RecordBatch:
-    rows = sorted(faults)
-    columns = [
-        pa.repeat(table, len(rows)),
-        pa.repeat(scan.report.name, len(rows)),
-        block.lines.take(rows),
-        pa.array([str(faults[row].column) for row in rows]),
-        pa.array([faults[row].reason for row in rows]),
-        block.texts.take(rows),
-    ]
-    return pa.record_batch(columns, names=list(BAD_ROWS_SCHEMA))
+    return dead_letters.as_batch(
+        [
+            dead_letters.dead_letter(
+                fault.reason,
+                block.texts[row].as_py().encode(),
+                table_name=table,
+                file=scan.report.name,
+                line=block.lines[row].as_py(),
+                column_name=None if fault.column is None else str(fault.column),
+            )
+            for row, fault in sorted(faults.items())
+        ]
+    )

@@ -11,7 +11,7 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table, table_named
 from newsreel.formats.framing import UUID_KEY, content_type_of
 from newsreel.formats.key_column import agreed_key
-from newsreel.ingest.load.delivery import BAD_ROWS_SCHEMA, deliver, was_ingested_into
+from newsreel.ingest.load.delivery import deliver, was_ingested_into
 from newsreel.ingest.load.history import Start, find_start
 from newsreel.ingest.load.ledger import Ledger, Load
 from newsreel.ingest.options import IngestOptions
@@ -27,6 +27,7 @@ from newsreel.model.errors import InvalidInputError, NotAllowedError
 from newsreel.model.schema import DataType, Schema, parse_type
 from newsreel.model.spec import Flags
 from newsreel.model.table import KEY_COLUMN, UUID_KEY_LABEL
+from newsreel.tables import dead_letters
 from newsreel.tables.making import ensure_table, table_specs
 from newsreel.tables.names import check_table_name
 
@@ -147,7 +148,7 @@ class _Run:
         )
         self.report.schema = table.schema or {}
         bad_rows = self._options.bad_rows
-        bad_table = ensure_table(self._client, bad_rows, BAD_ROWS_SCHEMA) if bad_rows else None
+        bad_table = ensure_table(self._client, bad_rows, dead_letters.SCHEMA) if bad_rows else None
         self._open_ledger(table)
         for plan in plans:
             report = plan.scan.report

@@ -6,14 +6,14 @@ Each query has a journal of its own there, which it commits together with its ro
 from collections.abc import Iterable
 from typing import Any
 
-import pyarrow as pa
 from msgspec.structs import replace
 from pyspark.sql import DataFrame, functions
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.formats.arrow.codec import to_arrow_schema
+from newsreel.client.tables import table_named
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
+from newsreel.model.schema import Schema
 from newsreel.model.spec import Change
 from newsreel.spark.jvm.streaming import MicroBatch
 from newsreel.spark.schemas import (
@@ -24,17 +24,9 @@ from newsreel.spark.schemas import (
     RECORD_COLUMN,
 )
 from newsreel.spark.sink.destination import TRANSACTIONAL
+from newsreel.tables.dead_letters import SCHEMA, as_batch, dead_letter
 from newsreel.tables.making import table_specs
 
-SCHEMA = {
-    "table_name": "string",
-    "journal": "string",
-    "offset": "bigint",
-    "reason": "string",
-    "record": "string",
-    "record_bytes": "binary",
-}
-MAX_KEPT_BYTES = 1 << 20
 _METRIC = "newsreel bad records of "
 # The letters of one Arrow batch become one append.
 _LETTER_BATCH_BYTES = 8 << 20
@@ -53,12 +45,18 @@ def check_name(client: BlockingJournalClient, letters: str) -> None:
         raise InvalidInputError(f"the table {letters!r} holds something else. Name a new one.")
 
 
+def columns_of(client: BlockingJournalClient, letters: str) -> Schema:
+    """A table that exists keeps its own, so that the queries which read it need no rebuild."""
+    table = table_named(client, letters)
+    return table.schema if table and table.schema else SCHEMA
+
+
 def prepare(client: BlockingJournalClient, letters: str, table: str, build: str) -> None:
     """Make the build's journal. Those of earlier builds go, as their letters would come again."""
     name, existing = journal_of(letters, table, build), journals_of(client, letters, table)
     changes = [Change(other, None) for other in existing if other != name]
     if name not in existing:
-        [spec] = table_specs(letters, SCHEMA, labels=TRANSACTIONAL)
+        [spec] = table_specs(letters, columns_of(client, letters), labels=TRANSACTIONAL)
         changes.append(Change(name, replace(spec, name=name)))
     if changes:
         client.apply(*changes)
@@ -93,29 +91,15 @@ def letters_of(table: str, records: Any) -> Iterable[Any]:
     """Batches of letters for a batch of `bad_records`."""
     rows, size = [], 0
     for bad in records.to_pylist():
-        fields = (bad[name] for name in (JOURNAL_COLUMN, OFFSET_COLUMN, REASON_COLUMN))
-        rows.append(_letter(table, *fields, record=bad[RECORD_COLUMN]))
-        size += min(len(bad[RECORD_COLUMN]), MAX_KEPT_BYTES)
+        place = {"journal": bad[JOURNAL_COLUMN], "offset": bad[OFFSET_COLUMN]}
+        rows.append(dead_letter(bad[REASON_COLUMN], bad[RECORD_COLUMN], table_name=table, **place))
+        size += len(bad[RECORD_COLUMN])
         if size > _LETTER_BATCH_BYTES:
-            yield _batch(rows)
+            yield as_batch(rows)
             rows, size = [], 0
-    yield _batch(rows)
+    yield as_batch(rows)
 
 
 def letter_of_row(table: str, reason: str, text: str) -> Any:
     """A row that a query made has no journal or offset."""
-    kept = text.encode()[:MAX_KEPT_BYTES].decode(errors="ignore").encode()
-    return _batch([_letter(table, None, None, reason.rstrip("."), record=kept)])
-
-
-def _letter(table: str, *origin: Any, record: bytes) -> dict[str, Any]:
-    kept = record[:MAX_KEPT_BYTES]
-    try:
-        content = (kept.decode(), None)
-    except UnicodeDecodeError:
-        content = (None, kept)  # type: ignore[assignment]
-    return dict(zip(SCHEMA, (table, *origin, *content), strict=True))
-
-
-def _batch(rows: list[dict[str, Any]]) -> Any:
-    return pa.RecordBatch.from_pylist(rows, schema=to_arrow_schema(SCHEMA))
+    return as_batch([dead_letter(reason.rstrip("."), text.encode(), table_name=table)])

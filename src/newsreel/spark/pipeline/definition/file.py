@@ -246,7 +246,9 @@ def _check_dead_letters(tables: Mapping[str, Definition]) -> None:
         if node.text().casefold() in defined:
             raise node.error(f"the pipeline already has a table {node.text()!r}. Name a new one.")
         if isinstance(table, QueryTable) and node.text() in of_files:
-            raise node.error("the bad rows of files have other columns. Name another table.")
+            raise node.error(
+                "files and queries cannot share their dead letters. Name another table."
+            )
 
 
 def _check_no_cycle(tables: Mapping[str, Definition]) -> None:

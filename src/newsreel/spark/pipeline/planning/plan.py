@@ -153,7 +153,7 @@ class _Checker:
         if name in self._dead_letters:
             for writer in self._dead_letters[name]:
                 self.shape(writer)  # So that they run before a table that reads their letters.
-            return Shape(dead_letters.SCHEMA)
+            return Shape(dead_letters.columns_of(self._client, name))
         return self._stored_shape(self._existing[name])
 
     def _selected(self, selector: str) -> Table:

@@ -33,6 +33,7 @@ from newsreel.spark.sink.destination import (
 )
 from newsreel.spark.sink.writers import run_tasks
 from newsreel.spark.source.offsets import StreamOffset
+from newsreel.tables.dead_letters import SCHEMA
 from newsreel.tables.pipeline_status import Progress
 
 HOW_TO_SET_ASIDE = "To set such records aside and go on, give the table `dead_letters: NAME`."
@@ -105,7 +106,7 @@ class QueryOutput:
         letters = None
         if journal := self._build.dead_letter_journal():
             options = SinkOptions(brokers, f"name={journal}")
-            letters = Destination.open(options, spark_schema(dead_letters.SCHEMA))
+            letters = Destination.open(options, spark_schema(SCHEMA))
             letters = letters.in_batch(log, number)
         options = SinkOptions(brokers, f"{TABLE}={table.name}", table.name, table.key)
         destination = Destination.open(options, frame.schema)
