@@ -8,6 +8,7 @@ import decimal
 import enum
 import functools
 import math
+import numbers
 import operator
 import re
 import struct
@@ -25,6 +26,8 @@ Fit: TypeAlias = Callable[[Any], Any]
 
 NESTED = ("array", "map", "struct", "json")
 INTEGER_BITS = {"int": 32, "bigint": 64}
+# Up to here, these types hold every integer.
+EXACT_INTEGERS = {"float": 1 << 24, "double": 1 << 53}
 NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # An operation that would round raises instead.
 EXACT = decimal.Context(prec=100, traps=[decimal.Inexact, decimal.InvalidOperation])
@@ -104,6 +107,8 @@ def fitter(kind: DataType, *, writing: bool, path: str = "") -> Fit:
     elif kind.element:
         item = fitter(kind.element, writing=writing, path=path)
         convert = functools.partial(_array if kind.kind == "array" else _map, item)
+    elif writing and kind.kind in EXACT_INTEGERS:
+        convert = functools.partial(_unrounded, kind, path)
     else:
         convert = functools.partial(_SCALARS[kind.kind], kind)
 
@@ -202,6 +207,23 @@ def _double(_: DataType, value: Any) -> float:
 def _float(kind: DataType, value: Any) -> float:
     number = _double(kind, value)
     struct.pack("<f", number)  # Raises OverflowError past the range of 32 bits.
+    return number
+
+
+def _unrounded(kind: DataType, path: str, value: Any) -> float:
+    """A number that is given as an integer counts things or names them, so each digit matters."""
+    number: float = _SCALARS[kind.kind](kind, value)
+    if EXACT_INTEGERS[kind.kind] <= abs(number) < math.inf:
+        is_decimal = isinstance(value, decimal.Decimal)
+        if value.as_tuple().exponent == 0 if is_decimal else isinstance(value, numbers.Integral):
+            [held] = (
+                [number] if kind.kind == "double" else struct.unpack("f", struct.pack("f", number))
+            )
+            if int(held) != int(value):
+                raise RecordError(
+                    f"column {path!r} takes {kind}, which would round the integer {value!s:.80}. "
+                    "Use a bigint or decimal column, or give the number with a decimal point."
+                )
     return number
 
 

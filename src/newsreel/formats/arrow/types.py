@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from newsreel.formats.arrow.buffers import TEXT, Array, Numbers, list_parts, whole
 from newsreel.formats.errors import RecordError
+from newsreel.formats.values import EXACT_INTEGERS, fitter
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import MAX_PRECISION, DataType, Schema, check_schema, parse_type
 
@@ -169,9 +170,24 @@ def conform(column: Array, kind: DataType, path: str) -> Array:
     try:
         if given.kind == "string":
             column.validate(full=True)  # Arrow itself lets text that is not UTF-8 through.
+        if kind.kind in EXACT_INTEGERS and given.kind not in EXACT_INTEGERS and not given.scale:
+            return _unrounded(column, kind, path)
         return cast_exactly(column, kind)
+    except RecordError:
+        raise
     except (ValueError, pa.ArrowNotImplementedError) as error:
         raise RecordError(f"{refusal}, and a value does not fit: {error}.") from None
+
+
+def _unrounded(integers: Array, kind: DataType, path: str) -> Array:
+    """Integers as a float or double, which holds only some of the large ones."""
+    is_decimal = _types.is_decimal(integers.type)
+    numbers = (integers.cast(TEXT) if is_decimal else integers).cast(arrow_type(kind), safe=False)
+    large = integers.filter(pc.greater_equal(pc.abs(numbers), float(EXACT_INTEGERS[kind.kind])))
+    fit = fitter(kind, writing=True, path=path)
+    for integer in pc.unique(large).to_pylist():
+        fit(int(integer))
+    return numbers
 
 
 def cast_exactly(column: Array, kind: DataType) -> Array:

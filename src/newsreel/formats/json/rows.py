@@ -5,7 +5,6 @@ import datetime
 import decimal
 import io
 import re
-import sys
 from collections.abc import Sequence
 from itertools import repeat
 from typing import Annotated, Any
@@ -31,13 +30,13 @@ from newsreel.formats.json.values import (
     loads,
     may_hold,
 )
-from newsreel.formats.values import INTEGER_BITS, NOT_FINITE, as_fields, is_protobuf
+from newsreel.formats.values import EXACT_INTEGERS, INTEGER_BITS, NOT_FINITE, as_fields, is_protobuf
 from newsreel.model.schema import DataType, Schema
 
 _NEWLINE = ord("\n")
 _NIL_TEXT = uuids.to_text(uuids.NIL)
 _CALENDAR_EDGE = re.compile(rb"-(?:01-01T(?<=0001-01-01T)|12-31T(?<=9999-12-31T))").search
-_FLOAT_MAX = {"float": 3.4028234e38, "double": sys.float_info.max}
+_BEYOND_MICROSECONDS = re.compile(r"\.\d{7}").search
 _CHECKED_AS: dict[str, Any] = {
     "boolean": bool,
     "string": str,
@@ -45,7 +44,8 @@ _CHECKED_AS: dict[str, Any] = {
     "date": datetime.date,
     "timestamp": Annotated[datetime.datetime, msgspec.Meta(tz=True)],
     "timestamp_ntz": Annotated[datetime.datetime, msgspec.Meta(tz=False)],
-    **{k: Annotated[float, msgspec.Meta(ge=-top, le=top)] for k, top in _FLOAT_MAX.items()},
+    # msgspec would round a larger integer.
+    **{k: Annotated[float, msgspec.Meta(gt=-top, lt=top)] for k, top in EXACT_INTEGERS.items()},
     **{
         kind: Annotated[int, msgspec.Meta(ge=-(1 << bits - 1), le=(1 << bits - 1) - 1)]
         for kind, bits in INTEGER_BITS.items()
@@ -65,6 +65,7 @@ class JsonFraming(Framing):
         self._stamp = re.compile(rb'\s*\{\s*%s\s*:\s*"([0-9a-fA-F-]{36})"' % re.escape(self._key))
         self._checked = struct_of(self._row) if self.schema else None
         self._timed = self._row.holds("timestamp")
+        self._times = [n for n, kind in self._row.fields if kind.kind.startswith("timestamp")]
         self._decimals = {name: kind for name, kind in self._row.fields if kind.holds("decimal")}
         wanted = Any if is_protobuf(type) else type or Any
         self._decode = msgspec.json.Decoder(wanted).decode
@@ -101,9 +102,18 @@ class JsonFraming(Framing):
                 pass  # The slow check accepts more, and words the refusal.
             else:
                 # On the calendar's first and last days, a time may not exist in UTC.
-                if not (self._timed and _CALENDAR_EDGE(line)):
+                is_at_edge = self._timed and _CALENDAR_EDGE(line)
+                if not (is_at_edge or (self._times and self._rounds(fields))):
                     return line
         return dumps(self._fit_to_write(self._without_uuid(value)))
+
+    def _rounds(self, fields: Any) -> bool:
+        """msgspec rounds a time to microseconds, where all else cuts it short."""
+        for name in self._times:
+            time = fields.get(name)
+            if time.__class__ is str and len(time) > 26 and _BEYOND_MICROSECONDS(time):
+                return True
+        return False
 
     def _encode_any(self, value: Any) -> bytes:
         line = dumps(value)
@@ -149,6 +159,10 @@ class JsonFraming(Framing):
         except msgspec.ValidationError as error:
             with contextlib.suppress(msgspec.ValidationError):
                 return super()._typed(_with_not_finite(value))
+            # Rows from before a widening spell a time as a date.
+            if self._row.holds("timestamp_ntz"):
+                with contextlib.suppress(msgspec.ValidationError):
+                    return super()._typed(_with_not_finite(_with_midnights(self._row, value)))
             raise error from None
 
     def uuid_of(self, frame: bytes) -> bytes | None:
@@ -254,4 +268,15 @@ def _with_decimals(kind: DataType, value: Any, precise: Any) -> Any:
         for name, field in kind.fields or zip(value, repeat(kind.item)):
             if name in value:
                 value[name] = _with_decimals(field, value[name], precise[name])
+    return value
+
+
+def _with_midnights(kind: DataType, value: Any) -> Any:
+    if kind.kind == "timestamp_ntz" and isinstance(value, str) and len(value) == len("2024-01-31"):
+        return value + "T00:00:00"
+    if kind.kind == "array" and isinstance(value, list):
+        return [_with_midnights(kind.item, item) for item in value]
+    if kind.kind in ("map", "struct") and isinstance(value, dict):
+        fields, other = dict(kind.fields), kind.element or DataType("json")
+        return {name: _with_midnights(fields.get(name, other), one) for name, one in value.items()}
     return value
