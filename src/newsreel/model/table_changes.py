@@ -11,12 +11,14 @@ from newsreel.model.errors import InvalidInputError, InvalidSpecError, suggestio
 from newsreel.model.labels import CONTENT_TYPE, Labels
 from newsreel.model.schema import (
     JSON_LINES,
+    DataType,
     Schema,
     check_evolution,
     check_schema,
     column_named,
     may_round,
     merge_schemas,
+    parse_type,
 )
 from newsreel.model.spec import JournalSpec
 from newsreel.model.table import (
@@ -109,6 +111,39 @@ def rounded(old: TableRecord, new: TableRecord) -> list[str]:
     """The columns, by their old names, in which the change would round a large integer."""
     pairs = zip(old.columns, new.columns, strict=False)
     return [before.name for before, after in pairs if may_round(before.type, after.type)]
+
+
+def check_keys_stay(old: TableRecord, new: TableRecord) -> None:
+    """For a table with rows: refuse a type by which a key's new rows would not join its old."""
+    if len(old.partitions) < 2 or new.layout != old.layout:
+        return
+    keys = (new.latest_per or ()) if new.key is None else (new.key,)
+    for index, column in enumerate(new.columns):
+        is_added = 0 < len(old.columns) <= index
+        if column.dropped_at or column.name not in keys or is_added:
+            continue
+        before = old.columns[index].type if old.columns else "json"
+        if _moves_keys(parse_type(before), parse_type(column.type), by_text=new.key is None):
+            _refuse(
+                old.name,
+                "schema",
+                f"its rows are dealt by {column.name!r}, and as {column.type} some keys would go "
+                "to other partitions than their stored rows. Copy the rows to a new table"
+                + ("." if old.columns else ", or make that column json."),
+            )
+
+
+def _moves_keys(old: DataType, new: DataType, by_text: bool) -> bool:
+    """With no key column, latest rows are dealt `by_text`: the JSON of their `latest_per`."""
+    if old.element and new.element:
+        return _moves_keys(old.element, new.element, by_text)
+    if old.kind == "json":
+        return new.holds("float", "decimal", "binary", "timestamp", "timestamp_ntz")
+    if by_text:
+        integers = ("int", "bigint", "decimal")
+        return old != new and not ({old.kind, new.kind} <= {*integers} and old.scale == new.scale)
+    # Rows may hold more digits than a float has, which a double would tell apart.
+    return (old.kind, new.kind) == ("float", "double")
 
 
 def respecified(

@@ -1,6 +1,7 @@
 """Key mapping for a whole Arrow column, agreeing with `mapping` for each value."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,13 @@ import pyarrow.compute as pc
 
 from newsreel.formats import mapping as rules
 from newsreel.formats.arrow.buffers import BYTES, TEXT, Array, Numbers, offsets_and_bytes, whole
+from newsreel.formats.arrow.types import conform, from_arrow_schema
+from newsreel.formats.json.columns_out import json_text
+from newsreel.formats.json.values import loads
+from newsreel.formats.table_key import TableKey
+from newsreel.model.schema import parse_type
 
+_HASHED_AS_THEY_ARE = ("boolean", "int", "bigint", "string", "date")
 # With fewer keys than this still being hashed, a numpy step costs more than plain Python.
 _FEW_KEYS = 16
 
@@ -19,10 +26,36 @@ def partitions_of(column: Array, journals: Sequence[str], mapping: str = "modulo
     column = whole(column)
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
+    return _partitions(column, _key_bytes, journals, mapping)
+
+
+def table_partitions(key: TableKey, batch: Any) -> Numbers:
+    """`key.partition_of` for each row of a record batch or table. Raises RecordError."""
+    if key.column not in batch.schema.names:
+        return np.full(batch.num_rows, key.partition_for(None), np.int32)
+    given = batch.select([key.column])
+    # With no schema, the column is stored as the type that it has.
+    kind = key.kind if key.has_schema else parse_type(from_arrow_schema(given.schema)[key.column])
+    assert kind is not None
+
+    def spelled(keys: Array) -> Array:
+        if key.kind is None or kind.kind in _HASHED_AS_THEY_ARE:
+            return _key_bytes(keys)
+        texts = json_text(keys, kind, key.column).fill_null("null").to_pylist()
+        exact = key.has_schema and kind.holds("decimal")
+        return pa.array([key.hashed(loads(text, exact)) for text in texts], BYTES)
+
+    column = conform(whole(given.column(0)), kind, key.column)
+    return _partitions(column, spelled, key.partitions, "modulo")
+
+
+def _partitions(
+    column: Array, spelled: Callable[[Array], Array], journals: Sequence[str], mapping: str
+) -> Numbers:
     if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
-        return _choose(_hashes(_key_bytes(column)), journals, mapping)
+        return _choose(_hashes(spelled(column)), journals, mapping)
     encoded = pc.dictionary_encode(column, null_encoding="encode")
-    chosen = _choose(_hashes(_key_bytes(encoded.dictionary)), journals, mapping)
+    chosen = _choose(_hashes(spelled(encoded.dictionary)), journals, mapping)
     partitions: Numbers = chosen[encoded.indices.to_numpy()]
     return partitions
 
