@@ -115,7 +115,7 @@ def rounded(old: TableRecord, new: TableRecord) -> list[str]:
 
 def check_keys_stay(old: TableRecord, new: TableRecord) -> None:
     """For a table with rows: refuse a type by which a key's new rows would not join its old."""
-    if len(old.partitions) < 2 or new.layout != old.layout:
+    if len(old.partitions) < 2:
         return
     keys = (new.latest_per or ()) if new.key is None else (new.key,)
     for index, column in enumerate(new.columns):
@@ -173,6 +173,8 @@ def respecified(
     if changed.labels != record.labels:
         changed = replace(changed, version=record.version + 1, fence=record.version + 1)
     if (partitions, changed.key) == (record.partitions, record.key):
+        if has_rows:
+            check_keys_stay(record, changed)
         return changed
     former = tuple(sorted(members.union(record.former) - set(partitions)))
     return replace(redealt(record, changed), partitions=partitions, former=former)

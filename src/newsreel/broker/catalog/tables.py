@@ -19,7 +19,14 @@ from newsreel.model.errors import (
     UnavailableError,
 )
 from newsreel.model.table import Stamp, TableRecord
-from newsreel.model.table_changes import Alteration, altered, redealt, resumed, rounded
+from newsreel.model.table_changes import (
+    Alteration,
+    altered,
+    check_keys_stay,
+    redealt,
+    resumed,
+    rounded,
+)
 from newsreel.model.values import Head
 from newsreel.wire import messages as wire
 
@@ -111,6 +118,8 @@ class Tables:
 
     def _alter(self, record: TableRecord, change: Alteration) -> TableRecord:
         changed = altered(record, change)
+        if has_rows(self._context, record):
+            check_keys_stay(record, changed)
         if not (columns := rounded(record, changed)):
             return changed
         # Its caller has looked for large integers, in rows that cannot have grown since.
