@@ -15,7 +15,7 @@ from benchmarks.peers.rounds import new_process
 from benchmarks.peers.work import Venue
 from newsreel.testing import eventually
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 async def perform(
@@ -28,7 +28,7 @@ async def perform(
     folder = log.venue.folder
 
     async def reach(stage: str) -> None:
-        await eventually(lambda: (folder / stage).exists() or arrivals.done(), _PATIENCE_SECONDS)
+        await eventually(lambda: (folder / stage).exists() or arrivals.done(), _TIMEOUT_SECONDS)
 
     with new_process() as process, contextlib.ExitStack() as on_failure:
         on_failure.callback(os.kill, process.submit(os.getpid).result(), signal.SIGKILL)
@@ -63,12 +63,12 @@ def _listen(kind: str, venue: Venue, readers: int, count: int) -> list[float]:
         await log.follow(count + 1, take, alone=readers == 1)
 
     async def read_all() -> None:
-        async with asyncio.timeout(_PATIENCE_SECONDS), contextlib.AsyncExitStack() as stack:
+        async with asyncio.timeout(_TIMEOUT_SECONDS), contextlib.AsyncExitStack() as stack:
             opening = (logs.opened(kind, venue, create=False) for _ in range(readers))
             await asyncio.gather(*[read(await stack.enter_async_context(one)) for one in opening])
             (venue.folder / "done").touch()
             # Closing them all is no part of the work, and the meter must find this process.
-            await eventually((venue.folder / "measured").exists, _PATIENCE_SECONDS)
+            await eventually((venue.folder / "measured").exists, _TIMEOUT_SECONDS)
 
     uvloop.run(read_all())
     return arrivals[1:]

@@ -16,7 +16,7 @@ LATENCY = {"linger.ms": 0}
 BULK_READS = {"max.partition.fetch.bytes": 8 << 20}
 # HotSpot compiles a method fully after some 15,000 calls.
 _WARMING_REQUESTS = 30_000
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 @contextlib.contextmanager
@@ -79,6 +79,6 @@ def warm_up(venue: Venue) -> None:
         writer = producer(venue, LATENCY | {"batch.num.messages": 1})
         for number, line in enumerate(lines):
             writer.produce(name, line, partition=number % partitions)
-        if len(reader.consume(len(lines), _PATIENCE_SECONDS)) < len(lines):
+        if len(reader.consume(len(lines), _TIMEOUT_SECONDS)) < len(lines):
             raise AssertionError("Kafka did not deliver what was to warm it up")
-        writer.flush(_PATIENCE_SECONDS)
+        writer.flush(_TIMEOUT_SECONDS)

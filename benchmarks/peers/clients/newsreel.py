@@ -9,7 +9,7 @@ import newsreel
 from benchmarks.peers.work import Venue
 from newsreel.model.fragment import LAST_OFFSET
 
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 
 def spec(venue: Venue, name: str, *, sync: bool = False) -> newsreel.JournalSpec:
@@ -50,7 +50,7 @@ def remove_journals(venue: Venue) -> None:
         await client.delete(name)
 
     async def remove_all() -> None:
-        async with newsreel.aio.connect(venue.address, timeout=PATIENCE_SECONDS) as client:
+        async with newsreel.aio.connect(venue.address, timeout=TIMEOUT_SECONDS) as client:
             names = [one.name for one in await client.journals() if one.name.startswith(venue.name)]
             await asyncio.gather(*(remove_one(client, name) for name in names))
 

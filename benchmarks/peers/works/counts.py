@@ -37,7 +37,7 @@ FLIGHTS = 100_000
 _PROGRAMS = Path(counters.__file__).parent
 _REQUIREMENTS = _PROGRAMS / "quix-requirements.txt"
 _QUIX = "Quix Streams"
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 def prepare() -> None:
@@ -78,7 +78,7 @@ def _check(keyed: list[tuple[str, bytes]], output: Iterable[Any]) -> None:
 
 def _wait_for(condition: Callable[[], object], counter: ServerProcess) -> None:
     """It looks often enough to start and stop a clock."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not condition():
         if not counter.running or time.monotonic() > deadline:
             raise AssertionError(f"the count went no further:\n{counter.output()}")

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import newsreel.aio
 from benchmarks import flights
 from benchmarks.peers.arena import own_cluster
-from benchmarks.peers.clients.newsreel import PATIENCE_SECONDS, check_contents, spec
+from benchmarks.peers.clients.newsreel import TIMEOUT_SECONDS, check_contents, spec
 from benchmarks.peers.lasting import lasting
 from benchmarks.peers.meter import Sample
 from benchmarks.peers.work import OURS, Contender, Goal, Measure, Samples, Venue, Work
@@ -44,7 +44,7 @@ async def _syncs_trial(journals: int, venue: Venue) -> Samples:
         _clusters[journals] = lasting(own_cluster(venue))
     venue = _clusters[journals]
     names = [f"{venue.name}/part={number:03}" for number in range(venue.scaled(journals))]
-    async with newsreel.aio.connect(venue.address, timeout=PATIENCE_SECONDS) as client:
+    async with newsreel.aio.connect(venue.address, timeout=TIMEOUT_SECONDS) as client:
         await client.apply(*(spec(venue, name, sync=True) for name in names))
         await asyncio.gather(*(client.append(name, b"") for name in names))
         samples = await _append_in_turn(client, venue, names)
@@ -86,7 +86,7 @@ def _syncs_so_far(venue: Venue) -> list[float]:
     """By broker."""
     direct, counts = urllib.request.build_opener(urllib.request.ProxyHandler({})), []
     for url in venue.address.split(","):
-        with direct.open(f"{url}/debug/metrics", timeout=PATIENCE_SECONDS) as page:
+        with direct.open(f"{url}/debug/metrics", timeout=TIMEOUT_SECONDS) as page:
             lines = [line for line in page.read().decode().splitlines() if _COUNTER in line]
         if not lines:
             raise AssertionError(f"the broker at {url} has no metric {_COUNTER}")

@@ -17,7 +17,7 @@ from benchmarks.peers.work import OURS, Contender, Goal, Measure, Samples, Venue
 from newsreel.testing import Cluster, eventually
 
 _FEW, _MANY = 100, 5000
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 _RESTING_SHARE_OF_A_CORE = 0.2
 
 
@@ -26,7 +26,7 @@ async def _trial(journals: int, venue: Venue) -> Samples:
     first, second = flights.lines(2)
     with Cluster(venue.folder, venue.replicas) as cluster:
         victim, *survivors = cluster.brokers
-        async with newsreel.aio.connect(cluster.url, timeout=_PATIENCE_SECONDS) as client:
+        async with newsreel.aio.connect(cluster.url, timeout=_TIMEOUT_SECONDS) as client:
 
             async def append_to_all(line: bytes) -> list[tuple[str, int, bytes]]:
                 commits = await asyncio.gather(*(client.append(name, line) for name in names))
@@ -36,9 +36,9 @@ async def _trial(journals: int, venue: Venue) -> Samples:
                 return [one.replicas for one in await client.brokers()] == [len(names)] * 3
 
             await client.apply(*map(newsreel.JournalSpec, names))
-            await eventually(is_placed, _PATIENCE_SECONDS, "three replicas of every journal")
+            await eventually(is_placed, _TIMEOUT_SECONDS, "three replicas of every journal")
             acknowledged = await append_to_all(first)
-            await eventually(functools.partial(_is_at_rest, cluster), _PATIENCE_SECONDS, "rest")
+            await eventually(functools.partial(_is_at_rest, cluster), _TIMEOUT_SECONDS, "rest")
             with Meter(one.pid for one in survivors) as meter:
                 victim.kill()
                 acknowledged += await append_to_all(second)

@@ -29,7 +29,7 @@ _RECORDS_EACH = 500
 _NATS_RECORDS_EACH = 50
 # A prime number, so that no journal gets the same flight twice.
 _DIFFERENT = 20_011
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 _Round = Callable[[Venue], Samples]
 _Setting = Callable[[Venue], contextlib.AbstractContextManager[_Round]]
@@ -74,7 +74,7 @@ def _newsreel(first: Venue) -> Iterator[_Round]:
 
     async def play(venue: Venue) -> Samples:
         each = venue.scaled(_RECORDS_EACH)
-        async with newsreel.aio.connect(venue.address, timeout=_PATIENCE_SECONDS) as client:
+        async with newsreel.aio.connect(venue.address, timeout=_TIMEOUT_SECONDS) as client:
             await client.apply(*(spec(first, name) for name in names))
             heads = await asyncio.gather(*(client.append(name, b"") for name in names))
             async with client.publisher(f"table={first.name}", buffer_bytes=buffer_bytes) as out:
@@ -116,11 +116,11 @@ def _kafka(first: Venue) -> Iterator[_Round]:
                         break
                     except BufferError:
                         producer.poll(0.002)
-            if producer.flush(_PATIENCE_SECONDS) or failures:
+            if producer.flush(_TIMEOUT_SECONDS) or failures:
                 raise AssertionError(f"Kafka did not acknowledge all: {failures[:3]}")
         held, left = [bytearray() for _ in range(_JOURNALS)], each * _JOURNALS
         consumer.resume(consumer.assignment())
-        while left and (messages := consumer.consume(min(left, 10_000), _PATIENCE_SECONDS)):
+        while left and (messages := consumer.consume(min(left, 10_000), _TIMEOUT_SECONDS)):
             left -= len(messages)
             for message in messages:
                 held[message.partition()] += message.value() + b"\n"

@@ -30,7 +30,7 @@ _KEY = "tailnum"
 _DIFFERENT = 50_000
 _REPEATS = 8
 _KAFKA_BATCH = 500
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 _ARROW = f"{OURS}, Arrow"
 
@@ -104,14 +104,14 @@ def _kafka(venue: Venue) -> Samples:
             # Off the clock, it connects and waits for its producer id.
             for partition in range(_PARTITIONS):
                 producer.produce(first, b"", partition=partition)
-            producer.flush(_PATIENCE_SECONDS)
+            producer.flush(_TIMEOUT_SECONDS)
         producer.list_topics(topic)
         with venue.meter() as publishing:
             produce, encode = producer.produce, msgspec.json.Encoder().encode
             for _ in range(repeats):
                 for record in records:
                     produce(topic, encode(record), record[_KEY])
-            unacknowledged = producer.flush(_PATIENCE_SECONDS)
+            unacknowledged = producer.flush(_TIMEOUT_SECONDS)
         if unacknowledged or failures:
             raise RuntimeError(f"Kafka left {unacknowledged} records waiting: {failures[:3]}")
         del producer, produce
@@ -133,7 +133,7 @@ def _poll(consumer: Any, expected: int) -> Totals:
     poll, decode = consumer.poll, msgspec.json.Decoder().decode
     count = miles = numbers = 0
     for _ in itertools.repeat(None, expected):
-        record = decode(poll(_PATIENCE_SECONDS).value())
+        record = decode(poll(_TIMEOUT_SECONDS).value())
         count += 1
         miles += record["distance"]
         numbers += record["flight"]
@@ -144,7 +144,7 @@ def _consume(consumer: Any, expected: int) -> Totals:
     decode = msgspec.json.Decoder().decode
     count = miles = numbers = 0
     for _ in range(expected // _KAFKA_BATCH):
-        for message in consumer.consume(_KAFKA_BATCH, _PATIENCE_SECONDS):
+        for message in consumer.consume(_KAFKA_BATCH, _TIMEOUT_SECONDS):
             record = decode(message.value())
             count += 1
             miles += record["distance"]

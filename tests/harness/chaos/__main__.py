@@ -42,7 +42,7 @@ def _parse_arguments():
         help="inflict only these kinds, of: %(choices)s",
     )
     parser.add_argument(
-        "--patience",
+        "--timeout",
         type=_duration,
         # Far more than recovery takes, so that only being stuck fails, and not a busy machine.
         default=60.0,
@@ -82,7 +82,7 @@ def main():
         seed,
         arguments.minutes * 60,
         kinds=[kind for kind in faults.KINDS if not arguments.only or kind.name in arguments.only],
-        patience=arguments.patience,
+        timeout=arguments.timeout,
         sync=not arguments.no_sync,
     )
     try:

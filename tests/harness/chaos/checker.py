@@ -50,7 +50,7 @@ def check_survival(histories, folders):
     ]
 
 
-def check_remains(logs, data_folders):
+def check_leftovers(logs, data_folders):
     """What the stopped brokers left behind."""
     violations = []
     for log in logs:

@@ -11,7 +11,7 @@ import time
 from newsreel.client.loop_thread import LoopThread
 from newsreel.model.errors import NewsreelError
 from tests.harness.chaos import faults
-from tests.harness.chaos.checker import Violation, check_journal, check_remains, check_survival
+from tests.harness.chaos.checker import Violation, check_journal, check_leftovers, check_survival
 from tests.harness.chaos.history import Outcome
 from tests.harness.chaos.load import Load
 from tests.harness.chaos.network import Network
@@ -23,16 +23,16 @@ _LEAST_ACKNOWLEDGED_PER_KIND = 10
 class Run:
     """It lasts `seconds`, or until each of the `kinds` was inflicted if that takes longer.
 
-    `patience` is how many seconds any recovery may take.
+    `timeout` is how many seconds any recovery may take.
     """
 
-    def __init__(self, folder, seed, seconds, *, kinds, patience, sync):
+    def __init__(self, folder, seed, seconds, *, kinds, timeout, sync):
         self.violations = []
         self._folder = folder
         self._seed = seed
         self._seconds = seconds
         self._kinds = kinds
-        self._patience = patience
+        self._timeout = timeout
         self._sync = sync
         self._rng = random.Random(seed)
         # More than any journal's replicas, so that there is a spare.
@@ -85,7 +85,7 @@ class Run:
                     if time.monotonic() > deadline and len(self._inflicted) == len(self._kinds):
                         break
                 self._note("final reads")
-                self._thread.run(load.finish(self._patience))
+                self._thread.run(load.finish(self._timeout))
             finally:
                 self._thread.run(load.close())
 
@@ -107,7 +107,7 @@ class Run:
         if alone and step.kind.fails_over:
             self._wait_for_progress()
         self._note("heal")
-        site.heal(self._patience)
+        site.heal(self._timeout)
         self._wait_for_progress()
 
     def _prepare_for(self, kinds):
@@ -126,10 +126,10 @@ class Run:
 
     def _wait_for_routes(self, without=None):
         brokers = {one.broker.id for one in self._site.machines if one is not without}
-        return self._thread.run(self._load.wait_for_routes(self._patience, brokers))
+        return self._thread.run(self._load.wait_for_routes(self._timeout, brokers))
 
     def _wait_for_progress(self):
-        last = self._thread.run(self._load.wait_for_progress(self._patience))
+        last = self._thread.run(self._load.wait_for_progress(self._timeout))
         self._note(f"all clients move, the slowest being {last}")
 
     def _check_stuck(self):
@@ -137,13 +137,13 @@ class Run:
         for machine in site.machines:
             machine.kill()
             machine.disk.free()
-        self.violations += check_remains(filter(lambda log: log.exists(), site.logs), [])
+        self.violations += check_leftovers(filter(lambda log: log.exists(), site.logs), [])
         folders = [site.store, *(one.broker.data for one in site.machines if not one.disk_is_lost)]
         self.violations += check_survival(self._load.histories if self._load else [], folders)
 
     def _check(self):
         site = self._site
-        self.violations += check_remains(site.logs, [broker.data for broker in site.brokers])
+        self.violations += check_leftovers(site.logs, [broker.data for broker in site.brokers])
         least = max(_LEAST_ACKNOWLEDGED_PER_KIND * len(self._kinds), int(self._seconds))
         for history in self._load.histories:
             self.violations += check_journal(history, site.store)

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from tests.harness.chaos.checker import check_journal, check_remains, check_survival
+from tests.harness.chaos.checker import check_journal, check_leftovers, check_survival
 from tests.harness.chaos.history import Append, HeadAnswer, History, Outcome, Reading
 
 
@@ -243,10 +243,10 @@ def test_tracebacks_and_leftover_spools_are_found(tmp_path):
     log.write_text("WARNING the lease expired\n")
     spools.mkdir()
     (spools / "0.wal").write_bytes(b"a header")
-    assert check_remains([log], [tmp_path]) == []
+    assert check_leftovers([log], [tmp_path]) == []
     log.write_text("ERROR Unexpected error\nTraceback (most recent call last):\n")
     (spools / "epoch-0.spool").touch()
-    assert [one.rule for one in check_remains([log], [tmp_path])] == ["traceback", "spool left"]
+    assert [one.rule for one in check_leftovers([log], [tmp_path])] == ["traceback", "spool left"]
     (spools / "epoch-0.spool").unlink()
     (spools / "0.wal").write_bytes(b"a header" + Append("ann", 0, 10, 0).content)
-    assert [one.rule for one in check_remains([], [tmp_path])] == ["spool left"]
+    assert [one.rule for one in check_leftovers([], [tmp_path])] == ["spool left"]

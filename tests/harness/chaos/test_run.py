@@ -94,7 +94,7 @@ def test_every_promise_holds_through_every_kind_of_fault(tmp_path):
 
 @pytest.mark.long
 def test_without_sync_a_power_cut_fails_the_run(tmp_path):
-    options = ["--minutes=0", "--only=cut all power", "--no-sync", "--patience=15"]
+    options = ["--minutes=0", "--only=cut all power", "--no-sync", "--timeout=15"]
     done = _run([*CHAOS, *options], TMPDIR=str(tmp_path))
     assert done.returncode == 1, done.stdout + done.stderr
     assert re.search(r"^FAILED: .*lost [1-9]", done.stdout, re.MULTILINE), done.stdout

@@ -25,7 +25,7 @@ from tests.harness.consumer_faults.applications import PARTITIONS, add_event, or
 STAGES = {"First": ("events", "middle"), "Second": ("middle", "results")}
 FAULTS = ("kill", "pause", "empty disks", "kill a broker")
 MOMENTS = ("consuming", "committing")
-_PATIENCE_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 
 
 class Run:
@@ -111,7 +111,7 @@ class Run:
             found = self._primaries(stage)
             return len(found) == PARTITIONS and urls >= set(found.values()) and found
 
-        return wait_until(all_running, _PATIENCE_SECONDS, f"the shards of {stage} to run")
+        return wait_until(all_running, _TIMEOUT_SECONDS, f"the shards of {stage} to run")
 
     def _stop_at_work(self, stage, moment):
         """A process that has stopped itself, with a transaction's work done and not finished."""
@@ -132,7 +132,7 @@ class Run:
             except FileNotFoundError:
                 break
         status = psutil.Process(victim.pid).status
-        wait_until(lambda: status() == psutil.STATUS_STOPPED, _PATIENCE_SECONDS)
+        wait_until(lambda: status() == psutil.STATUS_STOPPED, _TIMEOUT_SECONDS)
         return victim
 
     def _inflict(self, fault, stage, moment, goal):
@@ -170,7 +170,7 @@ class Run:
                 return [self.processes[stage][0].query("/state", shard=shard, after="head")]
 
         for shard in self._wait_for_primaries(stage, self.processes[stage]):
-            [part] = wait_until(lambda: ask(shard), _PATIENCE_SECONDS)  # noqa: B023
+            [part] = wait_until(lambda: ask(shard), _TIMEOUT_SECONDS)  # noqa: B023
             assert not state.keys() & part.keys(), f"two shards of {stage} have one key"
             state |= part
         return state

@@ -13,7 +13,7 @@ from tests.harness.soak.servers import Site
 
 _SAMPLES = 360
 _LEAST_PAUSE_SECONDS = 2
-_PATIENCE_SECONDS = 240
+_TIMEOUT_SECONDS = 240
 
 
 def soak(folder, seconds, *, spark, say):
@@ -58,7 +58,7 @@ def _wrong_results(site, load):
     problems = []
     for name, result in results.items():
         try:
-            wait_until(lambda result=result: result() == load.published, _PATIENCE_SECONDS)
+            wait_until(lambda result=result: result() == load.published, _TIMEOUT_SECONDS)
         except TimeoutError:
             found = result()
             wrong = [key for key, tally in load.published.items() if found.get(key) != tally]

@@ -1,7 +1,7 @@
 // Asks the broker that served this page. The token goes in a header, never in a URL or a cookie.
 
 const TOKEN_KEY = "newsreel-token";
-const PATIENCE_MS = 15_000;
+const TIMEOUT_MS = 15_000;
 
 /** `status` is that of HTTP, or 0 if the broker did not answer. */
 export class ApiError extends Error {
@@ -23,7 +23,7 @@ export async function ask(page, parameters, signal) {
   try {
     response = await fetch(`~console/api/${page}?${new URLSearchParams(given)}`, {
       headers,
-      signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]),
+      signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]),
     });
     body = await response.text();
   } catch {
