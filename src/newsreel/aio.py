@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from newsreel.client.folder import attach
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS, JournalClient
 from newsreel.client.watcher import REFRESH_SECONDS
+from newsreel.formats.bad_records import BadRecords
 from newsreel.formats.errors import OnBad
 from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
 from newsreel.wire.auth.credentials import Credentials
@@ -90,6 +91,7 @@ class Client(JournalClient):
         start: Any = "beginning",
         type: Any = None,
         exact: bool = False,
+        bad_records: BadRecords | None = None,
         on_bad: OnBad = None,
         skip_gaps: bool = False,
         buffer_bytes: int = BUFFER_BYTES,
@@ -103,6 +105,7 @@ class Client(JournalClient):
             start=start,
             type=type,
             exact=exact,
+            bad_records=bad_records,
             on_bad=on_bad,
             skip_gaps=skip_gaps,
             buffer_bytes=buffer_bytes,

@@ -10,6 +10,7 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.folder import attach
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS
 from newsreel.client.watcher import REFRESH_SECONDS
+from newsreel.formats.bad_records import BadRecords
 from newsreel.formats.errors import OnBad
 from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
 from newsreel.wire.auth.credentials import Credentials
@@ -94,6 +95,7 @@ class Client(BlockingJournalClient):
         start: Any = "beginning",
         type: Any = None,
         exact: bool = False,
+        bad_records: BadRecords | None = None,
         on_bad: OnBad = None,
         skip_gaps: bool = False,
         buffer_bytes: int = BUFFER_BYTES,
@@ -109,7 +111,8 @@ class Client(BlockingJournalClient):
             a mapping from journals to offsets, or a Position.
         type: a dataclass, msgspec struct or Protobuf class to decode values into.
         exact: read JSON numbers with a fraction as Decimals instead of floats.
-        on_bad: called with each BadRecordError, instead of raising it.
+        bad_records: "skip" logs and counts them. By default the first raises BadRecordError.
+        on_bad: skip them, and call this with each one's BadRecordError in place of logging it.
         skip_gaps: log and pass over bytes that were pruned or lost, instead of raising GapError.
         buffer_bytes: how much of a journal's open transactions to hold; the rest is read again.
         refresh_seconds: how often to look for new journals.
@@ -121,6 +124,7 @@ class Client(BlockingJournalClient):
             start=start,
             type=type,
             exact=exact,
+            bad_records=bad_records,
             on_bad=on_bad,
             skip_gaps=skip_gaps,
             buffer_bytes=buffer_bytes,

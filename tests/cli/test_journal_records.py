@@ -54,7 +54,7 @@ def test_reading_resumes_from_its_position_file_and_keeps_every_digit(cli, clien
     out, err = cli.run(*read, status=1)
     assert (out, f"offset 4 of '{second}'" in err) == (b"3\n", True)
     out, err = cli.run(*read, "--skip-bad")
-    assert (out, "Skipped" in err) == (b"4\n", True)
+    assert (out, "skipped the record at offset 4" in err) == (b"4\n", True)
 
 
 def test_reading_since_a_time_starts_at_its_fragment(cli, client, unique):

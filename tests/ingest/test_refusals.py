@@ -133,7 +133,7 @@ def test_bad_rows_are_set_aside_once(table):
     text = 'n,s\n1,a\n2,b,c\nthree,c\n4,"d\n5,e\n'
     report = table.load(text, bad_rows=bad, types={"n": "int"}, partitions=2)
     assert (report.added, report.set_aside) == (2, 3)
-    assert report.summary().endswith(f"3 bad rows set aside in {bad}.")
+    assert report.summary().endswith(f"3 bad records set aside in {bad}.")
     assert table.load(text + "6,f\n7\n", bad_rows=bad).set_aside == 1
     assert sorted(table.column("n")) == [1, 5, 6]
     assert [(row["line"], row["column_name"], row["record"]) for row in table.rows(bad)] == [

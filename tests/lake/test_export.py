@@ -162,7 +162,7 @@ def test_no_loss_is_silent(run, local, name, out):
     local.append(journal, b'{"id":"x"}\n{"id":3}\n')
     assert "offsets 9 to 18" in run(fails=True)
     assert "offset 18 of" in run("--skip-gaps", fails=True)
-    assert "skipped offset 18" in run("--skip-gaps", "--skip-bad")
+    assert "skipped 1 bad record" in run("--skip-gaps", "--skip-bad")
     assert query(out) == [1, 3]
     min(out.glob("*.parquet")).unlink()
     assert "the export lacks 1 file" in run()

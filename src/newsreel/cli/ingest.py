@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from newsreel.cli.common.bad_records import BadRecordsOption
 from newsreel.cli.common.options import column_types, usage_errors
 from newsreel.cli.common.output import (
     BrokerOption,
@@ -43,9 +44,12 @@ def ingest(
     framing: Annotated[
         str | None, _option("NAME", "How a new table stores rows: jsonl, csv, protobuf or avro.")
     ] = None,
-    bad_rows: Annotated[
-        str | None, _option("TABLE", "Set bad rows aside here instead of refusing the file.")
+    bad_records: BadRecordsOption = None,
+    dead_letters: Annotated[
+        str | None,
+        _option("TABLE", "Skip bad records, and keep them here, not in NAME_dead_letters."),
     ] = None,
+    bad_rows: Annotated[str | None, _option("TABLE", "Another name for --dead-letters.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the files and show the guesses; write nothing.")
     ] = False,
@@ -100,7 +104,7 @@ def ingest(
     Example: newsreel ingest flights.csv.zip --table flights --key carrier --partitions 4
     """
     from newsreel.ingest.load.run import check_destination, run_ingest
-    from newsreel.ingest.options import IngestOptions
+    from newsreel.ingest.options import IngestOptions, dead_letters_of
 
     with usage_errors():
         options = IngestOptions(
@@ -119,7 +123,7 @@ def ingest(
             types=column_types(types),
             all_text=all_text,
             framing=framing,
-            bad_rows=bad_rows,
+            dead_letters=dead_letters_of(table, bad_records, dead_letters, bad_rows),
             allow_changed=allow_changed,
             start_over=start_over,
             max_size=None if max_size is None else parse_size(max_size),

@@ -43,8 +43,10 @@ class Application:
     batch_size: ClassVar[int | None] = None
     """The most messages in a batch: by default 1,024, or 65,536 as Arrow."""
 
+    bad_records: ClassVar[str | None] = None
+    """With "skip", a record that does not parse or fit is logged and counted, and stops nothing."""
     dead_letters: ClassVar[str] = ""
-    """A selector of where bad messages go. Without one, a bad message stops its shard."""
+    """A selector. Bad records are skipped and kept there, as are messages that raise."""
     dead_letter_errors: ClassVar[tuple[type[Exception], ...]] = (
         ArithmeticError,
         AssertionError,

@@ -16,6 +16,7 @@ from newsreel.consumer.coordination.records import ApplicationRecord
 from newsreel.consumer.queries import Query, queries_of
 from newsreel.consumer.spec import ShardSpec, check_application_name
 from newsreel.consumer.state import Store
+from newsreel.formats.bad_records import skips
 from newsreel.formats.mapping import check_keyed_mapping
 from newsreel.model.errors import InvalidInputError, MissingExtraError, suggestion
 from newsreel.model.selector import parse_selector
@@ -119,6 +120,7 @@ def _define(cls: type[Application]) -> Definition:
     _check_spelling(cls)
     parse_selector(cls.sources)
     parse_selector(cls.dead_letters)
+    skips(cls.bad_records, dead_letters=cls.dead_letters)
     check_keyed_mapping(cls.mapping)
     try:
         isinstance(None, cls.dead_letter_errors)
@@ -164,7 +166,7 @@ def _check_hook(cls: type[Application], name: str) -> None:
 
 def _check_spelling(cls: type[Application]) -> None:
     """A setting that lacks or gains its last `s` would be ignored without a word."""
-    for name in ("sources", "outputs", "hot_standbys", "dead_letters"):
+    for name in ("sources", "outputs", "hot_standbys", "bad_records", "dead_letters"):
         if hasattr(cls, name[:-1]) and getattr(cls, name) == getattr(Application, name):
             slip = getattr(cls, name[:-1])
             if not callable(slip):

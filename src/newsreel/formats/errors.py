@@ -28,7 +28,8 @@ def bad_record(journal: str, offset: int, reason: str, data: bytes) -> BadRecord
     reason = reason[:_MAX_REASON].rstrip(".")
     return BadRecordError(
         f"cannot read the record at offset {offset} of {journal!r}: {reason}. "
-        "Set bad records aside, or start reading after it.",
+        "To go on without such records, pass --bad-records skip, or bad_records='skip' in Python, "
+        "or give Spark the option badRecords=skip.",
         journal=journal,
         offset=offset,
         reason=reason,

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Literal
 
 from newsreel.client.blocking import BlockingJournalClient
+from newsreel.formats.bad_records import BadRecords
 from newsreel.ingest.load.run import run_ingest
-from newsreel.ingest.options import IngestOptions
+from newsreel.ingest.options import IngestOptions, dead_letters_of
 from newsreel.ingest.report import IngestReport
 
 
@@ -18,6 +19,8 @@ def ingest(
     key: str | None = None,
     partitions: int | None = None,
     framing: str | None = None,
+    bad_records: BadRecords | None = None,
+    dead_letters: str | None = None,
     bad_rows: str | None = None,
     dry_run: bool = False,
     format: Literal["csv", "tsv", "jsonl", "json", "parquet", "avro"] | None = None,
@@ -67,7 +70,7 @@ def ingest(
         types=dict(types or {}),
         all_text=all_text,
         framing=framing,
-        bad_rows=bad_rows,
+        dead_letters=dead_letters_of(table, bad_records, dead_letters, bad_rows),
         allow_changed=allow_changed,
         start_over=start_over,
         max_size=max_size,

@@ -5,6 +5,7 @@ import codecs
 import msgspec
 from msgspec.structs import force_setattr
 
+from newsreel.formats.bad_records import skips
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import parse_type
 
@@ -30,7 +31,7 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     types: dict[str, str] = {}
     all_text: bool = False
     framing: str | None = None
-    bad_rows: str | None = None
+    dead_letters: str | None = None
     allow_changed: bool = False
     start_over: bool = False
     max_size: int | None = None
@@ -61,6 +62,17 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
             _check_encoding(self.encoding)
         types = {column: str(parse_type(text)) for column, text in self.types.items()}
         force_setattr(self, "types", types)
+
+
+def dead_letters_of(
+    table: str, bad_records: str | None, dead_letters: str | None, bad_rows: str | None
+) -> str | None:
+    """Where skipped records go. Nothing else would keep them, so there is always such a table."""
+    if None not in (dead_letters, bad_rows) and dead_letters != bad_rows:
+        raise InvalidInputError("--bad-rows is another name for --dead-letters. Give only one.")
+    named = bad_rows if dead_letters is None else dead_letters
+    is_skipping = skips(bad_records, dead_letters=named)
+    return f"{table}_dead_letters" if is_skipping and named is None else named
 
 
 def _check_choice(flag: str, value: str | None, choices: tuple[str, ...]) -> None:

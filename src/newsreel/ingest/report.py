@@ -57,7 +57,7 @@ class Guess:
 class FileReport:
     """What happened to one file, or one member of a zip archive.
 
-    Each of its rows was `added`, was `already_there`, or was `set_aside` as a bad row.
+    Each of its rows was `added`, was `already_there`, or was `set_aside` as a bad record.
     """
 
     name: str
@@ -94,7 +94,7 @@ class IngestReport:
 
     @property
     def set_aside(self) -> int:
-        """The bad rows that went to `bad_rows_table`."""
+        """The bad records that went to `bad_rows_table`."""
         return sum(file.set_aside for file in self.files)
 
     def summary(self) -> str:
@@ -104,5 +104,5 @@ class IngestReport:
         if self.already_there:
             text += f"; {counted(self.already_there, 'row')} already ingested"
         if self.set_aside:
-            text += f"; {counted(self.set_aside, 'bad row')} set aside in {self.bad_rows_table}"
+            text += f"; {counted(self.set_aside, 'bad record')} set aside in {self.bad_rows_table}"
         return text + "."

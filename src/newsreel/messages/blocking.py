@@ -173,6 +173,11 @@ class Subscription:
         while (batch := self._next_batch(arrow=True)) is not END:
             yield batch
 
+    @property
+    def skipped(self) -> int:
+        """The number of bad records that it has skipped."""
+        return self._poller.skipped
+
     def position(self) -> Position:
         """The point just after the last message or batch that was handed over."""
         return self._poller.position()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from newsreel.client.watcher import REFRESH_SECONDS
+from newsreel.formats.bad_records import BadRecords, skips
 from newsreel.formats.errors import OnBad
 from newsreel.formats.mapping import check_mapping
 from newsreel.messages.position import Position
@@ -45,11 +46,13 @@ class SubscribeOptions(_Options):
     start: Start = "beginning"
     type: Any = None
     exact: bool = False
+    bad_records: BadRecords | None = None
     on_bad: OnBad = None
     skip_gaps: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        skips(self.bad_records, on_bad=self.on_bad)
         if not _is_start(self.start):
             raise InvalidInputError(
                 f"cannot start at {self.start!r:.80}. Pass 'beginning', 'head', a datetime, a time "

@@ -40,7 +40,7 @@ class SourceOptions:
     task_bytes: int | None = None
     skip_gaps: bool = False
     with_offsets: bool = False
-    keep_bad: bool = False
+    bad_records: str = "stop"
     path_columns: bool = False
 
     def __post_init__(self) -> None:
@@ -57,14 +57,14 @@ class SourceOptions:
             task_bytes=given.size("taskBytes"),
             skip_gaps=given.flag("skipGaps"),
             with_offsets=given.flag("withOffsets"),
-            keep_bad=given.choice("badRecords", ("stop", "keep")) == "keep",
+            bad_records=given.choice("badRecords", ("stop", "skip", "keep")),
             path_columns=given.flag("pathColumns"),
         )
 
     @property
     def added_fields(self) -> tuple[StructField, ...]:
         """The columns that say where a row came from, and what is wrong with it."""
-        if self.keep_bad:
+        if self.bad_records == "keep":
             return BAD_RECORD_FIELDS
         return OFFSET_FIELDS if self.with_offsets else ()
 

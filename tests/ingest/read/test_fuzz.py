@@ -183,7 +183,7 @@ def test_a_damaged_file_is_read_or_refused(name):
             at = rng.randrange(len(data))
             data[at : at + rng.randrange(3)] = rng.choices(b'",;\n\r\\[]{}:09e-. \0\xff', k=1)
         try:
-            ingested(bytes(data), name, bad_rows=rng.choice([None, "bad"]))
+            ingested(bytes(data), name, dead_letters=rng.choice([None, "bad"]))
         except RefusedFileError:
             refused += 1
         except Exception as error:

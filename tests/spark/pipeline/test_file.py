@@ -68,7 +68,7 @@ def test_a_file_saved_on_windows_reads_the_same(read, encoding):
         ("files: f\n    options: {seperator: x}", "4: tables.a.options.seperator: unknown key"),
         ("files: f\n    options: {decimal: dot}", "4: tables.a.options: "),
         ("files: f\n    options: {start_over: true}", "options.start_over: unknown key"),
-        ("files: f\n    options: {bad_rows: d}", "options.bad_rows: unknown key"),
+        ("files: f\n    options: {dead_letters: d}", "options.dead_letters: unknown key"),
         ("selector: a=", "3: tables.a.selector: the selector"),
         ("sql: x\n    from: a", "4: tables.a.from: these tables form a cycle: a reads a."),
         (

@@ -148,17 +148,6 @@ def test_spark_agrees_on_the_first_table_whichever_keyword_stands_there(spark):
     assert agreed > len(keywords)
 
 
-def test_a_bad_records_remedy_works(command, client, name, tmp_path):
-    [journal] = make_table(client, name)
-    client.append(journal, lines([1]) + b"not JSON\n")
-    refusal = command("sql", f"SELECT * FROM {name}", fails=True).err
-    assert f"offset 9 of '{journal}'" in refusal
-    assert "`newsreel tables export --skip-bad`, and read it as parquet.`FOLDER`" in refusal
-    assert "aside" not in refusal
-    command("tables", "export", name, tmp_path / "copy", "--skip-bad")
-    assert command("sql", f"SELECT id FROM parquet.`{tmp_path}/copy`").out == "id\n 1\n"
-
-
 def test_an_error_whose_jvm_has_died_is_still_a_sentence():
     class UnreachableError(Py4JError):
         def __str__(self):

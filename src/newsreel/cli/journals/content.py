@@ -13,6 +13,8 @@ from typing import IO, Annotated
 
 import typer
 
+from newsreel.cli.common.bad_records import BadRecordsOption, SkipBadOption, note_skipped
+from newsreel.cli.common.bad_records import chosen as chosen_for_bad
 from newsreel.cli.common.options import UsageError, as_offset, as_path, checked_by, usage_errors
 from newsreel.cli.common.output import (
     BrokerOption,
@@ -207,15 +209,14 @@ def read(
     with_offsets: Annotated[
         bool, typer.Option("--with-offsets", help="Wrap each record with its journal and offset.")
     ] = False,
-    skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Warn of records that do not parse, and read on.")
-    ] = False,
+    bad_records: BadRecordsOption = None,
+    skip_bad: SkipBadOption = False,
     broker: BrokerOption = None,
     data: DataOption = None,
 ) -> None:
     """Write a journal's bytes to standard output.
 
-    With -l, --records, --position, --with-offsets or --skip-bad, it writes committed records as
+    With -l, --records, --position, --with-offsets or --bad-records, it writes committed records as
     JSON lines instead, whatever the journal's framing.
     """
     chosen = _selector(name, selector)
@@ -223,9 +224,10 @@ def read(
         raise UsageError("both --since and --offset are given. Choose one.")
     if end is not None and offset is not None and end < offset:
         raise UsageError("--end is before --offset. Swap them.")
-    if name is None or records or position or with_offsets or skip_bad:
+    if name is None or records or position or with_offsets or skip_bad or bad_records:
+        choice = chosen_for_bad(bad_records, skip_bad)
         _refuse_byte_options(end=end, offset=None if name or offset == -1 else offset)
-        from newsreel.cli.journals.records import lines, load_position, report_bad
+        from newsreel.cli.journals.records import lines, load_position
 
         named: dict[int | None, object] = {None: "beginning", -1: "head"}
         start: object = since or named.get(offset, {name: offset})
@@ -235,12 +237,13 @@ def read(
                 follow=follow,
                 start=(position and load_position(position)) or start,
                 exact=True,
-                on_bad=report_bad if skip_bad else None,
+                bad_records=choice,
                 skip_gaps=skip_gaps,
             )
             output = lines(subscription, follow, with_offsets, position)
             with subscription, contextlib.closing(output):
                 _write_out(output)
+            note_skipped(subscription.skipped)
         return
     with open_client(broker, data, create=False) as client, pointing_out_tables(client, name):
         offset = client.offset_at(name, since) if since else offset

@@ -7,7 +7,6 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from newsreel.cli.common.output import note
 from newsreel.formats import uuids
 from newsreel.formats.errors import BadRecordError, RecordError
 from newsreel.formats.framing import CSV, JSON_LINES, NOTHING, Framing, Unreadable
@@ -122,10 +121,6 @@ def _next_batch(subscription: Subscription, follow: bool) -> list[Message] | Non
 
 def _line(message: Message, with_offsets: bool) -> bytes:
     return dumps(message if with_offsets else message.value) + b"\n"
-
-
-def report_bad(error: BadRecordError) -> None:
-    note(f"Skipped the record at offset {error.offset} of {error.journal!r}: {error.reason}.")
 
 
 class _Saver:

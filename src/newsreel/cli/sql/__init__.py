@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from newsreel.cli.common.bad_records import BadRecordsOption, chosen
 from newsreel.cli.common.options import UsageError
 from newsreel.cli.common.output import BrokerOption, DataOption, open_client, progress
-from newsreel.cli.sql.printing import ResultFormat, print_result, remedy_for_bad_records
+from newsreel.cli.sql.printing import ResultFormat, print_result
 from newsreel.cli.sql.session import ConfOption, MasterOption, spark_session
 from newsreel.cli.sql.text import first_table
 from newsreel.model.errors import InvalidInputError
@@ -34,6 +35,7 @@ def sql(
     skip_gaps: Annotated[
         bool, typer.Option("--skip-gaps", help="Go on without rows that are lost, and say which.")
     ] = False,
+    bad_records: BadRecordsOption = None,
     master: MasterOption = None,
     conf: ConfOption = None,
     broker: BrokerOption = None,
@@ -47,7 +49,7 @@ def sql(
     from newsreel.spark.sql.results import QueryResult
 
     text = None if query is None and sys.stdin.isatty() else _read_query(query)
-    with remedy_for_bad_records(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         client = stack.enter_context(open_client(broker, data, create=False))
         client.brokers()  # A wrong address should not take Spark's start to notice.
         # Settings can give Spark tables of its own.
@@ -58,10 +60,16 @@ def sql(
         if text is None:
             from newsreel.cli.sql.shell import SqlShell
 
-            SqlShell(spark, client, output, skip_gaps).run()
+            SqlShell(spark, client, output, skip_gaps, chosen(bad_records)).run()
             return
         with progress("Running the query"):
-            frame = catalog.query(spark, client, text, skipping_gaps=stack if skip_gaps else None)
+            frame = catalog.query(
+                spark,
+                client,
+                text,
+                skipping_gaps=stack if skip_gaps else None,
+                bad_records=chosen(bad_records),
+            )
             result = QueryResult(frame)
             batches = result.batches()
             first = list(itertools.islice(batches, 1))

@@ -1,6 +1,5 @@
 """Printing a query's rows, or its failure, for the command and its shell."""
 
-import contextlib
 import enum
 import itertools
 import sys
@@ -47,19 +46,3 @@ def _print_pages(result: "QueryResult", batches: Iterable[Any]) -> None:
     while page := list(itertools.islice(remaining, _PAGE_ROWS)):
         print()
         print_table(result.names, page, right=result.numeric)
-
-
-@contextlib.contextmanager
-def remedy_for_bad_records() -> Iterator[None]:
-    """A reader's usual remedies are options that this command lacks."""
-    from newsreel.formats.errors import BadRecordError
-
-    try:
-        yield
-    except BadRecordError as error:
-        cause = str(error).rpartition(". ")[0]
-        error.args = (
-            f"{cause}. To go on without such records, query a copy of the table: make one with "
-            "`newsreel tables export --skip-bad`, and read it as parquet.`FOLDER`.",
-        )
-        raise

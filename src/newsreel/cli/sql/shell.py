@@ -12,7 +12,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from newsreel.cli.common.output import note
-from newsreel.cli.sql.printing import ResultFormat, print_result, remedy_for_bad_records
+from newsreel.cli.sql.printing import ResultFormat, print_result
 from newsreel.cli.sql.text import on_one_line, split_statements
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import list_tables
@@ -38,11 +38,13 @@ class SqlShell:
         client: BlockingJournalClient,
         output: ResultFormat,
         skip_gaps: bool,
+        bad_records: str,
     ) -> None:
         self._spark = spark
         self._client = client
         self._output = output
         self._skip_gaps = skip_gaps
+        self._bad_records = bad_records
         self._typed = ""
         self._completions: list[str] = []
         self._history = cache_folder() / "sql_history"
@@ -100,8 +102,10 @@ class SqlShell:
         try:
             if re.search("[\ud800-\udfff]", statement):
                 raise NewsreelError("the query is not UTF-8 text. Set the terminal to UTF-8.")
-            query = BackgroundQuery(self._spark, self._client, statement, self._skip_gaps)
-            with remedy_for_bad_records(), query as running:
+            query = BackgroundQuery(
+                self._spark, self._client, statement, self._skip_gaps, self._bad_records
+            )
+            with query as running:
                 print_result(running.result(), counted(running.batches()), self._output)
         except KeyboardInterrupt:
             sys.stdout.flush()

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from newsreel.cli.common.bad_records import BadRecordsOption, SkipBadOption, chosen, note_skipped
 from newsreel.cli.common.options import as_path, checked_by
 from newsreel.cli.common.output import BrokerOption, DataOption, note, open_client, progress
 
@@ -32,9 +33,8 @@ def export(
     skip_gaps: Annotated[
         bool, typer.Option("--skip-gaps", help="Go on without rows that are lost, and say which.")
     ] = False,
-    skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Warn of records that do not parse, and read on.")
-    ] = False,
+    bad_records: BadRecordsOption = None,
+    skip_bad: SkipBadOption = False,
     broker: BrokerOption = None,
     data: DataOption = None,
 ) -> None:
@@ -43,11 +43,8 @@ def export(
     Example: newsreel tables export late exports/late --partition-by 'month(time_hour)'
     """
     import newsreel.export
-    from newsreel.formats.errors import BadRecordError
 
-    def skip(bad: BadRecordError) -> None:
-        note(f"warning: skipped offset {bad.offset} of {bad.journal!r}: {bad.reason}.")
-
+    choice = chosen(bad_records, skip_bad)
     with open_client(broker, data, create=False) as client, progress("Exporting") as update:
         report = newsreel.export.export(
             client,
@@ -56,9 +53,10 @@ def export(
             partition_by=partition_by or (),
             rebuild=rebuild,
             skip_gaps=skip_gaps,
-            on_bad=skip if skip_bad else None,
+            bad_records=choice,
             progress=lambda rows: update(description=f"Exporting: {rows:,} rows"),
         )
+    note_skipped(report.skipped)
     if report.missing:
         note(
             f"warning: the export lacks {_count(len(report.missing), 'file')} that it once had, "

@@ -12,7 +12,7 @@ from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import Poison, PoisonSearch
 from newsreel.consumer.runtime.progress import Checkpoint
 from newsreel.consumer.spec import ShardSpec, Source
-from newsreel.formats.errors import BadRecordError
+from newsreel.formats.errors import BadRecordError, OnBad
 from newsreel.formats.framing import Framing
 from newsreel.messages.inference import readable_framing
 from newsreel.messages.position import JournalPosition, Reread
@@ -45,6 +45,7 @@ class Inputs(CommittedReader):
         search: PoisonSearch,
         wake: Callable[[], object],
         set_aside: Callable[[str, int, str, Any], None] | None,
+        on_bad: OnBad,
     ) -> None:
         ports = Ports(process.client, process.loop.call_soon_threadsafe, wake, False)
         super().__init__(ports, _OPEN_TRANSACTION_BYTES)
@@ -58,6 +59,7 @@ class Inputs(CommittedReader):
         self._checkpoint = checkpoint
         self._search = search
         self._set_aside = set_aside
+        self._on_bad = on_bad
         self._read_through = dict(checkpoint.read_through)
         self._steps = self._run()
 
@@ -66,7 +68,9 @@ class Inputs(CommittedReader):
         try:
             return next(self._steps, None)
         except BadRecordError as error:
-            raise BadMessageError(error.journal, error.offset, _undecodable(error)) from None
+            remedy = 'To go on without such records, give the class `bad_records = "skip"`.'
+            reason = f"{undecodable(error)}. {remedy}"
+            raise BadMessageError(error.journal, error.offset, reason) from None
 
     def last_offsets(self) -> list[int]:
         return self._cursors[self.journal].blocks.offsets(self._items)
@@ -144,19 +148,14 @@ class Inputs(CommittedReader):
 
     def _blocks(self, journal: Journal) -> Blocks:
         name, framing = journal.name, self._framings[journal.name]
-        on_bad = self._on_bad if self._set_aside else None
         if not self._definition.arrow:
-            return MessageBlocks(name, framing, on_bad)
+            return MessageBlocks(name, framing, self._on_bad)
         extras.ARROW.require()
         from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
 
         columns = self._definition.cls.columns
         wanted = list((framing.schema or {}) if columns is None else columns)
-        return ArrowBlocks(name, framing, on_bad, wanted)
-
-    def _on_bad(self, error: BadRecordError) -> None:
-        assert self._set_aside is not None
-        self._set_aside(error.journal, error.offset, _undecodable(error), error.data)
+        return ArrowBlocks(name, framing, self._on_bad, wanted)
 
     def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
         journal, items = blocks.journal, owed[: self._definition.batch_size]
@@ -199,7 +198,7 @@ def _start(source: Source, journal: Journal, saved: JournalPosition | None) -> J
     return JournalPosition(max(floor, saved.offset), producers, owed)
 
 
-def _undecodable(error: BadRecordError) -> str:
+def undecodable(error: BadRecordError) -> str:
     return f"the record does not decode: {error.reason}"
 
 

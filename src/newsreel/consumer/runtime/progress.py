@@ -43,6 +43,7 @@ class Counters:
     transactions: int = 0
     messages: int = 0
     read_bytes: int = 0
+    bad_records: int = 0
     dead_letters: int = 0
     consuming_seconds: float = 0.0
     committing_seconds: float = 0.0

@@ -19,6 +19,7 @@ from newsreel.consumer.runtime.transactions import HandlerError, Transactions
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.consumer.state import BrokenStoreError, StateError
+from newsreel.formats.bad_records import skips
 from newsreel.formats.errors import RecordError
 from newsreel.model.errors import GapError, NewsreelError, UnavailableError
 
@@ -92,7 +93,11 @@ class ShardLoop:
 
     def _run_instance(self) -> None:
         transactions, process = self._transactions, self._process
-        set_aside = transactions.set_aside if process.definition.cls.dead_letters else None
+        cls = process.definition.cls
+        set_aside = transactions.set_aside if cls.dead_letters else None
+        on_bad = (
+            transactions.skip if skips(cls.bad_records, dead_letters=cls.dead_letters) else None
+        )
         inputs = Inputs(
             process,
             self._spec,
@@ -100,6 +105,7 @@ class ShardLoop:
             self._search,
             self._mailbox.wake.set,
             set_aside,
+            on_bad,
         )
         self._started = time.monotonic()
         with contextlib.closing(inputs):

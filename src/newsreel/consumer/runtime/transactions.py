@@ -18,12 +18,15 @@ from typing import Any, TypeVar
 
 from newsreel.client.journals import JournalClient
 from newsreel.consumer.runtime.context import ProcessContext
+from newsreel.consumer.runtime.inputs import undecodable
 from newsreel.consumer.runtime.outputs import Outputs
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.consumer.state import ShardStore
 from newsreel.consumer.state.base import finished
+from newsreel.formats.bad_records import log_skipped
+from newsreel.formats.errors import BadRecordError
 from newsreel.messages.position import JournalPosition
 from newsreel.model.errors import JournalNotFoundError, NotAllowedError
 
@@ -122,6 +125,14 @@ class Transactions:
         self.begin()
         with _calling("dead_letters"):
             self._shard._dead_letter(journal, offset, reason, record)
+
+    def skip(self, bad: BadRecordError) -> None:
+        if self._process.definition.cls.dead_letters:
+            self.set_aside(bad.journal, bad.offset, undecodable(bad), bad.data)
+        else:
+            self.begin()
+            log_skipped(bad.journal, bad.offset, bad.reason)
+        self._counters.bad_records += 1
 
     def fire_timers(self, now: float) -> None:
         shard = self._shard

@@ -234,6 +234,17 @@ def _by_name(framing: EvolvedFraming, wanted: Schema, rows: Rows) -> Rows:
     return dataclasses.replace(rows, batch=batch, bad=bad)
 
 
+def decode_checking_all(
+    framing: Framing, data: bytes, *, columns: Sequence[str] | None, **where: Any
+) -> Rows:
+    """As `decode_batch`, but which records are bad does not depend on the `columns`."""
+    every = None if columns is None else list(dict.fromkeys([*columns, *(framing.schema or ())]))
+    rows = decode_batch(framing, data, columns=every, **where)
+    if columns is None:
+        return rows
+    return dataclasses.replace(rows, batch=rows.batch.select(list(dict.fromkeys(columns))))
+
+
 def decode_chunks(
     framing: Framing,
     chunks: Iterable[bytes],

@@ -31,7 +31,7 @@ _decode_objects = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines
 
 
 def values_at(objects: Objects, key: str) -> Iterable[msgspec.Raw]:
-    return map(dict.get, objects, itertools.repeat(key), itertools.repeat(_NULL))  # type: ignore[arg-type]
+    return map(dict.get, objects, itertools.repeat(key), itertools.repeat(_NULL))
 
 
 class JsonInference:

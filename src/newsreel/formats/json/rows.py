@@ -3,10 +3,11 @@
 import contextlib
 import datetime
 import decimal
+import functools
 import io
 import re
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import accumulate, repeat
 from typing import Annotated, Any
 
 import msgspec
@@ -20,6 +21,7 @@ from newsreel.formats.framing import (
     UUID_KEY,
     Decoded,
     Framing,
+    Unreadable,
     register_framing,
 )
 from newsreel.formats.json.values import (
@@ -30,7 +32,14 @@ from newsreel.formats.json.values import (
     loads,
     may_hold,
 )
-from newsreel.formats.values import EXACT_INTEGERS, INTEGER_BITS, NOT_FINITE, as_fields, is_protobuf
+from newsreel.formats.values import (
+    EXACT_INTEGERS,
+    INTEGER_BITS,
+    NOT_FINITE,
+    as_fields,
+    fitter,
+    is_protobuf,
+)
 from newsreel.model.schema import DataType, Schema
 
 _NEWLINE = ord("\n")
@@ -206,6 +215,28 @@ class JsonFraming(Framing):
             if value or not uuids.is_acknowledgement(found[16 * index : 16 * index + 16] or None):
                 values[index] = self._typed(value)
         return Decoded(sizes, values, found, True)
+
+
+def mark_misfits(row: DataType, values: list[Any], sizes: list[int], data: bytes) -> bool:
+    """Put an Unreadable in the place of each value that does not fit. Whether there was one."""
+    if (checked := _list_of(row)) is not None:
+        with contextlib.suppress(TypeError, *PARSE_ERRORS):
+            msgspec.convert(values, checked)
+            return False
+    fit, found = fitter(row, writing=False), False
+    for index, (value, end) in enumerate(zip(values, accumulate(sizes), strict=True)):
+        try:
+            if value is not NOTHING and type(value) is not Unreadable:
+                fit(value)
+        except RecordError as error:
+            values[index], found = Unreadable(str(error), data[end - sizes[index] : end]), True
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _list_of(row: DataType) -> Any:
+    checked = struct_of(row)
+    return checked and list[checked]  # type: ignore[valid-type]
 
 
 def _lines(data: bytes) -> tuple[list[bytes], list[int]]:

@@ -22,6 +22,7 @@ _COUNTERS = {
     "gazette_shard_transactions_total": ("Transactions committed.", "transactions"),
     "gazette_shard_read_messages_total": ("Messages that they handled.", "messages"),
     "gazette_shard_read_bytes_total": ("Bytes that they read.", "read_bytes"),
+    "newsreel_shard_bad_records_total": ("Bad records skipped.", "bad_records"),
     "newsreel_shard_dead_letters_total": ("Messages set aside after an error.", "dead_letters"),
     "newsreel_shard_consuming_seconds_total": ("Time in the application.", "consuming_seconds"),
     "newsreel_shard_committing_seconds_total": ("Time that commits took.", "committing_seconds"),

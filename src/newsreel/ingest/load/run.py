@@ -37,10 +37,10 @@ def check_destination(table: str, partitions: int | None, options: IngestOptions
     table_specs(table, None, 1 if partitions is None else partitions)
     if options.framing is not None:
         content_type_of(options.framing)
-    if options.bad_rows is not None:
-        check_table_name(options.bad_rows)
-        if options.bad_rows.lower() == table.lower():
-            raise InvalidInputError(f"--bad-rows names {table!r} itself. Name another table.")
+    if options.dead_letters is not None:
+        check_table_name(options.dead_letters)
+        if options.dead_letters.lower() == table.lower():
+            raise InvalidInputError(f"--dead-letters names {table!r} itself. Name another table.")
 
 
 def run_ingest(
@@ -79,7 +79,7 @@ class _Run:
         self._ledger = Ledger(client, table, accept_gaps=options.allow_changed)
         # The loads that hold the rows of this run's files, whichever run began them.
         self._loads: list[Load] = []
-        self.report = IngestReport(table, bad_rows_table=options.bad_rows)
+        self.report = IngestReport(table, bad_rows_table=options.dead_letters)
 
     def prepare(
         self,
@@ -122,7 +122,7 @@ class _Run:
             report, rows = plan.scan.report, plan.scan.spill.rows
             start = find_start(plan.scan, self._ledger.loads, self._options.allow_changed)
             self._loads += filter(None, [start.load])
-            if not self._options.bad_rows:
+            if not self._options.dead_letters:
                 check_rows(plan, start.row, self._progress)
             report.added, report.already_there = rows - start.row, start.row
             if not rows:
@@ -147,7 +147,7 @@ class _Run:
             key=next((plan.key for plan in plans if plan.key), None),
         )
         self.report.schema = table.schema or {}
-        bad_rows = self._options.bad_rows
+        bad_rows = self._options.dead_letters
         bad_table = ensure_table(self._client, bad_rows, dead_letters.SCHEMA) if bad_rows else None
         self._open_ledger(table)
         for plan in plans:

@@ -65,7 +65,7 @@ class ScannedFile:
 
     def refusal_of(self, block: RawRows, faults: dict[int, Fault]) -> RefusedFileError:
         row = min(faults)
-        reason = f"{faults[row].reason} To set such rows aside, pass --bad-rows TABLE."
+        reason = f"{faults[row].reason} To go on without such records, pass --bad-records skip."
         return refusal(self.report.name, reason, block.lines[row].as_py(), faults[row].column)
 
     def _read(self, content: Content) -> None:
@@ -99,7 +99,7 @@ class ScannedFile:
 
     def _take(self, blocks: Iterable[RawRows], position: Callable[[], int], size: int) -> None:
         for block in blocks:
-            if block.faults and not self._options.bad_rows:
+            if block.faults and not self._options.dead_letters:
                 raise self.refusal_of(block, block.faults)
             for key, column in block.columns.items():
                 if key not in self._profiles:

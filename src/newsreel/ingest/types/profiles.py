@@ -192,7 +192,7 @@ def _explain_text(name: str, parsing: Parsing, report: FileReport) -> None:
     if parsing.remark:
         report.warnings.append(
             f"column {name!r} is kept as text: {parsing.remark}. "
-            "To change that, see --type, --null and --bad-rows."
+            "To change that, see --type, --null and --bad-records."
         )
     elif parsing.doubt:
         report.warnings.append(f"column {name!r} is kept as text: {parsing.doubt}.")

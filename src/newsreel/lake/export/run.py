@@ -11,7 +11,8 @@ import pyarrow as pa
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table, find_table
 from newsreel.formats.arrow.types import conform_fields, from_arrow_schema, to_arrow_schema
-from newsreel.formats.errors import BadRecordError, OnBad
+from newsreel.formats.bad_records import BadRecords
+from newsreel.formats.errors import OnBad
 from newsreel.lake.export.partitions import PartitionKey, split
 from newsreel.lake.export.target import (
     LATEST_FILE,
@@ -40,6 +41,7 @@ class ExportReport:
     """The new `rows` and `files` that one run added to the export at `url`.
 
     `rewritten` files got the table's new columns. `missing` ones were deleted by others.
+    `skipped` counts the bad records that it left out.
     """
 
     url: str
@@ -47,6 +49,7 @@ class ExportReport:
     files: int = 0
     rewritten: int = 0
     missing: list[str] = dataclasses.field(default_factory=list)
+    skipped: int = 0
 
 
 def export(
@@ -57,6 +60,7 @@ def export(
     partition_by: Sequence[str] | str = (),
     rebuild: bool = False,
     skip_gaps: bool = False,
+    bad_records: BadRecords | None = None,
     on_bad: OnBad = None,
     progress: Callable[[int], None] | None = None,
 ) -> ExportReport:
@@ -65,9 +69,12 @@ def export(
     partition_by: columns, or units such as "day(time)". Later runs keep those of the first.
     rebuild: delete the exported files and begin again.
     skip_gaps: log and pass over bytes that were pruned or lost, instead of raising GapError.
-    on_bad: called with the BadRecordError of a record that does not parse, instead of raising it.
+    bad_records, on_bad: as in `subscribe`.
     progress: called with the number of rows read so far.
     """
+    options = SubscribeOptions(
+        follow=False, skip_gaps=skip_gaps, bad_records=bad_records, on_bad=on_bad
+    )
     partition_by = [partition_by] if isinstance(partition_by, str) else partition_by
     source, store = find_table(client, table), open_store(destination)
     schema, key = schema_of(client, source), latest_per(source.journals[0].spec)
@@ -87,24 +94,16 @@ def export(
         target.delete_unlisted(manifest)
         work = _Export(target, manifest, ExportReport(store.url))
         work.widen(schema)
-        start = manifest.start() or "beginning"
-        options: dict[str, Any] = {"start": start, "skip_gaps": skip_gaps, "on_bad": on_bad}
+        options = dataclasses.replace(options, start=manifest.start() or "beginning")
         try:
-            with Subscription(
-                client, source.selector, SubscribeOptions(follow=False, **options)
-            ) as subscription:
+            with Subscription(client, source.selector, options) as subscription:
                 work.copy(subscription, progress or (lambda _: None))
+                work.report.skipped = subscription.skipped
         except GapError as gap:
             raise GapError(
                 f"offsets {gap.begin} to {gap.end} of {gap.journal!r} were {gap.reason} before "
                 "they were exported. Restore them, or go on without their rows with --skip-gaps.",
                 **vars(gap),
-            ) from None
-        except BadRecordError as bad:
-            raise BadRecordError(
-                f"cannot read the record at offset {bad.offset} of {bad.journal!r}: {bad.reason}. "
-                "Go on without such records with --skip-bad.",
-                **vars(bad),
             ) from None
         return work.report
 

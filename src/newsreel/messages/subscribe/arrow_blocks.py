@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from newsreel.formats.arrow.codec import Rows, decode_batch
+from newsreel.formats.arrow.codec import Rows, decode_batch, decode_checking_all
 from newsreel.formats.errors import OnBad
 from newsreel.formats.framing import Framing
 from newsreel.formats.undecoded import Undecoded
@@ -25,7 +25,8 @@ class ArrowBlocks(Blocks):
         self._stored: list[Rows] = []
 
     def decode(self, undecoded: Undecoded, final: bool) -> Block:
-        rows = decode_batch(
+        decode = decode_batch if self.on_bad is None else decode_checking_all
+        rows = decode(
             self.framing,
             undecoded.data,
             journal=self.journal,

@@ -11,7 +11,8 @@ import msgspec
 
 from newsreel.formats import uuids
 from newsreel.formats.errors import OnBad, bad_record, newer_record
-from newsreel.formats.framing import NOTHING, Framing, Unreadable
+from newsreel.formats.framing import JSON_LINES, NOTHING, Framing, Unreadable
+from newsreel.formats.json.rows import mark_misfits
 from newsreel.formats.undecoded import Undecoded
 from newsreel.messages.sequencer import Committed, Sequencer, Stamps
 from newsreel.model.errors import NewerFormatError
@@ -83,12 +84,21 @@ class Blocks(abc.ABC):
 class MessageBlocks(Blocks):
     _saw_unreadable = False
 
+    @property
+    def _checks_types(self) -> bool:
+        """So that all who skip leave out the same records. Other framings check as they parse."""
+        framing = self.framing
+        is_plain_json = framing.content_type == JSON_LINES and not framing.type
+        return self.on_bad is not None and is_plain_json and bool(framing.schema)
+
     def decode(self, undecoded: Undecoded, final: bool) -> Block:
         data, offset = undecoded.data, undecoded.offset
         try:
             sizes, values, found, clean = self.framing._decode_all(data)
         except NewerFormatError as error:
             raise newer_record(self.journal, error) from None
+        if self._checks_types and mark_misfits(self.framing._row, values, sizes, data):
+            clean = False
         if final and (tail := data[sum(sizes) :]):
             reason = self.framing._unfinished(tail)
             values.append(Unreadable(reason, tail) if reason else NOTHING)

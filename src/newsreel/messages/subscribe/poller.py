@@ -9,6 +9,7 @@ from typing import Any
 
 from newsreel import extras
 from newsreel.client.tables import Table, framing_of, matching
+from newsreel.formats.bad_records import Skipper, skips
 from newsreel.formats.framing import Framing
 from newsreel.messages.options import SubscribeOptions
 from newsreel.messages.position import JournalPosition, Position
@@ -33,6 +34,8 @@ class Poller(CommittedReader):
         self.unseen: Iterator[Message] = iter(())
         self._selector = selector
         self._options = options
+        is_skipping = skips(options.bad_records, on_bad=options.on_bad)
+        self._skipper = Skipper(options.on_bad) if is_skipping else None
         self._starts: dict[str, JournalPosition] = {}
         self._ends: dict[str, int] = {}
         self._steps: Generator[Any] | None = None
@@ -77,6 +80,10 @@ class Poller(CommittedReader):
     @property
     def table(self) -> Table:
         return Table(self._selector, self.journals, self._selector)
+
+    @property
+    def skipped(self) -> int:
+        return self._skipper.count if self._skipper else 0
 
     def use_arrow(self, framing: Framing, columns: Sequence[str] | None) -> None:
         if self._steps is not None and self._arrow is None:
@@ -142,7 +149,7 @@ class Poller(CommittedReader):
         if self._arrow is None:
             framing = framing_of(journal, options.type)
             framing = framing._exactly() if options.exact else framing
-            return MessageBlocks(journal.name, framing, options.on_bad)
+            return MessageBlocks(journal.name, framing, self._skipper)
         extras.ARROW.require()
         from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
 
@@ -151,4 +158,4 @@ class Poller(CommittedReader):
         own = own._with_schema(merge_schemas(first, own.schema or first))
         # Every batch has the columns that the table had when the subscription began.
         columns = list(first) if columns is None else columns
-        return ArrowBlocks(journal.name, own, options.on_bad, columns)
+        return ArrowBlocks(journal.name, own, self._skipper, columns)

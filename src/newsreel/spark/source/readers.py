@@ -57,7 +57,7 @@ class _Reader:
         # Spark stands in a partition of its own when a plan has none.
         if isinstance(partition, Task):
             target = arrow_schema(self._schema)
-            yield from read_task(partition, target, keep_bad=self._options.keep_bad)
+            yield from read_task(partition, target, self._options.bad_records)
 
     @property
     def _client(self) -> BlockingJournalClient:
@@ -167,7 +167,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
             # A running stream waits for the rest of a record. One that ends here must not hide
             # it. Nor may it pass for a bad record, since it would come again once it is whole.
             is_hopeless = head - start.offset > MAX_FRAME_BYTES
-            if (self._final_heads or is_hopeless) and not self._options.keep_bad:
+            if (self._final_heads or is_hopeless) and self._options.bad_records == "stop":
                 planner.check_finished(start.offset, head)
             self._stuck[share.journal] = share._replace(end=head)
         self._planned[share.journal] = (start, end, steps)

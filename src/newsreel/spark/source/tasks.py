@@ -10,7 +10,9 @@ import pyarrow as pa
 from pyspark.sql.datasource import InputPartition
 
 from newsreel.formats.arrow.buffers import Numbers
-from newsreel.formats.arrow.codec import Rows, decode_batch
+from newsreel.formats.arrow.codec import Rows, decode_batch, decode_checking_all
+from newsreel.formats.bad_records import Skipper
+from newsreel.formats.errors import BadRecordError, OnBad
 from newsreel.formats.framing import Framing
 from newsreel.formats.undecoded import KEPT_BYTES, Oversized
 from newsreel.model.errors import GapError, InvalidInputError
@@ -85,17 +87,18 @@ def in_groups(items: Sequence[T], sizes: Sequence[int], target: int | None = Non
     return list(groups.values())
 
 
-def read_task(task: Task, target: Any, *, keep_bad: bool = False) -> Iterator[Any]:
+def read_task(task: Task, target: Any, bad_records: str = "stop") -> Iterator[Any]:
     """The task's committed rows, as batches of the Arrow schema `target`.
 
     Its columns that the framing lacks are positions, reasons or path columns.
     """
     freeze_imports()
+    keep_bad, on_bad = bad_records == "keep", Skipper() if bad_records == "skip" else None
     wanted = dict.fromkeys([*target.names, *(task.latest_per or ())])
     columns = [name for name in wanted if name in (task.framing.schema or ())]
     added = [name for name in wanted if name not in columns]
     batches: Iterable[Any] = (
-        _committed(task.framing, step, data, columns, added, keep_bad)
+        _committed(task.framing, step, data, columns, added, keep_bad, on_bad)
         for step, data in _with_bytes(task.steps, task.broker)
     )
     if task.latest_per is not None:
@@ -106,20 +109,37 @@ def read_task(task: Task, target: Any, *, keep_bad: bool = False) -> Iterator[An
             yield pa.record_batch(cast, schema=target) if cast else batch.select([])
 
 
+def bad_records_in(task: Task, most: int) -> tuple[int, list[tuple[str, int, str]]]:
+    """How many `read_task` would skip, and the journal, offset and reason of the first of them."""
+    count, first = 0, []
+    for step, data in _with_bytes(task.steps, task.broker):
+        found: list[BadRecordError] = []
+        _committed(task.framing, step, data, [], [], False, found.append)
+        count += len(found)
+        first += [(one.journal, one.offset, one.reason) for one in found[:most]]
+        del first[most:]
+    return count, first
+
+
 def _committed(
-    framing: Framing, step: Step, data: bytes, columns: list[str], added: list[str], keep_bad: bool
+    framing: Framing,
+    step: Step,
+    data: bytes,
+    columns: list[str],
+    added: list[str],
+    keep_bad: bool,
+    on_bad: OnBad,
 ) -> Any:
     offset, large = step.begin, None
     if step.oversized_end is not None:
         uuid = framing.uuid_of(data) if step.delivered else None
         large = Oversized(step.begin, step.oversized_end, data, uuid)
         offset, data = large.end, b""
-    rows = decode_batch(
-        framing, data, journal=step.journal, offset=offset, columns=columns, after=large
-    )
+    decode = decode_checking_all if keep_bad or on_bad else decode_batch
+    rows = decode(framing, data, journal=step.journal, offset=offset, columns=columns, after=large)
     mask = delivered_mask(rows, step.delivered, step.unstamped)
     shown = dataclasses.replace(rows, bad={}) if keep_bad else rows
-    kept = shown.kept(mask)
+    kept = shown.kept(mask, on_bad)
     batch = shown.take(kept)
     for name in added:
         batch = batch.append_column(name, _added(name, step, rows, kept))

@@ -25,7 +25,12 @@ class BackgroundQuery:
     """Leaving its block early cancels its jobs, and does not wait for them."""
 
     def __init__(
-        self, spark: SparkSession, client: BlockingJournalClient, text: str, skip_gaps: bool
+        self,
+        spark: SparkSession,
+        client: BlockingJournalClient,
+        text: str,
+        skip_gaps: bool,
+        bad_records: str,
     ) -> None:
         self._spark = spark
         self._group = f"newsreel-{secrets.token_hex(8)}"
@@ -33,7 +38,9 @@ class BackgroundQuery:
         # The result, then its batches, then None. An error may take the place of any.
         self._items: queue.Queue[Any] = queue.Queue(_WAITING_BATCHES)
         self._first: list[Any] = []
-        self._work = threading.Thread(target=self._run, args=(client, text, skip_gaps), daemon=True)
+        self._work = threading.Thread(
+            target=self._run, args=(client, text, skip_gaps, bad_records), daemon=True
+        )
 
     def __enter__(self) -> Self:
         self._work.start()
@@ -61,7 +68,9 @@ class BackgroundQuery:
             raise item
         return item
 
-    def _run(self, client: BlockingJournalClient, text: str, skip_gaps: bool) -> None:
+    def _run(
+        self, client: BlockingJournalClient, text: str, skip_gaps: bool, bad_records: str
+    ) -> None:
         try:
             with plain_errors(), contextlib.ExitStack() as gaps:
                 self._spark.sparkContext.setJobGroup(self._group, text, interruptOnCancel=True)
@@ -70,6 +79,7 @@ class BackgroundQuery:
                     client,
                     text,
                     skipping_gaps=gaps if skip_gaps else None,
+                    bad_records=bad_records,
                     lasting=True,
                 )
                 self._put(result := QueryResult(frame))

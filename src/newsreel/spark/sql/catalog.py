@@ -46,6 +46,7 @@ def query(
     text: str,
     *,
     skipping_gaps: contextlib.ExitStack | None = None,
+    bad_records: str = "stop",
     lasting: bool = False,
     analyse: Analyse | None = None,
 ) -> DataFrame:
@@ -54,7 +55,7 @@ def query(
     With `skipping_gaps`, a gap does not stop the query, and is reported when that stack closes.
     A session that is `lasting` may have temporary views and variables.
     """
-    statement = _Statement(spark, client, text, skipping_gaps, analyse or spark.sql)
+    statement = _Statement(spark, client, text, skipping_gaps, bad_records, analyse or spark.sql)
     kind = (parsed := ParsedStatement(spark, text)).kind
     if _CHANGES.match(kind) and not (lasting and kind in _TEMPORARY):
         raise InvalidInputError(
@@ -88,6 +89,7 @@ class _Statement:
         client: BlockingJournalClient,
         text: str,
         skipping_gaps: contextlib.ExitStack | None,
+        bad_records: str,
         analyse: Analyse,
     ) -> None:
         self.tables = {table.name: table for table in list_tables(client)}
@@ -97,6 +99,7 @@ class _Statement:
         self._client = client
         self._text = text
         self._skipping_gaps = skipping_gaps
+        self._bad_records = bad_records
         self._analyse = analyse
 
     def over(
@@ -172,6 +175,7 @@ class _Statement:
             self._client.url,
             self.tables[name].selector,
             skip_gaps=self._skipping_gaps is not None,
+            bad_records=self._bad_records,
             path_columns=with_paths,
         )
 

@@ -1,6 +1,7 @@
 """A table as a batch DataFrame: plain files through Spark's reader, and all else through ours."""
 
 import functools
+import logging
 import pickle
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.types import BooleanType, StructField, StructType
 
 from newsreel.client.tables import Table
+from newsreel.formats.bad_records import log_skipped
 from newsreel.spark.jvm.frames import arrow_schema, one_a_partition
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.batch_plan import BatchPlan, Choose, plan_batch
@@ -17,11 +19,14 @@ from newsreel.spark.source.block_index import BlockIndex
 from newsreel.spark.source.columns import framing_for, source_columns
 from newsreel.spark.source.journal_bytes import heads_of
 from newsreel.spark.source.path_columns import has_postfixes
-from newsreel.spark.source.tasks import Task, read_task
+from newsreel.spark.source.tasks import Task, bad_records_in, read_task
 from newsreel.spark.sql.files import FileReader
 from newsreel.spark.workers.connections import client_for
 from newsreel.spark.workers.driver import run_job
 
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 100
 _NOT_READ = "a column is used that the SQL query did not select. Select it there."
 
 
@@ -62,10 +67,25 @@ def batch_frame(
     plan = planned(with_files=not options.added_fields)
     if files.are_scattered(plan.files, columns):
         plan = planned(with_files=False)
+    if plan.tasks and options.bad_records == "skip":
+        _report_skipped(spark, table, plan.tasks)
     frames = files.frames(plan.files, columns)
     if plan.tasks or not frames:
-        frames.append(_our_frame(spark, plan.tasks, columns, needed, options.keep_bad))
+        frames.append(_our_frame(spark, plan.tasks, columns, needed, options.bad_records))
     return _union(frames)
+
+
+def _report_skipped(spark: SparkSession, table: Table, tasks: Sequence[Task]) -> None:
+    """By a job of its own: a query's tasks tell only Spark's log, and may run twice or end early.
+
+    Plain files hold no bad record.
+    """
+    found = run_job(spark, [[functools.partial(bad_records_in, one, _MOST_NAMED)] for one in tasks])
+    for record in sorted(record for _, first in found for record in first)[:_MOST_NAMED]:
+        log_skipped(*record)
+    if total := sum(count for count, _ in found):
+        plural = "" if total == 1 else "s"
+        log.warning("skipped %s bad record%s of %r.", f"{total:,}", plural, table.name)
 
 
 def _our_frame(
@@ -73,7 +93,7 @@ def _our_frame(
     tasks: Sequence[Task],
     columns: StructType,
     needed: Collection[str] | None,
-    keep_bad: bool,
+    bad_records: str,
 ) -> DataFrame:
     """Unlike the format, this starts no process to plan what is planned already."""
     fields = [field for field in columns if needed is None or field.name in needed]
@@ -85,7 +105,7 @@ def _our_frame(
 
     def read(batches: Iterable[Any]) -> Iterator[Any]:
         for pickled in (each for batch in batches for each in batch.column(0).to_pylist()):
-            for rows in read_task(pickle.loads(pickled), target, keep_bad=keep_bad):
+            for rows in read_task(pickle.loads(pickled), target, bad_records):
                 if names:
                     yield rows.rename_columns(names)
                 else:

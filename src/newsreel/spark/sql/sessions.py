@@ -33,7 +33,7 @@ def table(
     *,
     start: str | datetime.datetime | Mapping[str, int] = "beginning",
     skip_gaps: bool = False,
-    bad_records: Literal["stop", "keep"] = "stop",
+    bad_records: Literal["stop", "skip", "keep"] = "stop",
     with_offsets: bool = False,
     path_columns: bool = True,
     task_bytes: int | str | None = None,

@@ -209,13 +209,13 @@ def _expanded(node: Node) -> str:
 def _options(node: Node | None, dead_letters: str | None) -> IngestOptions:
     """The flags of `newsreel ingest`, with `_` for `-`."""
     if node is None:
-        return IngestOptions(bad_rows=dead_letters)
+        return IngestOptions(dead_letters=dead_letters)
     types = typing.get_type_hints(IngestOptions)
     del types["start_over"]  # It would add the rows again on every run.
-    del types["bad_rows"]  # It is the table's `dead_letters`.
+    del types["dead_letters"]  # It stands beside `options`, as it does for a query.
     given = {key: _option(key, value, types[key]) for key, value in node.mapping(types).items()}
     with blamed_on(node):
-        return IngestOptions(**given, bad_rows=dead_letters)
+        return IngestOptions(**given, dead_letters=dead_letters)
 
 
 def _option(key: str, node: Node, annotation: Any) -> Any:
@@ -238,7 +238,7 @@ def _check_distinct(tables: Iterable[Definition]) -> None:
 
 def _check_dead_letters(tables: Mapping[str, Definition]) -> None:
     defined = {name.casefold() for name in tables}
-    of_files = {t.options.bad_rows for t in tables.values() if isinstance(t, FilesTable)}
+    of_files = {t.options.dead_letters for t in tables.values() if isinstance(t, FilesTable)}
     for table in tables.values():
         if "dead_letters" not in table.nodes:
             continue

@@ -147,17 +147,19 @@ class QueryStream:
         options = SourceOptions(self._client.url, table.selector, skip_gaps=wanted.skip_gaps)
         if name not in self.query.streams:
             return batch_frame(self._spark, table, options)
-        options = dataclasses.replace(options, keep_bad=bool(wanted.dead_letters))
+        options = dataclasses.replace(
+            options, bad_records="keep" if wanted.dead_letters else "stop"
+        )
         stream = self._spark.readStream.load(
             format=FORMAT,
             schema=columns_of(self._spark, table, options),
             broker=self._client.url,
             selector=table.selector,
             skipGaps=wanted.skip_gaps,
-            badRecords="keep" if options.keep_bad else "stop",
+            badRecords=options.bad_records,
             maxBytesPerTrigger=wanted.max_bytes_per_trigger or DEFAULT_BATCH_BYTES,
         )
-        return dead_letters.good_rows(stream, name) if options.keep_bad else stream
+        return dead_letters.good_rows(stream, name) if wanted.dead_letters else stream
 
     def _wait(self, seconds: float) -> bool:
         """Whether the stream has ended. Raises what ended it, if that was an error."""
