@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from newsreel.model.fragment import Codec, Fragment
     from newsreel.model.spec import Change, Flags, FragmentSpec, JournalSpec
     from newsreel.model.values import Applied, Broker, Chunk, Commit, Head, Journal, Restored
+    from newsreel.tables.description import Table
     from newsreel.wire.auth.credentials import Credentials
 
 __all__ = [
@@ -102,6 +103,7 @@ __all__ = [
     "Restored",
     "StoreError",
     "Subscription",
+    "Table",
     "TableChangedError",
     "TableNotFoundError",
     "UnauthenticatedError",
@@ -126,6 +128,7 @@ _LAZY_NAMES = {
     "model.fragment": ("Codec", "Fragment"),
     "model.spec": ("Change", "Flags", "FragmentSpec", "JournalSpec"),
     "model.values": ("Applied", "Broker", "Chunk", "Commit", "Head", "Journal", "Restored"),
+    "tables.description": ("Table",),
     "wire.auth.credentials": ("Credentials",),
 }
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import datetime
 import importlib
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from newsreel.client.folder import attach
@@ -13,6 +14,10 @@ from newsreel.client.watcher import REFRESH_SECONDS
 from newsreel.formats.bad_records import BadRecords
 from newsreel.formats.errors import OnBad
 from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
+from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.values import Applied
+from newsreel.tables.description import Table
+from newsreel.tables.specs import apply_specs
 from newsreel.wire.auth.credentials import Credentials
 
 if TYPE_CHECKING:
@@ -66,6 +71,69 @@ class Client(JournalClient):
             await super().close()
         finally:
             await asyncio.to_thread(self._attachment.close)
+
+    async def apply(self, *specs: JournalSpec | Change, dry_run: bool = False) -> list[Applied]:
+        """Create or update journals. All are checked before any is changed."""
+        return await apply_specs(self, specs, dry_run)
+
+    async def create_table(
+        self,
+        name: str,
+        *,
+        schema: Mapping[str, str] | None = None,
+        key: str | None = None,
+        partitions: int | None = None,
+        framing: str | None = None,
+        retention: float | str | datetime.timedelta | None = None,
+    ) -> Table:
+        """As `newsreel.Client.create_table`."""
+        from newsreel.tables import operations
+
+        wanted = operations.Definition(
+            name,
+            schema=schema,
+            key=key,
+            partitions=partitions,
+            framing=framing,
+            retention=retention,
+        )
+        table, _ = await operations.create_table(self, wanted)
+        return table
+
+    async def alter_table(
+        self,
+        name: str,
+        *,
+        add: Mapping[str, str] | None = None,
+        widen: Mapping[str, str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        drop: str | Iterable[str] | None = None,
+        partitions: int | None = None,
+    ) -> Table:
+        """As `newsreel.Client.alter_table`."""
+        from newsreel.tables import operations
+
+        return await operations.alter_table(
+            self, name, add=add, widen=widen, rename=rename, drop=drop, partitions=partitions
+        )
+
+    async def delete_table(self, name: str) -> None:
+        """Delete a table and its rows for good. If it is cut short, call it again."""
+        from newsreel.tables import operations
+
+        await operations.delete_table(self, name)
+
+    async def table(self, name: str) -> Table:
+        """The table of this name, or TableNotFoundError."""
+        from newsreel.tables import operations
+
+        return await operations.table(self, name)
+
+    async def tables(self) -> list[Table]:
+        """All tables, in order of name. One that cannot be used says why in its `problem`."""
+        from newsreel.tables import operations
+
+        return await operations.tables(self)
 
     def publisher(
         self,

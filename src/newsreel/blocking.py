@@ -2,17 +2,22 @@
 
 import atexit
 import contextlib
+import datetime
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.folder import attach
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS
 from newsreel.client.watcher import REFRESH_SECONDS
 from newsreel.formats.bad_records import BadRecords
 from newsreel.formats.errors import OnBad
 from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
+from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.values import Applied
+from newsreel.tables.description import Table
+from newsreel.tables.specs import apply_specs
 from newsreel.wire.auth.credentials import Credentials
 
 if TYPE_CHECKING:
@@ -65,6 +70,93 @@ class Client(BlockingJournalClient):
         if os.getpid() == self._owner:
             with self._attachment:
                 super().close()
+
+    def apply(self, *specs: JournalSpec | Change, dry_run: bool = False) -> list[Applied]:
+        """Create or update journals. All are checked before any is changed."""
+        return inner(self).call(apply_specs, specs, dry_run)
+
+    def create_table(
+        self,
+        name: str,
+        *,
+        schema: Mapping[str, str] | None = None,
+        key: str | None = None,
+        partitions: int | None = None,
+        framing: str | None = None,
+        retention: float | str | datetime.timedelta | None = None,
+    ) -> Table:
+        """Make an empty table. One that exists is left as it is, and must have what is asked for.
+
+            client.create_table("rides", schema={"id": "bigint"}, key="id", partitions=4)
+
+        schema: columns and their types. With none, any JSON object fits.
+        key: rows with one value in this column go to one partition.
+        partitions: how many journals it has; 1 by default.
+        framing: how it stores rows: "jsonl" (the default), "csv", "protobuf" or "avro".
+        retention: how long its rows are kept, in seconds or as "30d"; for ever by default.
+        """
+        from newsreel.tables import operations
+
+        wanted = operations.Definition(
+            name,
+            schema=schema,
+            key=key,
+            partitions=partitions,
+            framing=framing,
+            retention=retention,
+        )
+        table, _ = inner(self).call(operations.create_table, wanted)
+        return table
+
+    def alter_table(
+        self,
+        name: str,
+        *,
+        add: Mapping[str, str] | None = None,
+        widen: Mapping[str, str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        drop: str | Iterable[str] | None = None,
+        partitions: int | None = None,
+    ) -> Table:
+        """Change a table. All is checked before anything changes, and no row is rewritten.
+
+            client.alter_table("rides", add={"city": "string"}, rename={"id": "ride"})
+
+        add: new columns and their types. The other arguments name columns as they are now.
+        widen: columns and wider types. It is refused if a stored value would change.
+        rename: columns and their new names.
+        drop: columns that readers are no longer to see.
+        partitions: how many it is to have. A table can gain partitions, but not lose them.
+        """
+        from newsreel.tables import operations
+
+        return inner(self).call(
+            operations.alter_table,
+            name,
+            add=add,
+            widen=widen,
+            rename=rename,
+            drop=drop,
+            partitions=partitions,
+        )
+
+    def delete_table(self, name: str) -> None:
+        """Delete a table and its rows for good. If it is cut short, call it again."""
+        from newsreel.tables import operations
+
+        inner(self).call(operations.delete_table, name)
+
+    def table(self, name: str) -> Table:
+        """The table of this name, or TableNotFoundError."""
+        from newsreel.tables import operations
+
+        return inner(self).call(operations.table, name)
+
+    def tables(self) -> list[Table]:
+        """All tables, in order of name. One that cannot be used says why in its `problem`."""
+        from newsreel.tables import operations
+
+        return inner(self).call(operations.tables)
 
     def publisher(
         self,

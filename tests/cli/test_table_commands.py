@@ -3,9 +3,10 @@ import json
 import pytest
 
 import newsreel
+from newsreel.client.blocking import inner
 from newsreel.client.tables import find_table
 from newsreel.formats.mapping import partition_of
-from newsreel.tables.deletion import Erasure
+from newsreel.tables.deletion import erase, plan_deletion
 from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess
 from newsreel.testing.security import Secrets
@@ -109,7 +110,7 @@ def test_journals_that_were_deleted_earlier_are_erased_too(alone):
 
 def test_a_deletion_that_was_cut_short_is_finished(cli, client, unique):
     load(cli, unique, "n\n1\n")
-    Erasure(client, unique).erase()
+    inner(client).call(erase, inner(client).call(plan_deletion, unique))
     with pytest.raises(newsreel.NotAllowedError):
         client.append(f"{unique}/part=000", b'{"n":2}\n')
     cli("tables", "delete", unique, "--yes")

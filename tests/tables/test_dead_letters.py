@@ -1,7 +1,5 @@
 """Dead letters of ingest and consumers. tests/spark/pipeline/test_quality.py has pipelines'."""
 
-import secrets
-
 import pytest
 
 from newsreel.consumer import Application, JSONFile
@@ -16,11 +14,6 @@ OF_INGEST = {"table_name": "string", "file": "string", "line": "bigint"}
 OF_INGEST |= dict.fromkeys(["column_name", "reason", "record"], "string")
 OF_CONSUMERS = {"shard": "string", "journal": "string", "offset": "bigint"}
 OF_CONSUMERS |= dict.fromkeys(["reason", "record"], "string")
-
-
-@pytest.fixture
-def name():
-    return f"t{secrets.token_hex(5)}"
 
 
 def letters(client, name):

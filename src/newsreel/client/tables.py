@@ -49,8 +49,9 @@ class Table:
     @functools.cached_property
     def problem(self) -> str:
         """Why its journals make up no table, and what to do; empty if they do."""
-        if self.record is not None:
-            return ""
+        unreadable = next((one.problem for one in self.journals if one.problem), "")
+        if unreadable or self.record is not None:
+            return unreadable
         for journal in self.journals:
             if len(tables := tables_named(journal.spec)) > 1:
                 return (
@@ -60,7 +61,8 @@ class Table:
         try:
             from_specs(self.name, [journal.spec for journal in self.journals])
         except InvalidInputError as error:
-            return str(error)
+            mend = f" Mend its journals with `newsreel journals edit -l {self.selector}`."
+            return str(error) + mend * ("journals edit" not in str(error))
         return ""
 
     @functools.cached_property
@@ -167,6 +169,8 @@ def find_table(client: "BlockingJournalClient", name: str) -> Table:
     tables = {table.name: table for table in list_tables(client)}
     if name not in tables:
         raise no_table(name, list(tables))
+    if any(journal.problem for journal in tables[name].journals):
+        client.journals(tables[name].selector)  # Raises it.
     return tables[name]
 
 

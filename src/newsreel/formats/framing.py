@@ -172,6 +172,10 @@ def content_type_of(name: str) -> str:
     return framing_class(_SHORT_NAMES.get(name, name)).content_type
 
 
+def short_name_of(content_type: str) -> str:
+    return next((name for name, one in _SHORT_NAMES.items() if one == content_type), content_type)
+
+
 def framing_class(content_type: str) -> type[Framing]:
     if _BUILT_IN.get(content_type) == "avro":
         extras.AVRO.require()

@@ -51,7 +51,9 @@ class Journal(msgspec.Struct, frozen=True):
     stores may lack: all of a pruned one is gone, and a lost one may be there in part.
     `created_revision` made it. `suspended_offset` is its head while it is suspended.
     `stalled` says why it takes no appends now, and is empty if it does.
-    `table` is the record of the table that it is a partition of.
+    `table` is the record of the table that it is a partition of. Only a listing of all tables,
+    by the selector `table`, goes on past a partition that brokers cannot read, and says why in
+    `problem`.
     """
 
     spec: JournalSpec
@@ -64,6 +66,7 @@ class Journal(msgspec.Struct, frozen=True):
     suspended_offset: int = 0
     stalled: str = ""
     table: TableRecord | None = None
+    problem: str = ""
 
     @property
     def first(self) -> int:

@@ -1,68 +1,97 @@
-"""A table's rows outlive its journals' specs: erasing them."""
+"""Deleting a table. Its rows outlive its journals' specs, so they are erased first."""
 
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from newsreel.client.tables import list_tables, no_table, table_named
+from newsreel.client.journals import JournalClient
+from newsreel.client.tables import look_up, no_table, tables_of
 from newsreel.model.errors import ForbiddenError, InvalidInputError, NotAllowedError
 from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.labels import TABLE, values_of
-from newsreel.model.spec import Change, Flags
+from newsreel.model.spec import Change, Flags, JournalSpec
 from newsreel.model.values import Journal
+from newsreel.store.bookkeeping import ledger_of
+from newsreel.tables import ingest_ledger
 from newsreel.tables.names import check_table_name, is_named_for
 
-if TYPE_CHECKING:
-    from newsreel.client.blocking import BlockingJournalClient
+
+class Deletion(NamedTuple):
+    """All rows that were ever stored for a table: also those of its earlier builds.
+
+    `deleted` has journals that count as pruned too, since a crash may have left their files.
+    `files` are those that are stored by now; brokers may hold more rows.
+    """
+
+    table: str
+    journals: list[Journal]
+    deleted: list[str]
+    files: list[Fragment]
+    has_ledger: bool
 
 
-class Erasure:
-    """All rows that were ever stored for a table: also those of its earlier builds."""
+async def plan_deletion(client: JournalClient, name: str) -> Deletion:
+    """It changes nothing, and refuses a deletion that could not be finished."""
+    check_table_name(name)
+    # First, since only a broker answers it, and a store could erase nothing.
+    deleted = [one for one in await client._deleted(f"{name}/") if is_named_for(name, one.name)]
+    table = await look_up(client, name)
+    journals = table.journals if table else []
+    files = []
+    for journal in journals:
+        files += await _erasable_files(client, name, journal)
+    for gone in deleted:
+        files += await client._prune_deleted(gone.name, dry_run=True)
+    if not (table or files or any(one.has_bytes for one in deleted)):
+        raise no_table(name, [one.name for one in tables_of(await client.journals(TABLE))])
+    ledger = ledger_of(name)
+    if has_ledger := bool(await client.journals(f"name={ledger}")):
+        await ingest_ledger.check_not_newer(client, ledger)
+    else:
+        # Refused if the token could not have seen a ledger, which would then stay behind.
+        await client.apply(JournalSpec(ledger), dry_run=True)
+    return Deletion(name, journals, [one.name for one in deleted], files, has_ledger)
 
-    def __init__(self, client: "BlockingJournalClient", name: str) -> None:
-        check_table_name(name)
-        self._client = client
-        # First, since only a broker answers it, and a store could erase nothing.
-        deleted = [one for one in client._deleted(f"{name}/") if is_named_for(name, one.name)]
-        table = table_named(client, name)
-        self.journals = table.journals if table else []
-        # Also those that count as pruned, whose files a crash may have left.
-        self.deleted = [one.name for one in deleted]
-        # Those that are stored by now. Brokers may hold more rows.
-        self.files = [file for one in self.journals for file in self._erasable_files(name, one)]
-        for journal in self.deleted:
-            self.files += client._prune_deleted(journal, dry_run=True)
-        if not (table or self.files or any(one.has_bytes for one in deleted)):
-            raise no_table(name, [one.name for one in list_tables(client)])
 
-    def erase(self) -> int:
-        """Leave the table read-only and without files. Returns how many went; can be repeated."""
-        client = self._client
-        # Or a writer could add rows after the pruning.
-        frozen = ((replace(j.spec, flags=Flags.O_RDONLY), j.revision) for j in self.journals)
-        client.apply(*(Change(spec.name, spec, revision) for spec, revision in frozen))
-        files = sum(len(client._prune_deleted(name)) for name in self.deleted)
-        for journal in self.journals:
-            client.flush(journal.name)
-            files += len(client.prune(journal.name, end=client.head(journal.name).offset))
-        return files
+async def delete(client: JournalClient, deletion: Deletion) -> int:
+    """Returns how many files went. If it is cut short, it can be planned and done again."""
+    files = await erase(client, deletion)
+    if deletion.has_ledger:
+        await ingest_ledger.start_over(client, ledger_of(deletion.table))
+    await client.apply(*(Change(journal.name, None) for journal in deletion.journals))
+    return files
 
-    def _erasable_files(self, table: str, journal: Journal) -> list[Fragment]:
-        if others := set(values_of(journal.spec.labels, TABLE)) - {table}:
-            raise InvalidInputError(
-                f"{journal.name!r} is also part of the table {min(others)!r}. Take one of those "
-                "labels off with `newsreel journals edit`."
-            )
-        try:
-            return self._client.prune(journal.name, end=LAST_OFFSET, dry_run=True)
-        except ForbiddenError:
-            raise
-        except NotAllowedError as error:
-            raise NotAllowedError(
-                f"{error} `newsreel journals delete -l {TABLE}={table}` removes the table and "
-                "leaves its files."
-            ) from None
+
+async def erase(client: JournalClient, deletion: Deletion) -> int:
+    """Leave the table read-only and without files."""
+    # Or a writer could add rows after the pruning.
+    frozen = ((replace(j.spec, flags=Flags.O_RDONLY), j.revision) for j in deletion.journals)
+    await client.apply(*(Change(spec.name, spec, revision) for spec, revision in frozen))
+    files = 0
+    for name in deletion.deleted:
+        files += len(await client._prune_deleted(name))
+    for journal in deletion.journals:
+        await client.flush(journal.name)
+        files += len(await client.prune(journal.name, end=(await client.head(journal.name)).offset))
+    return files
 
 
 def how_to_erase(table: str) -> str:
     return f"To be rid of those rows, run `newsreel tables delete {table}`."
+
+
+async def _erasable_files(client: JournalClient, table: str, journal: Journal) -> list[Fragment]:
+    if others := set(values_of(journal.spec.labels, TABLE)) - {table}:
+        raise InvalidInputError(
+            f"{journal.name!r} is also part of the table {min(others)!r}. Take one of those "
+            "labels off with `newsreel journals edit`."
+        )
+    try:
+        return await client.prune(journal.name, end=LAST_OFFSET, dry_run=True)
+    except ForbiddenError:
+        raise
+    except NotAllowedError as error:
+        raise NotAllowedError(
+            f"{error} `newsreel journals delete -l {TABLE}={table}` removes the table and "
+            "leaves its files."
+        ) from None

@@ -55,7 +55,11 @@ async def next_build(client: JournalClient, name: str, replacing: Iterable[str] 
 
 
 async def make_journals(
-    client: JournalClient, specs: Sequence[JournalSpec], replacing: Iterable[str] = ()
+    client: JournalClient,
+    specs: Sequence[JournalSpec],
+    replacing: Iterable[str] = (),
+    *,
+    dry_run: bool = False,
 ) -> None:
     """Give one table these journals, which must be new, and delete the others in the same apply.
 
@@ -70,7 +74,7 @@ async def make_journals(
             "Write its name as it is, or choose another."
         )
     gone = (Change(journal, None) for journal in replacing)
-    await client.apply(*(Change(spec.name, spec, 0) for spec in specs), *gone)
+    await client.apply(*(Change(spec.name, spec, 0) for spec in specs), *gone, dry_run=dry_run)
 
 
 async def find_or_make(client: JournalClient, specs: Sequence[JournalSpec]) -> tuple[Table, bool]:

@@ -19,7 +19,6 @@ from newsreel.consumer.runtime import failures
 from newsreel.consumer.runtime.failures import BackOff, describe
 from newsreel.consumer.spec import ShardChange
 from newsreel.formats import undecoded
-from newsreel.tables.deletion import Erasure
 from newsreel.testing import ShardFailedError, wait_until
 from tests.consumer.apps import Count, in_order, keys, running_counts
 from tests.consumer.conftest import shards_of
@@ -193,8 +192,7 @@ def test_a_table_that_is_made_again_is_not_counted_into_the_old_state(setup):
     app = setup.run(Count)
     app.publish(setup.source, keys("a"))
     app.catch_up()
-    Erasure(setup.client, table.name).erase()
-    setup.client.delete(setup.journal)
+    setup.client.delete_table(table.name)
     [journal] = setup.table().journal_names
     setup.client.append(journal, b'{"key":"a"}\n')
     wait_until(lambda: len(setup.committed()) == 2)

@@ -12,7 +12,8 @@ from newsreel.broker.replication.stalls import Stalls
 from newsreel.broker.scheduling import Signal, in_turns, turns
 from newsreel.cluster.keyspace.mirror import Versioned
 from newsreel.model.gaps import may_have_bytes
-from newsreel.model.selector import Selector
+from newsreel.model.labels import TABLE
+from newsreel.model.selector import Selector, Term
 from newsreel.model.spec import Flags, JournalSpec
 from newsreel.model.table import TableRecord, tables_named
 from newsreel.model.values import Broker, ClusterView, DeletedJournal, Journal, Location, Peer
@@ -48,13 +49,19 @@ class Views:
         # As of one moment, so that the page shows all of an apply or none.
         rows, entries = specs.snapshot(), specs.entries.copy()
         records = tables.records.snapshot()
-        by_name = _by_name_alone(selector) if specs.unreadable else None
+        by_name, by_table = _only(selector, "name"), _only(selector, "name", TABLE)
+        lists_tables = Term(TABLE) in selector.include
+        owners = _owners(row.value for row in records.values()) if specs.unreadable else {}
         shown: set[str] = set()
         async for name in in_turns(self._names[bisect.bisect_right(self._names, after) :]):
             row = rows.get(name)
-            if by_name and name in specs.unreadable and by_name.matches({"name": name}):
-                # Left out, it would be a partition that a reader of its table never misses.
-                self._context.require_readable(name)
+            if (error := specs.unreadable.get(name)) is not None:
+                known = JournalSpec(name, {TABLE: owners[name]} if name in owners else {})
+                if (by_table if known.labels else by_name).selects(known):
+                    # Left out, it would be a partition that a reader of its table never misses.
+                    if not (lists_tables and known.labels):
+                        raise error.with_traceback(None)
+                    page.append(Journal(known, 0, problem=str(error)))
             if row is None:
                 continue
             table = next((records[t].value for t in tables_named(row.value) if t in records), None)
@@ -62,6 +69,10 @@ class Views:
             if selector.selects(spec):
                 if size > _PAGE_BYTES:
                     return page, True
+                if lists_tables and (error := self._context.why_unreadable(name)) is not None:
+                    page.append(Journal(spec, row.revision, problem=str(error)))
+                    size += len(encode(page[-1]))
+                    continue
                 is_first = table is not None and table.name not in shown
                 page.append(self._describe(row, spec, table if is_first else None))
                 # What its table decides may be much more than its own key holds.
@@ -182,8 +193,12 @@ class Views:
             self._on_spec_change(name)
 
 
-def _by_name_alone(selector: Selector) -> Selector:
-    """It matches the names that `selector` could select, whatever their labels."""
-    include = tuple(term for term in selector.include if term.name == "name")
-    exclude = tuple(term for term in selector.exclude if term.name == "name")
+def _only(selector: Selector, *labels: str) -> Selector:
+    """It matches the journals that `selector` could select, whatever their other labels."""
+    include = tuple(term for term in selector.include if term.name in labels)
+    exclude = tuple(term for term in selector.exclude if term.name in labels)
     return Selector(include, exclude)
+
+
+def _owners(records: Iterable[TableRecord]) -> dict[str, str]:
+    return {journal: record.name for record in records for journal in record.partitions}

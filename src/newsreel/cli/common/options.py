@@ -113,12 +113,12 @@ def as_offset(text: str) -> int:
     raise typer.BadParameter(f"{text!r} is not an offset. Give a number of bytes, from 0 up.")
 
 
-def column_types(texts: list[str] | None) -> dict[str, str]:
+def column_types(texts: list[str] | None, flag: str = "--type") -> dict[str, str]:
     types: dict[str, str] = {}
     for text in texts or ():
         column, equals, kind = text.rpartition("=")
         if not equals:
-            raise InvalidInputError(f"--type {text!r} has no '='. Write it like --type zip=string.")
+            raise InvalidInputError(f"{flag} {text!r} has no '='. Write it like {flag} zip=string.")
         if types.setdefault(column, kind) != kind:
-            raise InvalidInputError(f"--type gives {column!r} two types. Keep one.")
+            raise InvalidInputError(f"{flag} gives {column!r} two types. Keep one.")
     return types

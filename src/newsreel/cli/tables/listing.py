@@ -1,21 +1,29 @@
-"""`newsreel tables list`."""
+"""`newsreel tables list` and `show`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
 
 from newsreel.cli.common.output import (
     BrokerOption,
     DataOption,
+    ListOutput,
     Output,
     OutputOption,
     note,
     open_client,
     print_json,
     print_table,
+    printable,
 )
-from newsreel.model.errors import NewerFormatError, StoreError, UnavailableError
-from newsreel.model.units import format_size
+from newsreel.cli.tables.changes import TableArgument
+from newsreel.model.errors import DamagedDataError, NewerFormatError, StoreError, UnavailableError
+from newsreel.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
+    from newsreel.client import tables as listed
+    from newsreel.tables.description import Past, Table
     from newsreel.tables.pipeline_status import PipelineStatus
 
 
@@ -31,39 +39,89 @@ def list_(
     """
     from newsreel.client.blocking import inner
     from newsreel.client.tables import list_tables
-    from newsreel.formats.key_column import recorded_keys
     from newsreel.tables.pipeline_status import pipeline_statuses
 
     with open_client(broker, data, create=False) as client:
-        found = list_tables(client)
+        found = list(map(_fields, list_tables(client)))
         try:
             statuses = {s.table: s for s in inner(client).call(pipeline_statuses)}
-        except (UnavailableError, StoreError, NewerFormatError) as error:
+        except (UnavailableError, StoreError, NewerFormatError, DamagedDataError) as error:
             statuses = {}
             note(f"warning: the lag of pipelines is not shown, because {error}")
     if output is Output.JSON:
         for table in found:
-            print_json(
-                {
-                    "name": table.name,
-                    "journals": table.journal_names,
-                    "content_type": table.content_type,
-                    "key": ", ".join(recorded_keys(one.spec for one in table.journals)) or None,
-                    "schema": table.schema,
-                    "pipeline": statuses.get(table.name),
-                }
-            )
+            print_json(table | {"pipeline": statuses.get(table["name"])})
         return
     rows = []
     for table in found:
-        lag = [_lag(statuses.get(table.name))] if statuses else []
-        columns = _columns(table.schema)
-        rows.append((table.name, len(table.journals), *lag, table.content_type, columns))
+        lag = [_lag(statuses.get(table["name"]))] if statuses else []
+        columns = "(broken)" if table["problem"] else _columns(table["schema"])
+        rows.append(
+            (table["name"], table["partitions"], *lag, table["content_type"] or "-", columns)
+        )
     lag = ["LAG"] if statuses else []
     print_table(("NAME", "JOURNALS", *lag, "CONTENT TYPE", "COLUMNS"), rows)
+    for table in found:
+        if table["problem"]:
+            note(f"warning: {table['name']!r} cannot be used: {table['problem']}")
     for status in statuses.values():
         if status.error:
             note(f"The last run of {status.table!r} failed: {status.error}")
+
+
+def show(
+    table: TableArgument,
+    output: Annotated[
+        ListOutput, typer.Option("--output", "-o", help="yaml is a file for `tables apply`.")
+    ] = ListOutput.TABLE,
+    broker: BrokerOption = None,
+    data: DataOption = None,
+) -> None:
+    """Show a table's columns, key and partitions, and how they have changed."""
+    from newsreel.client.blocking import inner
+    from newsreel.tables.declaring import format_table
+    from newsreel.tables.description import describe, past_of
+    from newsreel.tables.operations import usable_table
+
+    with open_client(broker, data, create=False) as client:
+        found = inner(client).call(usable_table, table)
+    if output is ListOutput.YAML:
+        print(format_table(describe(found)), end="")
+    elif output is ListOutput.JSON:
+        print_json(_fields(found) | msgspec.structs.asdict(past_of(found)))
+    else:
+        _print_table_of(describe(found), past_of(found))
+
+
+def _fields(found: "listed.Table") -> dict[str, Any]:
+    from newsreel.tables.description import describe
+
+    table = describe(found)
+    content_type = None if table.problem else found.content_type
+    more = {"partitions": table.partitions, "content_type": content_type}
+    return msgspec.structs.asdict(table) | more
+
+
+def _print_table_of(table: "Table", past: "Past") -> None:
+    facts = {
+        "Name": table.name,
+        "Id": table.id or "-",
+        "Version": table.version or "-",
+        "Framing": table.framing,
+        "Key": table.key or "-",
+        "Retention": format_duration(table.retention) if table.retention else "for ever",
+    }
+    for label, value in facts.items():
+        print(f"{label + ':':<11}{printable(str(value))}")
+    sections = {
+        ("ID", "COLUMN", "TYPE"): list(map(msgspec.structs.astuple, past.columns)),
+        ("PARTITION", "JOURNAL"): list(enumerate(table.journals)),
+        ("VERSION", "CHANGE"): list(map(msgspec.structs.astuple, past.history)),
+    }
+    for headers, rows in sections.items():
+        if rows:
+            print()
+            print_table(headers, rows)
 
 
 def _lag(status: "PipelineStatus | None") -> str:

@@ -7,7 +7,7 @@ import contextlib
 
 import msgspec
 
-from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.formats.framing import JSON_LINES, PARSE_ERRORS
 from newsreel.ingest.types.columns import Column
 from newsreel.model.epoch import LOST
@@ -17,21 +17,23 @@ from newsreel.model.errors import (
     JournalNotFoundError,
     WrongOffsetError,
 )
-from newsreel.model.formats import INGEST_LEDGER
 from newsreel.model.labels import CONTENT_TYPE
 from newsreel.model.spec import Change, FragmentSpec, JournalSpec
-from newsreel.model.values import Head, Journal
+from newsreel.model.values import Journal
 from newsreel.store.bookkeeping import ledger_of
+from newsreel.tables.ingest_ledger import (
+    Entry,
+    Restart,
+    check_not_newer,
+    check_version,
+    start_of,
+    start_over,
+)
 
 LEDGER_LABEL = "newsreel/ingest-ledger"
-_START = "ingest/start"
 
 
-class _Entry(msgspec.Struct, frozen=True, kw_only=True, tag_field="entry"):
-    version: int = INGEST_LEDGER.version
-
-
-class Load(_Entry, frozen=True, tag="load"):
+class Load(Entry, frozen=True, tag="load"):
     """A promise to append the rows from `first_row` to `rows` of some content.
 
     It fixes how they are read and where each goes, so that anyone can finish it the same way.
@@ -52,7 +54,7 @@ class Load(_Entry, frozen=True, tag="load"):
     journals: list[str]
     bad_rows_journal: str | None
     # Where each journal, that of bad rows too, ended before the load's first append.
-    heads: dict[str, int] = {}
+    heads: dict[str, int] = msgspec.field(default_factory=dict)
 
     def may_have_lost(self, journal: Journal) -> bool:
         """Whether the journal has lost bytes, and perhaps its registers, since the load began."""
@@ -60,25 +62,17 @@ class Load(_Entry, frozen=True, tag="load"):
         return head is not None and any(g.reason == LOST and g.end > head for g in journal.gaps)
 
 
-class _Finished(_Entry, frozen=True, tag="finished"):
+class _Finished(Entry, frozen=True, tag="finished"):
     """All rows of a load are in their journals."""
 
     id: str
 
 
-class _Restart(_Entry, frozen=True, tag="restart"):
-    """The user chose to start over. The register `_START` points here, past all that is void."""
-
-
-class _Accepted(_Entry, frozen=True, tag="accepted"):
+class _Accepted(Entry, frozen=True, tag="accepted"):
     """The user chose to go on without the entries that the gaps before this one may have held."""
 
 
-_AnyEntry = Load | _Finished | _Restart | _Accepted
-
-
-class _Versioned(msgspec.Struct):
-    version: int
+_AnyEntry = Load | _Finished | Restart | _Accepted
 
 
 class Ledger:
@@ -110,7 +104,7 @@ class Ledger:
             head = self._client.head(self.name)
         except JournalNotFoundError:
             return
-        self._offset = max(self._offset, _start_of(head))
+        self._offset = max(self._offset, start_of(head))
         if head.offset > self._offset:
             self._read_to(head.offset)
         if self._gap and not self._accept_gaps:
@@ -122,7 +116,7 @@ class Ledger:
 
     def accept_gaps(self) -> None:
         if self._gap:
-            self._client.append(self.name, _line(_Accepted()))
+            self._client.append(self.name, _Accepted().line())
             self.refresh()
 
     def check_present(self) -> None:
@@ -134,29 +128,15 @@ class Ledger:
             )
 
     def check_not_newer(self) -> None:
-        """For a run that starts over, which may void damage but not a later release's entries."""
-        pending = b""
-        with contextlib.suppress(JournalNotFoundError):
-            start = _start_of(self._client.head(self.name))
-            for chunk in self._client.read(self.name, start, skip_gaps=True):
-                *lines, pending = (pending + chunk.data).split(b"\n")
-                for line in lines:
-                    with contextlib.suppress(*PARSE_ERRORS):
-                        self._check_version(line)
+        inner(self._client).call(check_not_newer, self.name)
 
     def start_over(self) -> None:
-        """Void all entries so far. It reads none of them, so it works on a damaged ledger."""
-        while True:
-            end = self._client.head(self.name).offset
-            with contextlib.suppress(WrongOffsetError):
-                entry = _line(_Restart())
-                self._client.append(self.name, entry, offset=end, set_registers={_START: str(end)})
-                return
+        inner(self._client).call(start_over, self.name)
 
     def begin(self, load: Load) -> bool:
         """False if another entry came first; the caller must then decide again."""
         try:
-            commit = self._client.append(self.name, _line(load), offset=self._offset)
+            commit = self._client.append(self.name, load.line(), offset=self._offset)
         except WrongOffsetError:
             self.refresh()
             return False
@@ -165,7 +145,7 @@ class Ledger:
         return True
 
     def finish(self, load: Load) -> None:
-        commit = self._client.append(self.name, _line(_Finished(id=load.id)))
+        commit = self._client.append(self.name, _Finished(id=load.id).line())
         self.finished.add(load.id)
         if commit.begin == self._offset:
             self._offset = commit.end
@@ -182,7 +162,7 @@ class Ledger:
                         self.loads.append(load)
                     case _Finished(id=load_id):
                         self.finished.add(load_id)
-                    case _Restart():
+                    case Restart():
                         self.loads, self._gap = [], None
                     case _Accepted():
                         self._gap = None
@@ -194,13 +174,10 @@ class Ledger:
 
     def _decode(self, line: bytes) -> _AnyEntry:
         try:
-            self._check_version(line)
+            check_version(line, self.name)
             return _ENTRIES.decode(line)
         except PARSE_ERRORS as error:
             raise self._damaged(str(error)) from None
-
-    def _check_version(self, line: bytes) -> None:
-        INGEST_LEDGER.check(msgspec.json.decode(line, type=_Versioned).version, self.name)
 
     def _damaged(self, cause: str) -> DamagedDataError:
         return self._doubt(
@@ -210,14 +187,6 @@ class Ledger:
 
     def _doubt(self, reason: str) -> DamagedDataError:
         return DamagedDataError(f"cannot tell what {self._table} already holds: {reason}")
-
-
-def _start_of(head: Head) -> int:
-    return int(str(head.registers.get(_START, 0)))
-
-
-def _line(entry: _Entry) -> bytes:
-    return msgspec.json.encode(entry) + b"\n"
 
 
 _ENTRIES: msgspec.json.Decoder[_AnyEntry] = msgspec.json.Decoder(_AnyEntry)

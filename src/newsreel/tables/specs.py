@@ -1,0 +1,86 @@
+"""Applying journals' specs that change a table in ways which only its rows can allow."""
+
+import contextlib
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from newsreel.client import tables as listed
+from newsreel.client.journals import JournalClient
+from newsreel.model.errors import ForbiddenError
+from newsreel.model.labels import TABLE
+from newsreel.model.schema import Schema, may_round, merge_schemas
+from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.table import tables_named
+from newsreel.model.values import Applied
+
+
+async def apply_specs(
+    client: JournalClient, given: Sequence[JournalSpec | Change], dry_run: bool
+) -> list[Applied]:
+    """As `JournalClient.apply`. Brokers do not read rows, so such changes are made first, here."""
+    pending = await _needing_rows(client, given)
+    if not pending:
+        return await JournalClient.apply(client, *given, dry_run=dry_run)
+    from newsreel.tables.altering import extend
+
+    changes = [Change(one.name, one) if isinstance(one, JournalSpec) else one for one in given]
+    trial = [_without_rounding(change, pending) for change in changes]
+    outcomes = await JournalClient.apply(client, *trial, dry_run=True)
+    # The one real change checks itself.
+    for table, schema in pending.values() if dry_run or len(pending) > 1 else ():
+        await extend(client, table, schema, dry_run=True)
+    if not dry_run:
+        for table, schema in pending.values():
+            await extend(client, table, schema)
+        outcomes = await JournalClient.apply(client, *changes)
+    altered = {name for table, _ in pending.values() for name in table.journal_names}
+    return [
+        replace(one, outcome="updated")
+        if one.name in altered and one.outcome == "unchanged"
+        else one
+        for one in outcomes
+    ]
+
+
+async def _needing_rows(
+    client: JournalClient, given: Sequence[JournalSpec | Change]
+) -> dict[str, tuple[listed.Table, Schema]]:
+    """The tables that would get a first schema or a double for a bigint, and their new schemas."""
+    stated: dict[str, list[JournalSpec]] = {}
+    for one in given:
+        spec = one.spec if isinstance(one, Change) else one
+        if isinstance(spec, JournalSpec) and spec.schema:
+            for name in tables_named(spec):
+                stated.setdefault(name, []).append(spec)
+    tables = []
+    # A token that may not list them may not read them either, and is left to the brokers.
+    with contextlib.suppress(ForbiddenError):
+        selector = f"{TABLE} in ({','.join(stated)})"
+        tables = listed.tables_of(await client.journals(selector)) if stated else []
+    gone = {one.name for one in given if isinstance(one, Change) and one.spec is None}
+    pending = {}
+    for table in tables:
+        if table.record is None or table.name not in stated or gone >= {*table.journal_names}:
+            continue
+        old = table.schema or {}
+        schemas = [spec.schema for spec in stated[table.name] if spec.schema]
+        if not old or any(_rounding(old, schema) for schema in schemas):
+            merged = schemas[0]
+            for schema in schemas[1:]:
+                merged = merge_schemas(merged, schema)
+            pending[table.name] = table, merged
+    return pending
+
+
+def _rounding(old: Schema, new: Schema) -> list[str]:
+    return [name for name, kind in new.items() if name in old and may_round(old[name], kind)]
+
+
+def _without_rounding(change: Change, pending: dict[str, tuple[listed.Table, Schema]]) -> Change:
+    spec = change.spec
+    for name in filter(pending.__contains__, tables_named(spec)):
+        if spec is not None and spec.schema and (old := pending[name][0].schema):
+            kept = {column: old[column] for column in _rounding(old, spec.schema)}
+            return replace(change, spec=replace(spec, schema=spec.schema | kept))
+    return change
