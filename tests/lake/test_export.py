@@ -20,6 +20,7 @@ from newsreel.store.backends.folder import FolderStore
 from newsreel.store.urls import open_store
 from newsreel.tables.latest import latest_label
 from newsreel.tables.making import ensure_table
+from tests.lake.changes import alter
 from tests.system.buckets.history import noted
 
 SCHEMA = {"id": "int", "city": "string"}
@@ -248,3 +249,104 @@ def test_a_store_is_exported_with_no_broker(command, local, name, out, newsreel_
         noted(bucket, journal)
     command(bucket.url, "tables", "export", name, out)
     assert query(out) == [1]
+
+
+def everything(out):
+    tables = [pq.ParquetFile(file).read() for file in sorted(out.rglob("*.parquet"))]
+    assert all(one.schema == tables[0].schema for one in tables)
+    return sorted((row for one in tables for row in one.to_pylist()), key=lambda row: row["id"])
+
+
+def as_the_first_release_wrote(out):
+    for file in out.rglob("*.parquet"):
+        rows = pq.ParquetFile(file).read()
+        file.unlink()
+        pq.write_table(pa.table(rows.columns, names=rows.column_names), file)
+    file = out / ".newsreel/export.json"
+    manifest = json.loads(file.read_text())
+    for field in ("table_id", "field_ids", "is_rewriting"):
+        del manifest["value"][field]
+    file.unlink()
+    file.write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_files_follow_columns_by_id_even_if_killed(local, name, out, monkeypatch, has_ids):
+    [journal] = ensure_table(local, name, {**SCHEMA, "a": "int", "b": "int"}).journal_names
+    for id in range(2):
+        publish(local, name, [{"id": id, "city": "Oslo", "a": 1, "b": 2}])
+        export(local, name, out)
+    local.flush(journal)
+    local.prune(journal, end=local.head(journal).offset)
+    if not has_ids:
+        as_the_first_release_wrote(out)
+
+    def killed_after_one_file():
+        put, lives = FolderStore.put, iter([True, True, False])
+
+        def dying(*arguments, **options):
+            if not next(lives):
+                raise Killed
+            return put(*arguments, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(FolderStore, "put", dying)
+            with pytest.raises(Killed):
+                export(local, name, out)
+
+    swap = {"a": "b", "b": "a"}
+    alter(local, name, rename=swap)
+    killed_after_one_file()
+    alter(local, name, rename=swap)
+    export(local, name, out)
+    assert everything(out) == [{"id": id, "city": "Oslo", "a": 1, "b": 2} for id in range(2)]
+
+    alter(local, name, rename=swap, drop=("city",), add={"city": "string"})
+    publish(local, name, [{"id": 2, "city": "Bergen", "a": 3}])
+    killed_after_one_file()
+    assert export(local, name, out).rewritten == 2
+    assert everything(out) == [
+        *({"id": id, "city": None, "a": 2, "b": 1} for id in range(2)),
+        {"id": 2, "city": "Bergen", "a": 3, "b": None},
+    ]
+    assert export(local, name, out).rewritten == 0
+
+
+def test_columns_may_change_while_an_export_runs(local, name, out):
+    ensure_table(local, name, {"id": "int", "a": "int", "b": "int"})
+    publish(local, name, [{"id": 1, "a": 1, "b": 2}])
+    changes = [{"a": "b", "b": "a"}]
+
+    def change(_):
+        if changes:
+            alter(local, name, rename=changes.pop())
+
+    assert export(local, name, out, progress=change).rows == 1
+    assert everything(out) == [{"id": 1, "a": 2, "b": 1}]
+
+
+def test_folders_cannot_follow_their_column_without_a_rebuild(run, local, name, out):
+    ensure_table(local, name, SCHEMA)
+    publish(local, name, [{"id": 1, "city": "Oslo"}])
+    run("--partition-by", "city")
+    alter(local, name, rename={"city": "town"}, add={"city": "string"})
+    assert "their folders are named after 'city'. Export to a new place" in run(fails=True)
+    run("--rebuild")
+    assert [file.parent.name for file in out.rglob("*.parquet")] == ["town=Oslo"]
+    alter(local, name, drop=("town",))
+    run("--rebuild")
+    assert [file.parent for file in out.rglob("*.parquet")] == [out]
+
+
+def test_a_table_made_again_is_another_table(run, command, local, name, out):
+    ensure_table(local, name, SCHEMA)
+    publish(local, name, [{"id": 1}])
+    run()
+    command(local.url, "tables", "delete", name, "--yes")
+    ensure_table(local, name, SCHEMA)
+    publish(local, name, [{"id": id} for id in range(10, 15)])
+    for flags in ([], ["--skip-gaps"]):
+        assert "another table of the same name" in run(*flags, fails=True)
+    assert query(out) == [1]
+    run("--rebuild")
+    assert query(out) == list(range(10, 15))

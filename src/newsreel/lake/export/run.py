@@ -1,6 +1,7 @@
 """Bringing an export up to date with its table."""
 
 import contextlib
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
@@ -9,10 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.client.tables import Table, find_table
-from newsreel.formats.arrow.types import conform_fields, from_arrow_schema, to_arrow_schema
+from newsreel.client.tables import find_table
+from newsreel.formats.arrow.types import from_arrow_schema
 from newsreel.formats.bad_records import BadRecords
 from newsreel.formats.errors import OnBad
+from newsreel.lake.export.columns import FieldIds
 from newsreel.lake.export.partitions import PartitionKey, split
 from newsreel.lake.export.target import (
     LATEST_FILE,
@@ -26,13 +28,22 @@ from newsreel.messages.blocking import Subscription
 from newsreel.messages.inference import schema_of
 from newsreel.messages.options import SubscribeOptions
 from newsreel.messages.position import Position
-from newsreel.model.errors import ConflictError, DamagedDataError, GapError, InvalidInputError
-from newsreel.model.schema import Schema, merge_schemas, row_type
+from newsreel.model.errors import (
+    ConflictError,
+    DamagedDataError,
+    GapError,
+    InvalidInputError,
+    TableChangedError,
+)
+from newsreel.model.schema import Schema, merge_schemas
+from newsreel.model.table import table_changed
 from newsreel.store.urls import open_store
 from newsreel.tables.latest import keep_latest, latest_per
 
 # Rows are held in memory until they take this much, and are then written and committed.
 STEP_BYTES = 256 << 20
+# A run that meets a change of columns begins again from its last commit.
+_MAX_ATTEMPTS = 10
 _REBUILD = "Export to a new place, or with --rebuild to replace this export."
 
 
@@ -76,120 +87,176 @@ def export(
         follow=False, skip_gaps=skip_gaps, bad_records=bad_records, on_bad=on_bad
     )
     partition_by = [partition_by] if isinstance(partition_by, str) else partition_by
-    source, store = find_table(client, table), open_store(destination)
-    schema, key = schema_of(client, source), latest_per(source.journals[0].spec)
-    wanted = Manifest(table, list(map(str, _keys(partition_by, schema, key))), key, schema)
+    store = open_store(destination)
+    source = _Source(client, table)
+    _keys(partition_by, source.schema, source.latest_per)
     check_free(store)
+    report = ExportReport(store.url)
     with exclusive(client, store) as check_claim:
         target = ExportFolder(store, check_claim)
-        manifest = None
-        with contextlib.suppress(DamagedDataError) if rebuild else contextlib.nullcontext():
-            manifest = read_manifest(store)
-        if manifest is None or rebuild:
-            if manifest and manifest.table == table and not partition_by:
-                _keys(manifest.partition_by, schema, key)
-                wanted.partition_by = manifest.partition_by
-            target.commit(manifest := wanted)
-        _check_continues(client, source, manifest, wanted, skip_gaps)
-        target.delete_unlisted(manifest)
-        work = _Export(target, manifest, ExportReport(store.url))
-        work.widen(schema)
-        options = dataclasses.replace(options, start=manifest.start() or "beginning")
-        try:
-            with Subscription(client, source.selector, options) as subscription:
-                work.copy(subscription, progress or (lambda _: None))
-                work.report.skipped = subscription.skipped
-        except GapError as gap:
-            raise GapError(
-                f"offsets {gap.begin} to {gap.end} of {gap.journal!r} were {gap.reason} before "
-                "they were exported. Restore them, or go on without their rows with --skip-gaps.",
-                **vars(gap),
-            ) from None
-        return work.report
+        for _ in range(_MAX_ATTEMPTS):
+            manifest = None
+            with contextlib.suppress(DamagedDataError) if rebuild else contextlib.nullcontext():
+                manifest = read_manifest(store)
+            wanted = source.first_manifest(partition_by, manifest if rebuild else None)
+            if manifest is None or rebuild:
+                target.commit(manifest := wanted)
+            _check_continues(client, source, manifest, wanted, skip_gaps)
+            target.delete_unlisted(manifest)
+            work = _Export(source, target, manifest, report)
+            work.follow(source.schema)
+            with contextlib.suppress(TableChangedError):
+                _copy(client, work, options, progress or (lambda _: None))
+                return report
+            source, rebuild = _Source(client, table), False
+    raise ConflictError(f"the columns of {table!r} keep changing. Export again to go on.")
+
+
+class _Source:
+    """The table as it is when an export begins."""
+
+    def __init__(self, client: BlockingJournalClient, name: str) -> None:
+        self._client = client
+        self.table = find_table(client, name)
+        self.id = self.table.record.id if self.table.record else ""
+        self.ids = FieldIds(self.table.record)
+        self.schema = schema_of(client, self.table)
+        self.latest_per = latest_per(self.table.journals[0].spec)
+
+    def first_manifest(self, partition_by: Sequence[str], replaced: Manifest | None) -> Manifest:
+        name = self.table.name
+        if replaced and replaced.table == name and not partition_by:
+            keys = _keys(replaced.partition_by, replaced.schema, None)
+            if replaced.table_id in ("", self.id):
+                today = ((self.name_today(replaced, key.column), key.unit) for key in keys)
+                keys = [PartitionKey(column, unit) for column, unit in today if column]
+            partition_by = list(map(str, keys))
+        by = list(map(str, _keys(partition_by, self.schema, self.latest_per)))
+        return Manifest(
+            name, by, self.latest_per, self.schema, table_id=self.id, field_ids=self.ids.by_name
+        )
+
+    def name_today(self, manifest: Manifest, column: str) -> str | None:
+        return self.ids.name_today(column, manifest.field_ids.get(column))
+
+    def check_unchanged(self) -> None:
+        """Or the names of the columns just read may not be those that `ids` has."""
+        then, now = self.table.record, find_table(self._client, self.table.name).record
+        if then and (now is None or (then.id, then.columns) != (now.id, now.columns)):
+            raise table_changed(self.table.journal_names[0])
+
+
+def _copy(
+    client: BlockingJournalClient,
+    work: "_Export",
+    options: SubscribeOptions,
+    progress: Callable[[int], None],
+) -> None:
+    options = dataclasses.replace(options, start=work.manifest.start() or "beginning")
+    try:
+        with Subscription(client, work.source.table.selector, options) as subscription:
+            work.copy(subscription, progress)
+    except GapError as gap:
+        raise GapError(
+            f"offsets {gap.begin} to {gap.end} of {gap.journal!r} were {gap.reason} before "
+            "they were exported. Restore them, or go on without their rows with --skip-gaps.",
+            **vars(gap),
+        ) from None
 
 
 class _Export:
-    def __init__(self, target: ExportFolder, manifest: Manifest, report: ExportReport) -> None:
-        self.report = report
+    def __init__(
+        self, source: _Source, target: ExportFolder, manifest: Manifest, report: ExportReport
+    ) -> None:
+        self.source = source
+        self.manifest = manifest
+        self._report = report
         self._target = target
-        self._manifest = manifest
         report.missing = sorted(set(manifest.files) - target.present)
 
-    def widen(self, schema: Schema) -> None:
+    def follow(self, schema: Schema) -> None:
         """Give every file the table's columns: engines take those of one file for all."""
-        manifest = self._manifest
+        manifest, source = self.manifest, self.source
+        today = {name: source.name_today(manifest, name) for name in manifest.schema}
         try:
-            merged = merge_schemas(manifest.schema, schema)
-            _keys(manifest.partition_by, merged, manifest.latest_per)
-            if merged == manifest.schema:
-                return
-            # From the files, because retention may have taken their rows from the table.
-            for path in sorted(self._target.present.intersection(manifest.files)):
-                self._target.write(path, _conformed(self._target.read(path), merged))
-                self.report.rewritten += 1
+            for key in _keys(manifest.partition_by, manifest.schema, None):
+                if today[key.column] != key.column:
+                    raise InvalidInputError(f"their folders are named after {key.column!r}")
+            kept = {name: manifest.schema[old] for old, name in today.items() if name}
+            merged = merge_schemas(kept, schema)
+            _keys(manifest.partition_by, merged, source.latest_per)
+            is_renamed = any(old != name for old, name in today.items())
+            if is_renamed or merged != manifest.schema or manifest.is_rewriting:
+                self._rewrite(merged)
         except InvalidInputError as error:
             raise ConflictError(
                 f"the columns of {manifest.table!r} changed in a way that the exported files "
                 f"cannot follow: {str(error).partition('. ')[0]}. {_REBUILD}"
             ) from None
-        manifest.schema = merged
-        self._target.commit(manifest)
+        before = copy.copy(manifest)
+        manifest.schema, manifest.latest_per, manifest.is_rewriting = (
+            merged,
+            source.latest_per,
+            False,
+        )
+        if source.id:
+            manifest.table_id, manifest.field_ids = source.id, source.ids.by_name
+        if manifest != before:
+            self._target.commit(manifest)
+
+    def _rewrite(self, schema: Schema) -> None:
+        """From the files, because retention may have taken their rows from the table."""
+        self.manifest.is_rewriting = True
+        self._target.commit(self.manifest)
+        for path in sorted(self._target.present.intersection(self.manifest.files)):
+            self._target.write(path, self.source.ids.followed(self._target.read(path), schema))
+            self._report.rewritten += 1
 
     def copy(self, subscription: Subscription, progress: Callable[[int], None]) -> None:
         held: list[Any] = []
-        size = 0
+        size, count, skipped = 0, self._report.rows, self._report.skipped
         for batch in subscription.arrow():
             held.append(batch)
             size += batch.nbytes
-            self.report.rows += batch.num_rows
-            progress(self.report.rows)
+            count += batch.num_rows
+            progress(count)
             if size >= STEP_BYTES:
                 self._commit(held, subscription.position())
-                held, size = [], 0
+                held, size, self._report.skipped = [], 0, skipped + subscription.skipped
         self._commit(held, subscription.position())
+        self._report.skipped = skipped + subscription.skipped
 
     def _commit(self, batches: list[Any], position: Position) -> None:
-        manifest = self._manifest
+        manifest = self.manifest
+        self.source.check_unchanged()
         if batches:
             rows = pa.Table.from_batches(batches)
-            self.widen(from_arrow_schema(rows.schema))  # The table may have changed just now.
+            self.follow(from_arrow_schema(rows.schema))  # Inferred columns may be new just now.
+            rows = self.source.ids.conformed(rows, manifest.schema)
+            self._report.rows += rows.num_rows
             keys = _keys(manifest.partition_by, manifest.schema, manifest.latest_per)
             manifest.steps += 1
-            written = [
-                self._write(*each) for each in split(_conformed(rows, manifest.schema), keys)
-            ]
+            written = [self._write(*each) for each in split(rows, keys)]
             manifest.files = list(dict.fromkeys([*manifest.files, *written]))
-            self.report.files += len(written)
+            self._report.files += len(written)
         elif position.to_json() == manifest.position:
             return
         manifest.position = position.to_json()
         self._target.commit(manifest)
 
     def _write(self, folder: str, rows: Any) -> str:
-        manifest = self._manifest
+        manifest = self.manifest
         if manifest.latest_per is None:
             path = folder + self._target.new_file_name(manifest.steps)
         else:
             # A key is in one file, which is replaced whole. Applying a change twice is harmless.
             path = folder + LATEST_FILE
             if path in self._target.present:
-                rows = pa.concat_tables(
-                    [_conformed(self._target.read(path), manifest.schema), rows]
-                )
+                earlier = self.source.ids.followed(self._target.read(path), manifest.schema)
+                rows = pa.concat_tables([earlier, rows])
             rows = pa.Table.from_batches(keep_latest(rows.to_batches(), manifest.latest_per))
         self._target.write(path, rows)
         return path
-
-
-def _conformed(rows: Any, schema: Schema) -> Any:
-    target = to_arrow_schema(schema)
-    if rows.schema.equals(target, check_metadata=True):
-        return rows
-    kind, batches = row_type(schema), []
-    for batch in rows.to_batches():
-        columns = conform_fields(kind, batch.schema.names, batch.columns, batch.num_rows)
-        batches.append(pa.record_batch(columns, schema=target))
-    return pa.Table.from_batches(batches, target)
 
 
 def _keys(texts: Sequence[str], schema: Schema, key: list[str] | None) -> list[PartitionKey]:
@@ -204,10 +271,20 @@ def _keys(texts: Sequence[str], schema: Schema, key: list[str] | None) -> list[P
 
 
 def _check_continues(
-    client: BlockingJournalClient, table: Table, found: Manifest, wanted: Manifest, skip_gaps: bool
+    client: BlockingJournalClient,
+    source: _Source,
+    found: Manifest,
+    wanted: Manifest,
+    skip_gaps: bool,
 ) -> None:
+    table = source.table
     if found.table != wanted.table:
         raise ConflictError(f"this place holds an export of {found.table!r}. {_REBUILD}")
+    if found.table_id and source.id not in ("", found.table_id):
+        raise ConflictError(
+            f"{table.name!r} was rebuilt or changed since this export. It is another table of the "
+            f"same name. {_REBUILD}"
+        )
     if wanted.partition_by and wanted.partition_by != found.partition_by:
         before = ", ".join(found.partition_by) or "nothing"
         raise ConflictError(f"this export is partitioned by {before}. {_REBUILD}")
@@ -218,7 +295,9 @@ def _check_continues(
     # The rows of a deleted journal can stay. A rebuilt table would add all its rows again.
     if skip_gaps and not names.isdisjoint(offsets):
         gone = []
-    if gone or shorter or found.latest_per != wanted.latest_per:
+    per = found.latest_per
+    key = None if per is None else [source.name_today(found, name) for name in per]
+    if gone or shorter or key != wanted.latest_per:
         which = f" {(gone + shorter)[0]!r}, whose rows it holds, is gone." if gone + shorter else ""
         raise ConflictError(
             f"{table.name!r} was rebuilt or changed since this export.{which} {_REBUILD}"

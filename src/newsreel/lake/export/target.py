@@ -42,7 +42,11 @@ _OWNER = "owner"
 
 
 class Manifest(msgspec.Struct):
-    """`position` is a subscription's, and `steps` counts the commits that added rows."""
+    """`position` is a subscription's, and `steps` counts the commits that added rows.
+
+    Release 0.1.0 wrote no `table_id` or `field_ids`. While `is_rewriting`, some files may have
+    other columns than `schema`.
+    """
 
     table: str
     partition_by: list[str]
@@ -51,6 +55,9 @@ class Manifest(msgspec.Struct):
     position: str | None = None
     steps: int = 0
     files: list[str] = []
+    table_id: str = ""
+    field_ids: dict[str, int] = {}
+    is_rewriting: bool = False
 
     def start(self) -> Position | None:
         return Position.from_json(self.position) if self.position else None
