@@ -3,14 +3,17 @@
 import dataclasses
 import datetime
 import decimal
+import io
 import pickle
 import random
 
+import fastavro
 import msgspec
 import pyarrow as pa
 import pytest
 from google.protobuf import descriptor_pb2
 
+from newsreel import avro_header
 from newsreel.client.tables import Table, framing_of
 from newsreel.formats import uuids
 from newsreel.formats.arrow import codec
@@ -209,6 +212,18 @@ def test_a_changed_table_is_still_read_a_column_at_a_time(content_type, monkeypa
     monkeypatch.setattr(type(framing.reader), "decode", None)
     assert to_arrow(framing, half).to_pylist() == [{"number": 1, "name": None}] * 300
     assert to_arrow(framing, data[len(half) :]).to_pylist() == [{"number": 2, "name": "new"}] * 300
+
+
+def test_a_stock_reader_reads_avro_across_a_rename_and_a_drop():
+    journal = journal_of(record_of(AVRO, FIRST, CHANGES[0]))
+    data = table_framing(record_of(AVRO, FIRST)).encode({"name": "old", "n": 1})
+    data += framing_of(journal).encode({"number": 2})
+    assert list(fastavro.reader(io.BytesIO(avro_header(journal) + data))) == [
+        {"_uuid": None, "dropped_1": "old", "number": 1},
+        {"_uuid": None, "dropped_1": None, "number": 2},
+    ]
+    with pytest.raises(InvalidInputError, match="Pass the journal itself"):
+        avro_header(journal.spec)
 
 
 def test_json_lines_with_several_names_of_a_column_or_none():

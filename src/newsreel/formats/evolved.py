@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -48,6 +48,13 @@ def slots_of(record: TableRecord) -> tuple[Slot, ...]:
         )
         for column in record.columns
     )
+
+
+def schema_by_place(slots: Sequence[Slot]) -> Schema:
+    """For other programs, of a framing that goes by position: dropped columns keep theirs."""
+    taken = {slot.name.lower() for slot in slots if slot.name}
+    spare = (name for number in count(1) if (name := f"dropped_{number}") not in taken)
+    return {slot.name or next(spare): slot.type for slot in slots}
 
 
 def table_framing(record: TableRecord, type: Any = None) -> Framing:
@@ -122,6 +129,11 @@ class EvolvedFraming(Framing):
     def _exactly(self) -> Self:
         twin = copy.copy(self)
         twin.exact, twin.reader = True, self.reader._exactly()
+        return twin
+
+    def _strictly(self) -> Self:
+        twin = self._exactly()
+        twin.reader = self.reader._strictly()
         return twin
 
     def encode(self, value: Any, uuid: bytes | None = None) -> bytes:

@@ -95,6 +95,12 @@ class Framing(abc.ABC):
         twin.exact = True
         return twin
 
+    def _strictly(self) -> Self:
+        """For input that is yet to be written: it refuses what a reader would round or skip."""
+        twin = self._exactly()
+        twin._fit_to_read = {n: fitter(kind, writing=True, path=n) for n, kind in self._row.fields}
+        return twin
+
     @abc.abstractmethod
     def encode(self, value: Any, uuid: bytes | None = None) -> bytes:
         """One frame, holding the 16 bytes of `uuid` if given. Raises RecordError."""

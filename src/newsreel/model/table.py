@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from newsreel.model.errors import TableChangedError
 from newsreel.model.formats import TABLE_RECORD
 from newsreel.model.labels import CONTENT_TYPE, TABLE, Labels, escape_value, values_of
-from newsreel.model.schema import Schema
+from newsreel.model.schema import AVRO, Schema
 from newsreel.model.spec import JournalSpec
 
 MAX_RECORD_BYTES = 448 << 10
@@ -18,8 +18,10 @@ UUID_KEY_LABEL = "uuid-key"
 KEY_COLUMN = "key-column"
 # Its values are columns. With an empty value, the table is its one latest row.
 LATEST_PER = "latest-per"
+# On a table of Avro, to say that a spec's schema no longer gives the layout of its records.
+DROPPED_COLUMNS = "dropped-columns"
 # Every partition shows these labels as its table's record has them.
-TABLE_LABELS = (CONTENT_TYPE, UUID_KEY_LABEL, KEY_COLUMN, LATEST_PER)
+TABLE_LABELS = (CONTENT_TYPE, UUID_KEY_LABEL, KEY_COLUMN, LATEST_PER, DROPPED_COLUMNS)
 
 # A table's id, and the version of its record by which rows were checked or are read.
 Stamp: TypeAlias = tuple[str, int]
@@ -122,11 +124,13 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     @property
     def labels(self) -> Labels:
         latest = self.latest_per
+        has_holes = self.content_type == AVRO and any(one.dropped_at for one in self.columns)
         stated = {
             CONTENT_TYPE: self.content_type,
             UUID_KEY_LABEL: self.uuid_key,
             KEY_COLUMN: None if self.key is None else escape_value(self.key),
             LATEST_PER: None if latest is None else tuple(map(escape_value, latest)) or "",
+            DROPPED_COLUMNS: "true" if has_holes else None,
         }
         return {name: value for name, value in stated.items() if value is not None}
 

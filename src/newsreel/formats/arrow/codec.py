@@ -147,7 +147,8 @@ def encode_frames(framing: Framing, batch: Any, uuids: Numbers | None = None) ->
         framing = framing._with_schema(schema)
     elif isinstance(framing, EvolvedFraming):
         given = {slot.stored[0]: c for slot, c in zip(framing.live.values(), columns, strict=True)}
-        framing, row = framing.writer, framing.writer._row
+        framing = framing.writer
+        row = framing._row
         columns = [
             given[name] if name in given else pa.nulls(batch.num_rows, arrow_type(kind))
             for name, kind in row.fields
