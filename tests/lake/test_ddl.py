@@ -11,6 +11,7 @@ from newsreel.lake.ddl.transactions import sample
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.fragment import Fragment
 from newsreel.tables.making import ensure_table
+from tests.lake.changes import alter
 
 CLOUD = {"location": "gs://lake/news"}
 BY_HOUR = 'hour={{ .Spool.FirstAppendTime.Format "15" }}'
@@ -291,3 +292,30 @@ def test_a_bucket_is_spelt_as_each_engine_wants(client, name, s3, s3_broker, com
     printed = command(client.url, "tables", "ddl", name, "--dialect", "athena", fails=True)
     assert not printed.out
     assert "cannot reach" in printed.err
+
+
+def test_a_renamed_column_is_made_of_its_stored_names(make, ddl, local, name):
+    make({"id": "int", "a b": "int", "old": "int"})
+    alter(local, name, drop=("old",), rename={"a b": "c"})
+    with pytest.raises(MisreadError, match=r"name 'a b', in the column 'c'.*tables export"):
+        ddl("hive")
+    assert "VIEW" not in ddl("hive", without=["c"])
+    alter(local, name, drop=("c",), rename={"id": "n"}, add={"old": "string"})
+    view = (
+        "CREATE VIEW `t` AS\nSELECT\n  COALESCE(`n`, `id`) AS `n`,\n  `old__4` AS `old`,\n"
+        "  `part`\nFROM `t_stored`"
+    )
+    quoted = view.replace("`", '"')
+    in_schema = quoted.replace(' "t', ' "default"."t')
+    views = {"hive": view, "flink": view, "athena": quoted, "trino": in_schema, "presto": in_schema}
+    for dialect, expected in views.items():
+        table, found, *rest = ddl(dialect, name="t").split(";\n")
+        assert found == expected
+        assert all("t_stored" in one for one in (table, *rest))
+    assert view.replace("`t", "`d.t") in ddl("bigquery", name="d.t")
+    with pytest.raises(MisreadError, match=r"--name DATASET\.TABLE"):
+        ddl("bigquery")
+    assert (
+        """"N" INT AS (COALESCE(GET(VALUE, 'n')::INT, GET(VALUE, 'id')::INT)),\n"""
+        """  "OLD" VARCHAR AS (GET(VALUE, 'old__4')::VARCHAR),"""
+    ) in ddl("snowflake")

@@ -15,6 +15,7 @@ from newsreel import FragmentSpec, JournalSpec
 from newsreel.programs.tools import java_home
 from newsreel.store.fragments import write_fragment
 from newsreel.tables.making import ensure_table
+from tests.lake.changes import alter
 
 BY_DATE = 'date={{ .Spool.FirstAppendTime.Format "2006-01-02" }}'
 
@@ -197,3 +198,23 @@ def test_folders_that_are_no_partitions_lose_no_row(engine, define, local, name,
         local.append(journal, json.dumps({column: part}).encode() + b"\n")
     define(name)
     assert engine(f"SELECT {column} FROM {name} ORDER BY 1") == [[0], [1]]
+
+
+@pytest.mark.parametrize("framing", ["jsonl", "csv"])
+def test_old_rows_follow_their_columns(engine, define, local, name, framing):
+    schema = {"id": "int", "city": "string", "a": "int", "b": "float", "day": "date", "z": "int"}
+    ensure_table(local, name, schema, content_type=framing, partitions=2)
+    publish(local, name, {"id": 1, "city": "Oslo", "a": 7, "b": 0.1, "day": "2024-01-02", "z": 9})
+    widen = {"a": "decimal(12,1)", "b": "double", "day": "timestamp_ntz"}
+    alter(local, name, rename={"a": "b", "b": "a", "id": "ID"}, drop=("city", "z"), widen=widen)
+    publish(local, name, {"ID": 2, "b": 1.5, "a": 2.5})
+    alter(local, name, add={"city": "int"}, rename={"day": "it's"})
+    publish(local, name, {"ID": 3, "city": 30, "it's": "2024-01-03T04:00:00"})
+    define(name)
+    assert [row[:-1] for row in engine(f"SELECT * FROM {name} ORDER BY 1")] == [
+        [1, "7.0", 0.1, "2024-01-02 00:00:00", None],
+        [2, "1.5", 2.5, None, None],
+        [3, None, None, "2024-01-03 04:00:00", 30],
+    ]
+    found = engine(f"SELECT id, a FROM {name} WHERE (b = 7 OR city = 30) AND part < '2' ORDER BY 1")
+    assert found == [[1, 0.1], [3, None]]

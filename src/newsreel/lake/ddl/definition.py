@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import find_table
-from newsreel.formats.framing import CSV
+from newsreel.formats.evolved import EvolvedFraming, schema_by_place
+from newsreel.formats.framing import CSV, Framing
 from newsreel.lake.ddl import duckdb, hadoop, transactions, warehouses
-from newsreel.lake.ddl.dialect import Dialect, Request
+from newsreel.lake.ddl.dialect import Dialect, Request, View
 from newsreel.lake.ddl.layout import MisreadError, find_files
 from newsreel.messages.inference import schema_of
 from newsreel.model.errors import InvalidInputError, suggestion
@@ -57,14 +58,30 @@ def define(
         transactions.check_labels(table)
         schema = schema_of(client, table)
         shown = _leave_out(schema, without, table.content_type)
-        layout = find_files(table, schema, client.journals())
+        framing = table.framing(schema)
+        stored, view = _stored_columns(framing, shown)
+        layout = find_files(table, schema | stored, client.journals())
         name = table.name if name is None else name
-        writer = kind(Request(name, shown, table.content_type, layout, location, connection))
+        writer = kind(Request(name, stored, table.content_type, layout, location, connection, view))
         statements = writer.define()
-        notes = transactions.check_rows(client, table, table.framing(schema), scan_bytes, progress)
+        notes = transactions.check_rows(client, table, framing, scan_bytes, progress)
     except MisreadError as error:
         raise MisreadError(f"cannot define {table.name!r} for {kind.engine}: {error}") from None
     return Ddl(statements, list(dict.fromkeys(writer.notes + notes)))
+
+
+def _stored_columns(framing: Framing, shown: Schema) -> tuple[Schema, View | None]:
+    """The columns to declare for the files, and how to make `shown` of them, if they differ."""
+    if not isinstance(framing, EvolvedFraming):
+        return shown, None
+    view: View = {name: (name,) for name in shown}
+    if framing.content_type == CSV:
+        stored = {name: shown.get(name, "string") for name in schema_by_place(framing.slots)}
+    else:
+        view = {name: framing.live[name].stored for name in shown}
+        stored = {one: shown[name] for name, held in view.items() for one in held}
+    is_plain = list(stored) == list(shown) and all(held == (name,) for name, held in view.items())
+    return stored, None if is_plain else view
 
 
 def _leave_out(schema: Schema, without: Collection[str], content_type: str) -> Schema:

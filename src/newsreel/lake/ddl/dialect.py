@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 from newsreel.formats.framing import CSV, JSON_LINES
 from newsreel.formats.values import NESTED
@@ -16,10 +16,16 @@ from newsreel.model.schema import DataType, Schema, parse_type
 _CODEC_NAMES = {".raw": "NONE", ".gz": "GZIP", ".zst": "ZSTANDARD"}
 _TEXT = DataType("string")
 
+# For each of a table's columns, those of its files that may hold it, newest first.
+View: TypeAlias = dict[str, tuple[str, ...]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """`location` stands in for the store's URL. `connection` names the engine's credentials."""
+    """`location` stands in for the store's URL. `connection` names the engine's credentials.
+
+    `schema` has the files' columns. They are the table's, unless there is a `view`.
+    """
 
     name: str
     schema: Schema
@@ -27,6 +33,7 @@ class Request:
     layout: TableFiles
     location: str | None = None
     connection: str | None = None
+    view: View | None = None
 
 
 class Dialect(abc.ABC):
@@ -50,12 +57,19 @@ class Dialect(abc.ABC):
     quote: ClassVar[str] = '"'
     column_names: ClassVar[str] = r".+"
     table_names: ClassVar[str] = r".+"
+    # Whether its own statements can make one column of several.
+    has_expressions: ClassVar[bool] = False
 
     def __init__(self, request: Request) -> None:
         self.request = request
         self.layout = request.layout
         self.is_csv = request.content_type == CSV
         self.notes: list[str] = []
+        self.view = request.view or {name: (name,) for name in request.schema}
+        self._shown_as = {one: name for name, held in self.view.items() for one in held}
+        self._needs_view = request.view is not None and not self.has_expressions
+        # Of the engine's table over the files.
+        self.name = f"{request.name}_stored" if self._needs_view else request.name
         regular = self.picks_out_partitions or not self.layout.irregular
         self.partitions = self.layout.partitions if regular else ()
         self.keys = [self.identifier(partition.key) for partition in self.partitions]
@@ -69,7 +83,29 @@ class Dialect(abc.ABC):
         self._check_files()
         if self.request.connection is not None and not self.takes_connection:
             raise MisreadError("--connection is for BigQuery and Snowflake. Leave it out.")
-        return self.statements()
+        first, *others = self.statements()
+        for name in self.view:
+            self._check_name(name, self.view[name][0])
+        if not self._needs_view:
+            return [first, *others]
+        self.notes.append(f"Query the view. {self.name!r} has the columns as they are stored.")
+        return [first, self.view_statement(), *others]
+
+    def view_statement(self) -> str:
+        name = self.view_identifier
+        columns = [
+            f"{first_not_null(map(name, held))} AS {name(column)}"
+            for column, held in self.view.items()
+        ]
+        selected = ",\n  ".join([*columns, *(name(one.key) for one in self.partitions)])
+        view, table = (self.qualified(name(one)) for one in (self.request.name, self.name))
+        return f"CREATE VIEW {view} AS\nSELECT\n  {selected}\nFROM {table}"
+
+    def view_identifier(self, name: str) -> str:
+        return self.identifier(name)
+
+    def qualified(self, table: str) -> str:
+        return table
 
     def string(self, text: str) -> str:
         return "'" + text.replace("'", "''") + "'"
@@ -82,7 +118,7 @@ class Dialect(abc.ABC):
         name = self.request.name
         if not (name.isprintable() and re.fullmatch(self.table_names, name)):
             raise MisreadError(f"it takes no table named {name!r}. Give another with --name.")
-        return self.identifier(name)
+        return self.identifier(self.name)
 
     def columns(self) -> list[tuple[str, DataType, str]]:
         """Each column's name, the type that it is read as, and the engine's name for that."""
@@ -105,7 +141,7 @@ class Dialect(abc.ABC):
     def type(self, kind: DataType, column: str) -> str:
         if kind.kind in self.as_text:
             how = self.as_text[kind.kind]
-            self.notes.append(f"The column {column!r} has its {kind} as text: {how}.")
+            self.notes.append(f"The column {self.shown(column)!r} has its {kind} as text: {how}.")
             return self.types["string"]
         if kind.kind not in self.types:
             raise self.column_refused(column, f"it cannot read the type {kind.kind}")
@@ -124,7 +160,13 @@ class Dialect(abc.ABC):
 
     def column_refused(self, column: str, reason: str) -> MisreadError:
         remedy = COPY_REMEDY if self.is_csv else "Leave it out with --without COLUMN."
-        return MisreadError(f"{reason}, in the column {column!r}. {remedy}")
+        if self.request.view and not self.is_csv:
+            remedy += f" {COPY_REMEDY}"
+        return MisreadError(f"{reason}, in the column {self.shown(column)!r}. {remedy}")
+
+    def shown(self, column: str) -> str:
+        """The table's name for a column of the files."""
+        return self._shown_as.get(column, column)
 
     @functools.cached_property
     def folder(self) -> str:
@@ -181,6 +223,11 @@ class Dialect(abc.ABC):
 
 def block(lines: Iterable[str]) -> str:
     return "(\n  " + ",\n  ".join(lines) + "\n)"
+
+
+def first_not_null(expressions: Iterable[str]) -> str:
+    first, *others = expressions
+    return f"COALESCE({', '.join([first, *others])})" if others else first
 
 
 def backslashed(text: str, quote: str = "'") -> str:

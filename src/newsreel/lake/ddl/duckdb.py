@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 from newsreel.formats.framing import CSV, JSON_LINES, MAX_RECORD_BYTES
-from newsreel.lake.ddl.dialect import Dialect, block, same_names
+from newsreel.lake.ddl.dialect import Dialect, block, first_not_null, same_names
 from newsreel.lake.ddl.layout import MisreadError
 from newsreel.model.schema import DataType
 
@@ -40,6 +40,7 @@ class DuckDB(Dialect):
     }
     skips_hidden_folders = False
     picks_out_partitions = True
+    has_expressions = True
     types = same_names("boolean", "int", "bigint", "float", "double", "date", "json") | {
         "string": "VARCHAR",
         "timestamp": "TIMESTAMPTZ",
@@ -61,7 +62,7 @@ class DuckDB(Dialect):
             raise MisreadError("it defines no view over no files. Try again once one is stored.")
         columns = self.columns()
         # It takes key=value folders above the table's own for partitions too.
-        names = {name.casefold() for name in self.request.schema}
+        names = {name.casefold() for name in (*self.request.schema, *self.view)}
         above = re.findall(r"([^/=]+)=[^/]*/", self.folder)
         if clash := next((key for key in above if key.casefold() in names | self._keys()), None):
             self.partitions, self.keys = (), []
@@ -75,7 +76,7 @@ class DuckDB(Dialect):
         if self.keys:
             types = self._struct((key, "VARCHAR") for key, _ in self.partitions)
             arguments.append(f"hive_types = {types}")
-        selected = ", ".join([*(self._shown(name, kind) for name, kind, _ in columns), *self.keys])
+        selected = ", ".join([*map(self._selected, self.view), *self.keys])
         reader = "read_csv" if self.is_csv else "read_json"
         return [f"CREATE VIEW {self.table} AS\nSELECT {selected}\nFROM {reader}{block(arguments)}"]
 
@@ -87,9 +88,12 @@ class DuckDB(Dialect):
         depths = self.layout.depths
         return folder + ("**/" if len(depths) > 1 else "*/" * max(depths)) + "[0-7]*-*-*"
 
-    def _shown(self, name: str, kind: DataType) -> str:
-        column = self.identifier(name)
-        return f"from_base64({column}) AS {column}" if kind.kind == "binary" else column
+    def _selected(self, name: str) -> str:
+        column, held = self.identifier(name), self.view[name]
+        value = first_not_null(map(self.identifier, held))
+        if self.request.schema[held[0]] == "binary":
+            value = f"from_base64({value})"
+        return column if value == column else f"{value} AS {column}"
 
     def _struct(self, fields: Iterable[tuple[str, str]]) -> str:
         lines = ",\n".join(f"    {self.string(name)}: {self.string(type)}" for name, type in fields)

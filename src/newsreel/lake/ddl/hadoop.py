@@ -146,6 +146,10 @@ class Athena(Hive):
     def statements(self) -> list[str]:
         return self.external_table()
 
+    def view_identifier(self, name: str) -> str:
+        # Its tables are defined in Hive's language, and its views in Trino's.
+        return '"' + name.replace('"', '""') + '"'
+
 
 class Trino(Dialect):
     engine = "Trino"
@@ -170,11 +174,15 @@ class Trino(Dialect):
         if self.keys:
             keys = ", ".join(self.string(key) for key, _ in self.partitions)
             properties.append(f"partitioned_by = ARRAY[{keys}]")
-            name = self.string(self.request.name.lower())
+            name = self.string(self.name.lower())
             sync = [f"CALL system.sync_partition_metadata('default', {name}, 'ADD')"]
             self.notes.append("Run the last statement again whenever new folders appear.")
         columns = block(self.column_lines() + self.key_lines())
-        return [f'CREATE TABLE "default".{self.table} {columns}\nWITH {block(properties)}', *sync]
+        table = self.qualified(self.table)
+        return [f"CREATE TABLE {table} {columns}\nWITH {block(properties)}", *sync]
+
+    def qualified(self, table: str) -> str:
+        return f'"default".{table}'
 
 
 class Presto(Trino):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from newsreel.formats.framing import CSV, JSON_LINES
-from newsreel.lake.ddl.dialect import Dialect, backslashed, block, same_names
+from newsreel.lake.ddl.dialect import Dialect, backslashed, block, first_not_null, same_names
 from newsreel.lake.ddl.layout import MisreadError
 from newsreel.model.schema import DataType
 
@@ -60,7 +60,7 @@ class BigQuery(_Warehouse):
     def type(self, kind: DataType, column: str) -> str:
         # It has neither maps nor arrays of arrays.
         if kind.kind == "map" or (kind.kind == "array" and kind.item.kind == "array"):
-            self.notes.append(f"The column {column!r} has its {kind} as JSON.")
+            self.notes.append(f"The column {self.shown(column)!r} has its {kind} as JSON.")
             return "JSON"
         if kind.kind == "decimal" and kind.scale <= 9 and kind.precision - kind.scale <= 29:
             return "NUMERIC"
@@ -73,6 +73,11 @@ class BigQuery(_Warehouse):
             raise MisreadError(f"it takes the '*' in {folder} for a pattern. Rename that folder.")
         if connection is None and not folder.startswith("gs://"):
             raise MisreadError("it reads other clouds through a connection. Add --connection.")
+        if "." not in self.request.name and self.request.view:
+            raise MisreadError(
+                "columns were renamed or dropped, which takes a view, and that must name its "
+                "table's dataset. Add --name DATASET.TABLE."
+            )
         if "." not in self.request.name:
             self.notes.append("Set a default dataset, or add --name DATASET.TABLE.")
         lines = [
@@ -112,6 +117,7 @@ class Snowflake(_Warehouse):
         "azure": _AZURE,
     }
     picks_out_partitions = True
+    has_expressions = True
     types = same_names("boolean", "int", "bigint", "float", "double", "date", "binary") | {
         "string": "VARCHAR",
         "timestamp": "TIMESTAMP_TZ",
@@ -137,10 +143,13 @@ class Snowflake(_Warehouse):
             self.notes.append("A private bucket needs --connection STORAGE_INTEGRATION.")
         stage = self.identifier(f"{self.request.name}_files")
         access = f"\nSTORAGE_INTEGRATION = {self.identifier(connection)}" if connection else ""
-        columns = [
-            f"{self.identifier(name)} {type} AS ({self._value(place, name, kind, type)})"
-            for place, (name, kind, type) in enumerate(self.columns(), 1)
-        ]
+        values, types = {}, {}
+        for place, (name, kind, type) in enumerate(self.columns(), 1):
+            values[name], types[name] = self._value(place, name, kind, type), type
+        columns = []
+        for name, held in self.view.items():
+            value = first_not_null(values[one] for one in held)
+            columns.append(f"{self.identifier(name)} {types[held[0]]} AS ({value})")
         # Counted from the file's name, so that the folders above the table's do not matter.
         depth = max(self.layout.depths)
         for key, (_, level) in zip(self.keys, self.partitions, strict=True):
