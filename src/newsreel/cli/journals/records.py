@@ -49,7 +49,7 @@ def publish_all(
 
 
 def _records(source: IO[bytes], framing: Framing) -> Iterator[Any]:
-    assembler = Assembler(MessageBlocks("the input", framing._exactly(), None), 0)
+    assembler = Assembler(MessageBlocks("the input", framing._strictly(), None), 0)
     for chunk in _chunks(source, framing):
         block = assembler.add(chunk)
         for index, message in enumerate(block.items):
