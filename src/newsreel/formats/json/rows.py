@@ -105,24 +105,21 @@ class JsonFraming(Framing):
     def _encode_row(self, value: Any) -> bytes:
         if self._checked is not None:
             try:
-                fields = value if value.__class__ is dict else as_fields(value)
+                fields: Any = value if value.__class__ is dict else as_fields(value)
                 line = encode_finite(msgspec.convert(fields, self._checked))
             except (ValueError, TypeError, msgspec.ValidationError):
                 pass  # The slow check accepts more, and words the refusal.
             else:
-                # On the calendar's first and last days, a time may not exist in UTC.
-                is_at_edge = self._timed and _CALENDAR_EDGE(line)
-                if not (is_at_edge or (self._times and self._rounds(fields))):
-                    return line
+                for name in self._times:
+                    # msgspec rounds a time to microseconds, where all else cuts it short.
+                    time = fields.get(name)
+                    if time.__class__ is str and len(time) > 26 and _BEYOND_MICROSECONDS(time):
+                        break
+                else:
+                    # On the calendar's first and last days, a time may not exist in UTC.
+                    if not (self._timed and _CALENDAR_EDGE(line)):
+                        return line
         return dumps(self._fit_to_write(self._without_uuid(value)))
-
-    def _rounds(self, fields: Any) -> bool:
-        """msgspec rounds a time to microseconds, where all else cuts it short."""
-        for name in self._times:
-            time = fields.get(name)
-            if time.__class__ is str and len(time) > 26 and _BEYOND_MICROSECONDS(time):
-                return True
-        return False
 
     def _encode_any(self, value: Any) -> bytes:
         line = dumps(value)
