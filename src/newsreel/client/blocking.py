@@ -12,7 +12,7 @@ from newsreel.client.content import Content, take_content
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS, JournalClient, submit_content
 from newsreel.client.loop_thread import LoopThread
 from newsreel.model.names import check_journal_name
-from newsreel.model.registers import make_conditions
+from newsreel.model.registers import Conditions, make_conditions
 from newsreel.model.values import Chunk, Commit
 from newsreel.wire.auth.credentials import Credentials
 
@@ -117,13 +117,17 @@ class BlockingJournalClient:
         A failed condition fails its own append. Any other failure also fails those behind it.
         A file of more than 1 MiB is read as it is sent, so leave it alone until the outcome.
         """
+        return self._submit(name, data, make_conditions(offset, check_registers, set_registers))
+
+    def _submit(
+        self, name: str, data: Content, conditions: Conditions | None
+    ) -> concurrent.futures.Future[Commit]:
         outcome = _Outcome()
         outcome.set_running_or_notify_cancel()
-        # Taken now, since the caller may reuse its buffer and mappings as soon as this returns.
+        # Taken now, since the caller may reuse its buffer as soon as this returns.
         content = take_content(data)
         if name not in self._aio._writers:
             check_journal_name(name)
-        conditions = make_conditions(offset, check_registers, set_registers)
 
         def finish(future: asyncio.Future[Commit]) -> None:
             if (error := future.exception()) is not None:
@@ -174,6 +178,13 @@ class Inner(NamedTuple):
     ) -> T:
         """Wait for a coroutine function whose first argument is the asyncio client."""
         return self.thread.wait(lambda: function(self.aio, *args, **kwargs))
+
+
+def submit_on(
+    client: BlockingJournalClient, name: str, data: Content, conditions: Conditions
+) -> concurrent.futures.Future[Commit]:
+    """As `submit`, with the conditions already made. They may state a table's version."""
+    return client._submit(name, data, conditions)
 
 
 def inner(client: BlockingJournalClient) -> Inner:

@@ -91,8 +91,9 @@ class _Widening:
             for number in _changed_numbers(row.get(name), new, old):
                 raise InvalidInputError(
                     f"the column {name!r} of table {self._table!r} cannot widen from {old} to "
-                    f"{new}, which would round the {number} {place}. To keep every digit, widen "
-                    "it with decimal(38,10) in place of double."
+                    f"{new}, which would round the {number} {place}. To keep every digit, give "
+                    "it decimal(38,10) in place of double, by `tables alter --widen` or "
+                    "ingest's --type."
                 )
 
 

@@ -42,7 +42,7 @@ class Meddler:
         self._client, self._left, self._action = client, at, action
 
     def __getattr__(self, name):
-        if name in ("append", "submit"):
+        if name in ("append", "_submit"):
             self._left -= 1
             if self._left == 0:
                 self._action()
@@ -160,7 +160,7 @@ def test_other_flags_another_file_and_growth_after_an_interruption(table):
     other = table.load(numbers(100, 110), "other.csv")
     assert "data.csv into" in other.warnings[0]
     report = table.load(numbers(0, 70), key="n", partitions=3)
-    assert "finished with that run's types, key and partitions" in report.files[0].warnings[0]
+    assert "finished with that run's types and key" in report.files[0].warnings[0]
     [warning] = report.warnings
     assert "records no key" in warning
     assert sorted(table.column("n")) == [*range(70), *range(100, 110)]
@@ -248,17 +248,10 @@ def test_a_file_that_is_rewritten_while_it_is_copied_is_refused(table):
 def test_a_ledger_of_a_later_version_is_refused_and_left_as_it_is(table, options):
     table.load(numbers(0, 1))
     ledger = f"newsreel-ingest/{table.name}"
-    end = table.client.append(ledger, b'{"version": 2}\n').end
-    with pytest.raises(NewerFormatError, match=f"{ledger} is an ingest ledger of format version 2"):
+    end = table.client.append(ledger, b'{"version": 3}\n').end
+    with pytest.raises(NewerFormatError, match=f"{ledger} is an ingest ledger of format version 3"):
         table.load(numbers(1, 2), **options)
     assert (table.client.head(ledger).offset, table.column("n")) == (end, [0])
-
-
-def test_a_deleted_table_gets_its_rows_back_from_the_store(table):
-    table.load(numbers(0, 3))
-    table.client.delete(f"{table.name}/part=000")
-    assert "--start-over" in table.load(numbers(0, 3)).warnings[0]
-    assert table.column("n") == [0, 1, 2]
 
 
 @pytest.mark.parametrize("damage", [b"oops\n", b'{"version":1,"entry":"finished","id":"\xff"}\n'])

@@ -85,14 +85,3 @@ def test_a_table_whose_ledger_is_gone_is_refused(table):
         table.load("n\n1\n")
     assert table.column("n") == [1]
     assert table.load("n\n2\n", start_over=True).added == 1
-
-
-def test_an_interrupted_run_is_finished_after_its_table_was_deleted(table, monkeypatch):
-    monkeypatch.setattr(scan, "CsvReader", functools.partial(CsvReader, block_bytes=64))
-    path = numbers(table.folder / "a.csv", 0, 100)
-    with pytest.raises(InterruptError):
-        table.ingest(path, progress=interrupt)
-    table.client.append(f"{table.name}/part=000", b"")
-    table.client.delete(f"{table.name}/part=000")
-    table.ingest(path)
-    assert table.column("n") == list(range(100))

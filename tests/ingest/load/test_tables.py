@@ -92,14 +92,13 @@ def test_rounding_is_reported_in_any_format_and_at_any_depth(table, name, kind, 
 @pytest.mark.parametrize(
     ("shape", "kind"), [("%s", "%s"), ("[%s]", "array<%s>"), ('{"a": %s}', "struct<a:%s>")]
 )
-def test_a_widening_that_would_round_stored_integers_needs_the_flag(table, shape, kind):
+def test_a_widening_that_would_round_stored_integers_is_refused(table, shape, kind):
     table.load(f'{{"v": {shape % LONG}}}\n', "1.jsonl")
     fraction = table.write(f'{{"v": {shape % 0.5}}}\n', "2.jsonl")
-    with pytest.raises(InvalidInputError, match="rounds integers"):
-        table.ingest(fraction)
+    for options in ({}, {"dry_run": True}, {"types": {"v": kind % "double"}}):
+        with pytest.raises(InvalidInputError, match=f"would round the {LONG} .*--type"):
+            table.ingest(fraction, **options)
     assert find_table(table.client, table.name).schema == {"v": kind % "bigint"}
-    report = table.ingest(fraction, types={"v": kind % "double"}, dry_run=True)
-    assert "rounds integers" in report.warnings[0]
     assert table.ingest(fraction, types={"v": kind % "decimal(38,10)"}).added == 1
     stored = [json.loads(shape % n, parse_float=decimal.Decimal) for n in (LONG, 0.5)]
     assert table.column("v", exact=True) == stored
@@ -162,18 +161,3 @@ def test_a_layout_that_the_table_cannot_take_is_refused(table, dry_run, layout, 
     with pytest.raises(InvalidInputError, match=complaint):
         table.load("id\n2\n", "2.csv", dry_run=dry_run, **layout)
     assert table.load("id\n2\n", "2.csv", dry_run=dry_run, partitions=3, framing="jsonl").added == 1
-
-
-@pytest.mark.parametrize("framing", ["jsonl", "csv", "protobuf", "avro"])
-def test_rows_of_every_type_come_back_to_a_table_that_is_made_as_before(table, framing):
-    content = (
-        "n,x,d,day,at,local,ok,s,list,doc,raw\n"
-        "1,NaN,1.50,2024-01-31,2024-01-31T12:00:00Z,2024-01-31 12:00:00.5,"
-        'true,é,[1],"{""a"":0.1}",AAE=\n'
-        "2,0.1,,,,,,,,,\n"
-    )
-    types = {"d": "decimal(5,2)", "list": "array<int>", "doc": "json", "raw": "binary"}
-    table.load(content, framing=framing, types=types)
-    table.client.delete(f"{table.name}/part=000")
-    assert table.load(content, framing=framing, types=types).already_there == 2
-    assert len(list(table.client.subscribe(f"table={table.name}", follow=False))) == 2

@@ -2,28 +2,41 @@
 
 Each journal has a register for the load, which says up to which row of the file it has its share.
 An append moves that register and is conditional on it, so of two that offer a row, one fails.
+
+Appends state the table's version. Once its partitions have changed, the old registers cannot move,
+so the ledger records where they stand, and the other rows are dealt anew, under another register.
 """
 
 import concurrent.futures
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
-from newsreel.client.blocking import BlockingJournalClient
-from newsreel.client.tables import framing_of
+from newsreel.client.blocking import BlockingJournalClient, submit_on
+from newsreel.client.tables import Table, framing_of
 from newsreel.formats.arrow.codec import encode_frames, join_frames
 from newsreel.formats.arrow.keys import partitions_of, split_by_partition
+from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
-from newsreel.ingest.load.ledger import Ledger, Load
+from newsreel.ingest.load.following import is_dealt_as, key_today, names_today, table_now
+from newsreel.ingest.load.ledger import Deal, Ledger, Load
 from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Progress
 from newsreel.ingest.types.columns import convert
-from newsreel.model.errors import DamagedDataError, RegisterMismatchError
-from newsreel.model.registers import RESET
-from newsreel.model.values import Commit
+from newsreel.model.errors import (
+    DamagedDataError,
+    InvalidInputError,
+    JournalNotFoundError,
+    RegisterMismatchError,
+    TableChangedError,
+)
+from newsreel.model.registers import RESET, make_conditions
+from newsreel.model.values import Commit, Journal
 from newsreel.tables import dead_letters
 
 _REGISTER = "ingest/load/"
@@ -44,14 +57,21 @@ class _Destination:
     """One journal, with at most one append under way."""
 
     def __init__(
-        self, client: BlockingJournalClient, name: str, load: Load, ledger: Ledger, may_repeat: bool
+        self,
+        client: BlockingJournalClient,
+        journal: Journal,
+        load: Load,
+        ledger: Ledger,
+        may_repeat: bool,
     ) -> None:
         self._client = client
-        self._name = name
+        self._name = journal.name
+        self._stamp = journal.table and journal.table.stamp
         self._load = load
         self._ledger = ledger
         self._may_repeat = may_repeat
-        self._register = _REGISTER + load.id
+        is_dealt_anew = load.earlier and journal.name != load.bad_rows_journal
+        self._register = _REGISTER + load.id + (f"/{len(load.earlier)}" if is_dealt_anew else "")
         self._pending: tuple[concurrent.futures.Future[Commit], _Share] | None = None
         self.appended = 0
         self._look()
@@ -88,9 +108,10 @@ class _Destination:
             for name in (self._register, _SWEEPS, RESET)
         )
         changes = self._sweep() | {self._register: str(share.end)}
-        future = self._client.submit(
-            self._name, join_frames(share.frames), check_registers=check, set_registers=changes
-        )
+        conditions = make_conditions(None, check, changes)
+        assert conditions is not None
+        stamped = replace(conditions, table=self._stamp)
+        future = submit_on(self._client, self._name, join_frames(share.frames), stamped)
         self._pending = future, share
         self._registers = {n: v for n, v in (self._registers | changes).items() if v is not None}
         self.next_row = share.end
@@ -102,7 +123,8 @@ class _Destination:
         stale = [
             name
             for name in self._registers
-            if name.startswith(_REGISTER) and name.removeprefix(_REGISTER) in self._ledger.finished
+            if name.startswith(_REGISTER)
+            and name.removeprefix(_REGISTER).partition("/")[0] in self._ledger.finished
         ]
         if not stale:
             return {}
@@ -126,43 +148,126 @@ def was_ingested_into(client: BlockingJournalClient, journal: str) -> bool:
     return any(name.startswith(_REGISTER) for name in client.head(journal).registers)
 
 
-def deliver(
-    client: BlockingJournalClient,
-    ledger: Ledger,
-    load: Load,
-    scan: ScannedFile,
-    table: str,
-    end_row: int,
-    progress: Progress,
-    may_repeat: bool,
-) -> None:
-    """Append what is still missing of the load's rows before `end_row`, and finish it."""
-    names = [*load.journals, *filter(None, [load.bad_rows_journal])]
-    destinations = [_Destination(client, name, load, ledger, may_repeat) for name in names]
-    ledger.refresh()
-    if load.id in ledger.finished:
-        return
-    for destination in destinations:
-        destination.check_not_reset()
-    framings = [framing_of(client.journal(name)) for name in (names[0], names[-1])]
-    begin = min(destination.next_row for destination in destinations)
-    width = len(framings[0].schema or ())
-    for first, block in _blocks(scan, begin, end_row, BLOCK_CELLS // max(width, 1)):
-        batch, faults = convert(block, load.columns)
-        if faults and not load.bad_rows_journal:
-            raise scan.refusal_of(block, faults)
-        for index, share in _shares(load, framings[0], batch, faults, first, len(block)):
-            destinations[index].offer(share)
-        if faults:
-            frames = encode_frames(framings[1], _letters(table, scan, block, faults))
-            rows = first + np.array(sorted(faults))
-            destinations[-1].offer(_Share(rows, frames, first + len(block)))
-        progress(f"Appending {scan.report.name}", first + len(block) - begin, end_row - begin)
-    for destination in destinations:
-        destination.settle()
-    scan.report.added += sum(one.appended for one in destinations[: len(load.journals)])
-    scan.report.set_aside += destinations[-1].appended if load.bad_rows_journal else 0
-    ledger.finish(load)
+class Delivery:
+    """Appends the loads of one run. `letters` is the journal for bad rows that the run has."""
+
+    def __init__(
+        self,
+        client: BlockingJournalClient,
+        ledger: Ledger,
+        table: Table,
+        letters: str | None,
+        progress: Progress,
+        may_repeat: bool,
+    ) -> None:
+        self.table = table
+        self.letters = letters
+        self._client = client
+        self._ledger = ledger
+        self._progress = progress
+        self._may_repeat = may_repeat
+
+    def deliver(self, load: Load, scan: ScannedFile, end_row: int) -> None:
+        """Append what is still missing of the load's rows before `end_row`, and finish it."""
+        while True:
+            # In this order, so that the table is no older than what the ledger says of it.
+            self._ledger.refresh()
+            if load.id in self._ledger.finished:
+                return
+            load, table = self._ledger.latest(load), table_now(self._client, self.table)
+            try:
+                letters = self._letters_journal(load)
+                if not is_dealt_as(load, table):
+                    self._ledger.begin(self._dealt_anew(load, table))
+                elif load.bad_rows_journal and letters is None:
+                    self._ledger.begin(self._with_new_letters(load))
+                else:
+                    self._append(load, table, letters, scan, end_row)
+                    return
+            except TableChangedError:
+                pass
+            except JournalNotFoundError as error:
+                if error.journal not in table.journal_names:
+                    raise
+
+    def _letters_journal(self, load: Load) -> Journal | None:
+        with contextlib.suppress(JournalNotFoundError):
+            return self._client.journal(load.bad_rows_journal) if load.bad_rows_journal else None
+        return None
+
+    def _with_new_letters(self, load: Load) -> Load:
+        if self.letters in (None, load.bad_rows_journal):
+            raise InvalidInputError(
+                f"{load.bad_rows_journal}, which was to take the bad rows of {load.origin}, has "
+                "been deleted. Run this again with --dead-letters."
+            )
+        assert self.letters is not None
+        heads = load.heads | {self.letters: self._client.head(self.letters).offset}
+        return replace(load, bad_rows_journal=self.letters, heads=heads)
+
+    def _dealt_anew(self, load: Load, table: Table) -> Load:
+        """A journal that has left the table took its share along, which is then added again."""
+        reached = dict.fromkeys(load.journals, load.first_row)
+        for journal in table.journals:
+            if journal.name in reached:
+                destination = self._destination(journal, load)
+                destination.check_not_reset()
+                reached[journal.name] = destination.next_row
+        heads = {name: self._client.head(name).offset for name in table.journal_names}
+        return replace(
+            load,
+            version=2,
+            journals=table.journal_names,
+            key=key_today(load, table),
+            heads=heads | load.heads,
+            table=table.record.id if table.record else "",
+            named_at=load.versions_in(table)[0],
+            dealt_at=table.record.version if table.record else 1,
+            earlier=(*load.earlier, Deal(load.journals, load.key, list(reached.values()))),
+        )
+
+    def _destination(self, journal: Journal, load: Load) -> _Destination:
+        return _Destination(self._client, journal, load, self._ledger, self._may_repeat)
+
+    def _append(
+        self, load: Load, table: Table, letters: Journal | None, scan: ScannedFile, end_row: int
+    ) -> None:
+        partitions = [self._destination(journal, load) for journal in table.journals]
+        aside = [self._destination(letters, load)] if letters else []
+        self._ledger.refresh()
+        if load.id in self._ledger.finished:
+            return
+        for destination in (*partitions, *aside):
+            destination.check_not_reset()
+        framing, names = table.framing(), names_today(load, table)
+        begin = min(destination.next_row for destination in (*partitions, *aside))
+        most_rows = BLOCK_CELLS // max(len(framing.schema or ()), 1)
+        try:
+            for first, block in _blocks(scan, begin, end_row, most_rows):
+                batch, faults = convert(block, load.columns)
+                if faults and not letters:
+                    raise scan.refusal_of(block, faults)
+                end = first + len(block)
+                good = first + np.delete(np.arange(len(block)), list(faults))
+                for index, rows, frames in _shares(load, framing, names, batch, good, first):
+                    partitions[index].offer(_Share(rows, frames, end))
+                if faults and letters:
+                    bad = encode_frames(
+                        framing_of(letters), _letters(table.name, scan, block, faults)
+                    )
+                    aside[0].offer(_Share(first + np.array(sorted(faults)), bad, end))
+                self._progress(f"Appending {scan.report.name}", end - begin, end_row - begin)
+            for destination in (*partitions, *aside):
+                destination.settle()
+        except (TableChangedError, JournalNotFoundError):
+            for destination in (*partitions, *aside):
+                with contextlib.suppress(TableChangedError, JournalNotFoundError):
+                    destination.settle()
+            raise
+        finally:
+            scan.report.added += sum(one.appended for one in partitions)
+            scan.report.set_aside += sum(one.appended for one in aside)
+        self._ledger.finish(load)
 
 
 def _blocks(
@@ -176,25 +281,48 @@ def _blocks(
 def _shares(
     load: Load,
     framing: Framing,
+    names: dict[str, str],
     batch: pa.RecordBatch,
-    faults: dict[int, Fault],
+    rows: np.ndarray,
     first: int,
-    count: int,
-) -> Iterator[tuple[int, _Share]]:
-    if not batch.num_columns:
-        batch = pa.record_batch({next(iter(framing.schema or ())): pa.nulls(count)})
-    good = np.delete(np.arange(count), list(faults))
-    batch = batch.take(good) if faults else batch
-    rows, frames = first + good, encode_frames(framing, batch)
-    if len(load.journals) == 1 or not len(rows):
-        yield 0, _Share(rows, frames, first + count)
+) -> Iterator[tuple[int, np.ndarray, pa.Array]]:
+    """Each partition's part of `rows`, with their frames. The batch begins at the row `first`."""
+    for deal in load.earlier:
+        keys = _rows_of(batch, rows - first)
+        rows = rows[rows >= np.array(deal.reached)[_partitions(deal, keys, rows)]]
+    if not len(rows):
         return
-    if load.key is None:
-        partitions = rows % len(load.journals)
-    else:
-        partitions = partitions_of(batch[load.key], load.journals)
-    for index, chosen in split_by_partition(partitions):
-        yield index, _Share(rows[chosen], frames.take(chosen), first + count)
+    batch = _rows_of(batch, rows - first)
+    columns = {new: batch[old] for old, new in names.items()}
+    blank = {next(iter(framing.schema or ())): pa.nulls(len(rows))}
+    try:
+        frames = encode_frames(framing, pa.record_batch(columns or blank))
+    except RecordError as error:
+        if all(
+            framing.schema and framing.schema.get(names.get(c.name, ""), c.type) == c.type
+            for c in load.columns
+        ):
+            raise
+        raise RecordError(
+            f"the table's types have changed since {load.origin} was begun, and its other rows no "
+            f"longer fit: {error} To have them all, ingest it into a new table."
+        ) from None
+    if len(load.journals) == 1:
+        yield 0, rows, frames
+        return
+    for index, chosen in split_by_partition(_partitions(load, batch, rows)):
+        yield index, rows[chosen], frames.take(chosen)
+
+
+def _rows_of(batch: pa.RecordBatch, indices: np.ndarray) -> pa.RecordBatch:
+    is_whole = len(indices) == batch.num_rows or not batch.num_columns
+    return batch if is_whole else batch.take(indices)
+
+
+def _partitions(deal: Load | Deal, batch: pa.RecordBatch, rows: np.ndarray) -> np.ndarray:
+    if deal.key is None or not len(rows):
+        return rows % len(deal.journals)
+    return partitions_of(batch[deal.key] if deal.key else pa.nulls(len(rows)), deal.journals)
 
 
 def _letters(

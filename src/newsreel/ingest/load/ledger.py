@@ -8,6 +8,7 @@ import contextlib
 import msgspec
 
 from newsreel.client.blocking import BlockingJournalClient, inner
+from newsreel.client.tables import Table
 from newsreel.formats.framing import JSON_LINES, PARSE_ERRORS
 from newsreel.ingest.types.columns import Column
 from newsreel.model.epoch import LOST
@@ -33,10 +34,22 @@ from newsreel.tables.ingest_ledger import (
 LEDGER_LABEL = "newsreel/ingest-ledger"
 
 
+class Deal(msgspec.Struct, frozen=True):
+    """How a load's rows were dealt until its table's partitions or key changed.
+
+    Each of the `journals` has its share of the rows before the one that it `reached`.
+    """
+
+    journals: list[str]
+    key: str | None
+    reached: list[int]
+
+
 class Load(Entry, frozen=True, tag="load"):
     """A promise to append the rows from `first_row` to `rows` of some content.
 
     It fixes how they are read and where each goes, so that anyone can finish it the same way.
+    A later entry with the same `id` takes its place.
     """
 
     id: str
@@ -55,6 +68,30 @@ class Load(Entry, frozen=True, tag="load"):
     bad_rows_journal: str | None
     # Where each journal, that of bad rows too, ended before the load's first append.
     heads: dict[str, int] = msgspec.field(default_factory=dict)
+    # The id of its table, and the versions of that which named its columns and dealt its rows.
+    table: str = ""
+    named_at: int = 1
+    dealt_at: int = 1
+    earlier: tuple[Deal, ...] = ()
+
+    def is_of(self, table: Table) -> bool:
+        """Whether its rows went to this table, and not to an earlier one of the name.
+
+        An id does not settle that: journals of release 0.1.0 get a new one when they are restored.
+        """
+        record = table.record
+        if record is not None and record.id == self.table:
+            return True
+        shared = [one for one in table.journals if one.name in self.journals]
+        if record is None or not self.table:
+            return bool(shared or (record and set(record.former) & set(self.journals)))
+        # A journal can begin another table once its rows are erased.
+        return bool(shared) and all(one.first <= self.heads.get(one.name, 0) for one in shared)
+
+    def versions_in(self, table: Table) -> tuple[int, int]:
+        """`named_at` and `dealt_at`. A record that was made later begins with what it found."""
+        is_own = table.record is not None and table.record.id == self.table
+        return (self.named_at, self.dealt_at) if is_own else (1, 1)
 
     def may_have_lost(self, journal: Journal) -> bool:
         """Whether the journal has lost bytes, and perhaps its registers, since the load began."""
@@ -76,7 +113,10 @@ _AnyEntry = Load | _Finished | Restart | _Accepted
 
 
 class Ledger:
-    """What this process has read of the ledger. Entries are only ever added."""
+    """What this process has read of the ledger. Entries are only ever added.
+
+    It outlives its table, so `loads` has only those of the table that it is told to `follow`.
+    """
 
     def __init__(self, client: BlockingJournalClient, table: str, accept_gaps: bool) -> None:
         self._client = client
@@ -87,6 +127,15 @@ class Ledger:
         self.name = ledger_of(table)
         self.loads: list[Load] = []
         self.finished: set[str] = set()
+        self._followed: Table | None = None
+        self._all_loads: dict[str, Load] = {}
+
+    def follow(self, table: Table | None) -> None:
+        self._followed = table
+        self.loads = [load for load in self._all_loads.values() if table and load.is_of(table)]
+
+    def latest(self, load: Load) -> Load:
+        return self._all_loads.get(load.id, load)
 
     def create(self, like: JournalSpec) -> None:
         """It lies where the table does, is synced whatever the table is, and is never pruned."""
@@ -140,7 +189,7 @@ class Ledger:
         except WrongOffsetError:
             self.refresh()
             return False
-        self.loads.append(load)
+        self._note(load)
         self._offset = commit.end
         return True
 
@@ -149,6 +198,14 @@ class Ledger:
         self.finished.add(load.id)
         if commit.begin == self._offset:
             self._offset = commit.end
+
+    def _note(self, load: Load) -> None:
+        is_revised = load.id in self._all_loads
+        self._all_loads[load.id] = load
+        if is_revised:
+            self.follow(self._followed)
+        elif self._followed and load.is_of(self._followed):
+            self.loads.append(load)
 
     def _read_to(self, end: int) -> None:
         pending = b""
@@ -159,11 +216,11 @@ class Ledger:
             for line in lines:
                 match self._decode(line):
                     case Load() as load:
-                        self.loads.append(load)
+                        self._note(load)
                     case _Finished(id=load_id):
                         self.finished.add(load_id)
                     case Restart():
-                        self.loads, self._gap = [], None
+                        self.loads, self._all_loads, self._gap = [], {}, None
                     case _Accepted():
                         self._gap = None
                 self._offset += len(line) + 1

@@ -7,11 +7,12 @@ from typing import IO
 
 import msgspec
 
-from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.tables import Table, table_named
 from newsreel.formats.framing import UUID_KEY, content_type_of
 from newsreel.formats.key_column import agreed_key
-from newsreel.ingest.load.delivery import deliver, was_ingested_into
+from newsreel.ingest.load.delivery import Delivery, was_ingested_into
+from newsreel.ingest.load.following import check_columns_kept, is_outdated, key_today, table_now
 from newsreel.ingest.load.history import Start, find_start
 from newsreel.ingest.load.ledger import Ledger, Load
 from newsreel.ingest.options import IngestOptions
@@ -21,13 +22,13 @@ from newsreel.ingest.read.sources import Sources
 from newsreel.ingest.report import FileReport, IngestReport, Progress, refusal
 from newsreel.ingest.types.columns import Column
 from newsreel.ingest.types.plan import FilePlan, TargetTable, check_rows, make_plans
-from newsreel.ingest.types.rounding import gains_double, rounds_stored
 from newsreel.messages.inference import schema_of
-from newsreel.model.errors import InvalidInputError, NotAllowedError
-from newsreel.model.schema import DataType, Schema, parse_type
+from newsreel.model.errors import ConflictError, InvalidInputError, NotAllowedError
+from newsreel.model.schema import Schema
 from newsreel.model.spec import Flags
 from newsreel.model.table import KEY_COLUMN, UUID_KEY_LABEL
 from newsreel.tables import dead_letters
+from newsreel.tables.altering import extend
 from newsreel.tables.making import ensure_table, table_specs
 from newsreel.tables.names import check_table_name
 
@@ -61,9 +62,9 @@ def run_ingest(
     run = _Run(client, table, options, progress or (lambda step, done, total: None))
     with scratch_file() as scratch:
         run.report.dry_run = dry_run
-        plans = run.prepare(files, scratch, key, partitions)
+        run.prepare(files, scratch, key, partitions)
         if not dry_run:
-            run.append(plans, partitions)
+            run.append(partitions)
     run.note_losses()
     return run.report
 
@@ -79,6 +80,11 @@ class _Run:
         self._ledger = Ledger(client, table, accept_gaps=options.allow_changed)
         # The loads that hold the rows of this run's files, whichever run began them.
         self._loads: list[Load] = []
+        # The table as the files were matched with it, and the columns that it lacked for them.
+        self._table: Table | None = None
+        self._wanted: Schema = {}
+        # A file has no plan if loads cover it that were begun before the table changed.
+        self._files: list[tuple[ScannedFile, FilePlan | None]] = []
         self.report = IngestReport(table, bad_rows_table=options.dead_letters)
 
     def prepare(
@@ -87,9 +93,10 @@ class _Run:
         scratch: IO[bytes],
         key: str | None,
         partitions: int | None,
-    ) -> list[FilePlan]:
+    ) -> None:
         """Everything that can refuse a file. It writes nothing but `scratch`."""
-        table = self._find_table()
+        table = self._table = self._find_table()
+        self._ledger.follow(table)
         if table is not None:
             _check_layout(table, partitions, self._options.framing)
             if key is not None and table.key is None and len(table.journals) > 1:
@@ -103,18 +110,16 @@ class _Run:
             self._ledger.check_not_newer()
         else:
             self._ledger.refresh()
-        was_deleted = bool(self._ledger.loads) and table is None and self._find_table() is None
-        if was_deleted:
-            self.report.warnings.append(
-                f"{self._name} was deleted, but rows that were ingested into it are not added "
-                "again: they come back from its stored files. If those are gone too, pass "
-                "--start-over. `newsreel tables delete` removes a table with its rows."
-            )
-        scans = self._scan(files, scratch, reread=was_deleted or self._options.allow_changed)
+        scans = self._scan(files, scratch, reread=self._options.allow_changed)
         self.report.schema = target.schema
-        if not scans:
-            return []
-        self.report.schema, plans = make_plans(scans, target, key, self._options)
+        to_plan = [scan for scan in scans if not self._is_covered(scan)]
+        plans: list[FilePlan] = []
+        if to_plan:
+            self.report.schema, plans = make_plans(to_plan, target, key, self._options)
+        by_scan = {plan.scan: plan for plan in plans}
+        self._files = [(scan, by_scan.get(scan)) for scan in scans]
+        if not plans:
+            return
         if self.report.schema and not target.schema:
             # Refuses columns that the framing cannot carry.
             table_specs(self._name, self.report.schema, content_type=target.content_type)
@@ -131,30 +136,41 @@ class _Run:
             self.report.warnings.append(
                 f"{self._name} had no schema. It gets one, and then refuses other fields."
             )
+        recorded = (table and table.schema) or {}
+        self._wanted = {
+            n: kind for n, kind in self.report.schema.items() if recorded.get(n) != kind
+        }
         if table and target.schema:
-            self._check_changes(table, target.schema)
-        return plans
+            self._note_changes(target.schema)
+        if table and self._wanted and self.report.dry_run:
+            inner(self._client).call(extend, table, self._wanted, dry_run=True)
 
-    def append(self, plans: list[FilePlan], partitions: int | None) -> None:
-        if not plans or not self.report.schema:
+    def _is_covered(self, scan: ScannedFile) -> bool:
+        """A column that was renamed or dropped since must not come back for such a file."""
+        start = find_start(scan, self._ledger.loads, self._options.allow_changed)
+        is_whole = start.row == scan.spill.rows
+        if not (is_whole and start.load and self._table and is_outdated(start.load, self._table)):
+            return False
+        self._loads.append(start.load)
+        scan.report.already_there = start.row
+        return True
+
+    def append(self, partitions: int | None) -> None:
+        if not self._files or not self.report.schema:
             return
-        table = ensure_table(
-            self._client,
-            self._name,
-            self.report.schema,
-            partitions=partitions,
-            content_type=self._options.framing,
-            key=next((plan.key for plan in plans if plan.key), None),
-        )
+        table = self._set_up_table(partitions)
         self.report.schema = table.schema or {}
-        bad_rows = self._options.dead_letters
-        bad_table = ensure_table(self._client, bad_rows, dead_letters.SCHEMA) if bad_rows else None
+        letters = None
+        if name := self._options.dead_letters:
+            letters = ensure_table(self._client, name, dead_letters.SCHEMA).journal_names[0]
         self._open_ledger(table)
-        for plan in plans:
-            report = plan.scan.report
+        may_repeat = self._options.allow_changed
+        delivery = Delivery(self._client, self._ledger, table, letters, self._progress, may_repeat)
+        for scan, plan in self._files:
+            report = scan.report
             report.added = 0
-            self._append_file(plan, table, bad_table)
-            report.already_there = plan.scan.spill.rows - report.added - report.set_aside
+            self._append_file(scan, plan, delivery)
+            report.already_there = scan.spill.rows - report.added - report.set_aside
         for load in self._ledger.loads:
             if load.id not in self._ledger.finished:
                 self.report.warnings.append(
@@ -171,8 +187,25 @@ class _Run:
                     "may not have each of their rows once. To be sure, ingest into a new table."
                 )
 
+    def _set_up_table(self, partitions: int | None) -> Table:
+        if self._table is None:
+            return ensure_table(
+                self._client,
+                self._name,
+                self._wanted,
+                partitions=partitions,
+                content_type=self._options.framing,
+                key=next((plan.key for _, plan in self._files if plan and plan.key), None),
+            )
+        table = table_now(self._client, self._table)
+        check_columns_kept(self._table, table)
+        table = inner(self._client).call(extend, table, self._wanted or None, partitions)
+        check_columns_kept(self._table, table)
+        return table
+
     def _open_ledger(self, table: Table) -> None:
         ledger = self._ledger
+        ledger.follow(table)
         ledger.create(like=table.journals[0].spec)
         if self._options.start_over:
             ledger.start_over()
@@ -232,64 +265,43 @@ class _Run:
         uuid_key = table.journals[0].spec.label(UUID_KEY_LABEL, UUID_KEY)
         return TargetTable(self._name, schema or {}, table.content_type, uuid_key, table.key)
 
-    def _check_changes(self, table: Table, old: Schema) -> None:
+    def _note_changes(self, old: Schema) -> None:
         for name, kind in self.report.schema.items():
             if name not in old:
                 self.report.warnings.append(f"{self._name} gains the column {name!r} ({kind}).")
             elif kind != old[name]:
-                self._check_widening(table, name, parse_type(old[name]), parse_type(kind))
-
-    def _check_widening(self, table: Table, name: str, old: DataType, new: DataType) -> None:
-        """A widening cannot be undone, so one that changes stored values needs the user's word."""
-        change = f"the column {name!r} widens from {old} to {new}"
-        if gains_double(old, new) and rounds_stored(self._client, table, name, new):
-            change += f", which rounds integers of more than 15 digits that {self._name} holds"
-            if name.lower() not in (given.strip().lower() for given in self._options.types):
-                raise InvalidInputError(
-                    f"to take these rows, {change}. To keep their digits, pass --type with "
-                    f"decimal(38,10) in place of double; to round them, --type '{name}={new}'."
+                self.report.warnings.append(
+                    f"the column {name!r} widens from {old[name]} to {kind}."
                 )
-        self.report.warnings.append(f"{change}.")
 
-    def _append_file(self, plan: FilePlan, table: Table, bad_table: Table | None) -> None:
+    def _append_file(self, scan: ScannedFile, plan: FilePlan | None, delivery: Delivery) -> None:
         """Finish the load that has the file's first rows, then begin one for the rest."""
-        scan = plan.scan
         while True:
             start = find_start(scan, self._ledger.loads, self._options.allow_changed)
             if start.load and start.load.id not in self._ledger.finished:
-                self._note_resumption(plan, start.load, table)
-                self._deliver(start.load, scan, start.row)
+                self._note_resumption(plan, start.load)
+                self._loads.append(start.load)
+                delivery.deliver(start.load, scan, start.row)
             elif start.row == scan.spill.rows:
                 return
-            elif self._ledger.begin(load := _new_load(self._client, plan, start, table, bad_table)):
+            elif plan is None:
+                raise ConflictError(f"another run has started {self._name} over. Run this again.")
+            elif self._ledger.begin(load := _new_load(self._client, plan, start, delivery)):
                 scan.report.warnings += filter(None, [start.warning])
-                self._deliver(load, scan, load.rows)
+                self._loads.append(load)
+                delivery.deliver(load, scan, load.rows)
                 return
 
-    def _deliver(self, load: Load, scan: ScannedFile, end_row: int) -> None:
-        self._loads.append(load)
-        deliver(
-            self._client,
-            self._ledger,
-            load,
-            scan,
-            self._name,
-            end_row,
-            self._progress,
-            may_repeat=self._options.allow_changed,
-        )
-
-    def _note_resumption(self, plan: FilePlan, load: Load, table: Table) -> None:
+    def _note_resumption(self, plan: FilePlan | None, load: Load) -> None:
         def reading(columns: list[Column]) -> list[object]:
             return [msgspec.structs.replace(column, proven=False) for column in columns]
 
         if load.bad_rows_journal and not self.report.bad_rows_table:
             self.report.bad_rows_table = load.bad_rows_journal
-        before = (reading(load.columns), load.key, load.journals)
-        if before != (reading(plan.columns), plan.key, table.journal_names):
+        if plan and (reading(load.columns), load.key) != (reading(plan.columns), plan.key):
             plan.scan.report.warnings.append(
                 f"an earlier run began rows {load.first_row + 1:,} to {load.rows:,}, so they are "
-                "finished with that run's types, key and partitions."
+                "finished with that run's types and key."
             )
 
 
@@ -307,17 +319,14 @@ def _check_layout(table: Table, partitions: int | None, framing: str | None) -> 
 
 
 def _new_load(
-    client: BlockingJournalClient,
-    plan: FilePlan,
-    start: Start,
-    table: Table,
-    bad_table: Table | None,
+    client: BlockingJournalClient, plan: FilePlan, start: Start, delivery: Delivery
 ) -> Load:
     scan, rows = plan.scan, plan.scan.spill.rows
     digests = scan.row_digests.of([1, rows - 1, rows])
-    bad_rows_journal = bad_table.journal_names[0] if bad_table else None
+    table, bad_rows_journal = delivery.table, delivery.letters
+    version = table.record.version if table.record else 1
     names = [*table.journal_names, *filter(None, [bad_rows_journal])]
-    return Load(
+    load = Load(
         id=secrets.token_hex(8),
         origin=scan.origin,
         size=scan.size,
@@ -332,4 +341,8 @@ def _new_load(
         journals=table.journal_names,
         bad_rows_journal=bad_rows_journal,
         heads={name: client.head(name).offset for name in names},
+        table=table.record.id if table.record else "",
+        named_at=version,
+        dealt_at=version,
     )
+    return msgspec.structs.replace(load, key=key_today(load, table))

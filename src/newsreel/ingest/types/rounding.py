@@ -2,14 +2,10 @@
 
 import pyarrow as pa
 
-from newsreel.client.blocking import BlockingJournalClient
-from newsreel.client.tables import Table
 from newsreel.formats.arrow.buffers import list_parts
 from newsreel.formats.arrow.codec import arrow_type
 from newsreel.formats.number_range import NumberRange
 from newsreel.ingest.types.spellings import as_lines
-from newsreel.messages.blocking import Subscription
-from newsreel.messages.options import SubscribeOptions
 from newsreel.model.schema import DataType
 
 
@@ -31,21 +27,3 @@ def rounds(values: pa.Array, kind: DataType) -> bool:
     numbers = NumberRange()
     numbers.add(as_lines(values.cast(pa.string())))
     return numbers.rounds(kind)
-
-
-def rounds_stored(client: BlockingJournalClient, table: Table, column: str, kind: DataType) -> bool:
-    """Whether widening the column to `kind` would change how some row of the table reads."""
-    options = SubscribeOptions(follow=False, skip_gaps=True, on_bad=lambda error: None)
-    with Subscription(client, table.selector, options) as subscription:
-        return any(rounds(batch[column], kind) for batch in subscription.arrow([column]))
-
-
-def gains_double(old: DataType, new: DataType) -> bool:
-    """Whether a bigint anywhere in `old` is a double in `new`, which widens it."""
-    if old.element:
-        return gains_double(old.element, new.item)
-    if old.fields:
-        return any(
-            gains_double(a, b) for (_, a), (_, b) in zip(old.fields, new.fields, strict=False)
-        )
-    return (old.kind, new.kind) == ("bigint", "double")
