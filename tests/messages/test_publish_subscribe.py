@@ -447,7 +447,7 @@ def test_a_script_that_never_closes_loses_nothing_and_imports_no_arrow(client, m
 def test_both_clients_have_the_same_members(name):
     def members(module):
         public = {n: m for n, m in vars(getattr(module, name)).items() if not n.startswith("_")}
-        return {n: inspect.signature(member).parameters for n, member in public.items()}
+        return {n: inspect.signature(getattr(m, "fget", m)).parameters for n, m in public.items()}
 
     assert members(newsreel) == members(newsreel.aio)
 

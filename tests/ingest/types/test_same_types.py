@@ -4,6 +4,7 @@ import random
 
 from newsreel.messages.inference import schema_of
 from newsreel.tables.making import ensure_table
+from tests.support.journals import append_unchecked
 
 SCALARS = [
     ["0", "-0", "7", "-2147483649", "9223372036854775807"],
@@ -44,7 +45,7 @@ def random_object(rng, fields):
 def check(table, lines, **options):
     client, data = table.client, "".join(f"{line}\n" for line in lines).encode()
     plain = ensure_table(client, f"{table.name}_plain", None)
-    client.append(plain.journal_names[0], data)
+    append_unchecked(client, plain.journal_names[0], data)
     schema = table.load(data, "data.jsonl", **options).schema
     assert schema_of(client, plain) == schema
     # Each line fits those types, or this raises.
