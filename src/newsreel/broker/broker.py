@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import weakref
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 from newsreel.broker.catalog.adoption import adopt_applied
 from newsreel.broker.catalog.journals import Catalog
+from newsreel.broker.catalog.mounts import follow_table
 from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.catalog.views import Views
 from newsreel.broker.context import Context, Settings
@@ -42,6 +44,7 @@ class Broker:
         commits = GroupCommit(wal, self._fence_all)
         self.context = context = Context(mirror, me, commits, settings, self._on_peer_notice)
         self.catalog = Catalog(context, Tables(context, self.journal))
+        context.follow_table = functools.partial(follow_table, context, self.catalog)
         self.stalls = Stalls(context)
         self.views = Views(context, self.catalog.names, self.stalls)
         self.journals: dict[str, HostedJournal] = {}

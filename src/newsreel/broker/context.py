@@ -5,9 +5,11 @@ import collections
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from newsreel.broker.catalog.table_index import TableIndex
 from newsreel.broker.replication.cluster_size import ClusterSize
@@ -19,6 +21,7 @@ from newsreel.broker.spool.disk_health import DiskHealth
 from newsreel.broker.spool.group_commit import GroupCommit
 from newsreel.broker.storage.backlog import Backlog
 from newsreel.broker.storage.calls import StoreCalls, Work
+from newsreel.broker.storage.table_notes import NotedTables
 from newsreel.cluster.allocator import Allocator, Want
 from newsreel.cluster.keyspace.batching import BatchedWrites
 from newsreel.cluster.keyspace.mirror import Mirror
@@ -97,6 +100,7 @@ class Context:
         self.specs = mirror.key_range("journals/", JournalSpec)
         self.tables = TableIndex(mirror, self.specs)
         self.epochs = mirror.key_range("epochs/", EpochRecord)
+        me = replace(me, knows_tables=True)
         self.membership = Membership(mirror, "brokers", me, settings.lease_seconds)
         self.members = self.membership.members
         self._wants: dict[str, Want] = {}
@@ -117,6 +121,9 @@ class Context:
         self.gate = settings.gate
         self.policy = settings.policy or StorePolicy(settings.store)
         self._store_calls = StoreCalls(settings.tenancy)
+        self.noted_tables = NotedTables(mirror, self.tables, self.in_store)
+        # Given a mounted journal, it takes up what that one's own cluster has done to its table.
+        self.follow_table: Callable[[str], Awaitable[None]]
         self._warned_at: dict[str, float] = {}
         self.specs.on_change(self._update_want)
         self.specs.on_change(self.gate.on_spec_change)

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TypeVar, cast
 
+from newsreel.client.bucket_tables import BucketTables
 from newsreel.client.stored import read_stored
 from newsreel.model.errors import (
     ArchivedError,
@@ -21,7 +22,8 @@ from newsreel.model.errors import (
 )
 from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import gap_error, intersect, pruned_ranges, subtract
-from newsreel.model.values import Chunk, ClusterView, Head, Journal
+from newsreel.model.table import Stamp
+from newsreel.model.values import Chunk, ClusterView, Head
 from newsreel.store import notes
 from newsreel.store.base import Blob
 from newsreel.store.fragments import signed
@@ -96,6 +98,7 @@ class Bucket:
         self.url = normalise(url.strip())
         self._notes: dict[Blob, JournalNote | None] = {}
         self._journals: dict[str, _Journal] = {}
+        self._tables = BucketTables(self.url)
         self._closed = False
 
     async def close(self) -> None:
@@ -117,9 +120,13 @@ class Bucket:
                 return cast(T, await self._fragments(call))
         return cast(T, await asyncio.to_thread(self._answer, call))
 
-    async def read(self, name: str, offset: int, end: int, *, wait: bool) -> AsyncGenerator[Chunk]:
-        """Raises GapError as a broker's read does."""
+    async def read(
+        self, name: str, offset: int, end: int, *, wait: bool, table: Stamp | None = None
+    ) -> AsyncGenerator[Chunk]:
+        """Raises GapError and TableChangedError as a broker's read does."""
         relisted_at, news_at, journal = -1, time.monotonic(), None
+        # Every file up to here was in the store while `table` was the latest version there.
+        known_end = 0
         while offset < end:
             self._check_open()
             journal = await self._look(name, journal)
@@ -135,6 +142,9 @@ class Bucket:
             stop = min([end, head, *(begin for begin, _ in holes)])
             if offset < stop:
                 files = index.page(offset, len(index), stop)
+                if table is not None and known_end < stop:
+                    known_end = index.end
+                    await asyncio.to_thread(self._tables.check, note, table)
                 try:
                     async with contextlib.aclosing(read_stored(files, offset, stop)) as chunks:
                         async for chunk in chunks:
@@ -167,6 +177,7 @@ class Bucket:
             if journal is None:
                 raise
             note = journal.note
+        self._tables.require_readable(note)
         journal = journal or _Journal(self.url, note)
         journal.note = note
         self._journals.pop(name, None)
@@ -197,10 +208,9 @@ class Bucket:
     def _answer(self, call: wire.Call) -> object:
         match call:
             case wire.ListJournals():
-                matching = (one for one in self._catalog() if call.selector.selects(one.spec))
-                return [self._describe(note) for note in matching], False
+                return self._tables.listing(self._catalog(), call.selector), False
             case wire.Describe():
-                return self._describe(self._note(call.journal))
+                return self._tables.describe(self._note(call.journal))
             case wire.ListBrokers():
                 return []
             case wire.ViewCluster():
@@ -231,6 +241,3 @@ class Bucket:
             hint = suggestion(name, (one.spec.name for one in self._catalog()))
             raise JournalNotFoundError(f"{self.url} has no journal {name!r}.{hint}", journal=name)
         return note
-
-    def _describe(self, note: JournalNote) -> Journal:
-        return Journal(note.spec, 0, stores=note.stores(self.url), gaps=note.gaps)

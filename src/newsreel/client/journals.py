@@ -405,7 +405,7 @@ class JournalClient:
         self, name: str, offset: int, end: int, wait: bool, table: Stamp | None
     ) -> AsyncGenerator[Chunk]:
         if isinstance(self._source, Bucket):
-            return self._source.read(name, offset, end, wait=wait)
+            return self._source.read(name, offset, end, wait=wait, table=table)
         return read_through_brokers(
             self._source, self._zone, name, offset, end, wait=wait, table=table
         )

@@ -84,6 +84,8 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     `layout` is the version at which a key's partition last changed. A `paused` table takes no
     appends; if it has a `next_cut`, that gets its offsets before the table resumes.
     `former` has the journals that have left it. The `id` is empty if no keyspace has the record.
+    With a `source`, it is a copy of that store's note, and nothing else changes it: the table is
+    mounted, or not all its partitions are restored yet.
     """
 
     _format: ClassVar = TABLE_RECORD
@@ -103,6 +105,7 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     cuts: tuple[Cut, ...] = ()
     paused: bool = False
     next_cut: Cut | None = None
+    source: str = ""
 
     @property
     def _record_version(self) -> int:
@@ -120,6 +123,11 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     def is_stored_as_named(self) -> bool:
         """Whether the schema alone says how to read its rows, as nothing was renamed or dropped."""
         return all(not one.dropped_at and one.stored_names == (one.name,) for one in self.columns)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether its rows would be misread by its partitions' specs alone."""
+        return bool(self.cuts) or not self.is_stored_as_named
 
     @property
     def labels(self) -> Labels:
@@ -157,6 +165,10 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
 def tables_named(spec: JournalSpec | None) -> tuple[str, ...]:
     """The tables that a spec's labels put it in. Only release 0.1.0 allowed more than one."""
     return tuple(filter(None, values_of(spec.labels, TABLE))) if spec else ()
+
+
+def outside_tables(spec: JournalSpec) -> JournalSpec:
+    return replace(spec, labels={name: one for name, one in spec.labels.items() if name != TABLE})
 
 
 def table_changed(journal: str) -> TableChangedError:

@@ -57,6 +57,9 @@ class Listing(abc.ABC):
     @abc.abstractmethod
     async def _run(self, stores: Sequence[str], function: Callable[[], T], *, long: bool) -> T: ...
 
+    async def _before_showing(self, end: int) -> None:  # noqa: B027
+        """Files up to `end` have been listed, and are about to get into the index."""
+
     @property
     def pages(self) -> int:
         return len(self.index) // PAGE_FILES + 1
@@ -156,7 +159,8 @@ class Listing(abc.ABC):
         listing = functools.partial(list_fragments, stores, self._journal, window)
         await self.add_all(await self._run(stores, listing, long=long))
 
-    async def add_all(self, files: Iterable[Fragment]) -> None:
+    async def add_all(self, files: Sequence[Fragment]) -> None:
+        await self._before_showing(max((file.end for file in files), default=0))
         for count, file in enumerate(files, 1):
             self.add(file)
             if count % _ADDED_PER_TURN == 0:
@@ -193,6 +197,7 @@ class Listing(abc.ABC):
             index = await self._run(
                 stores, lambda: FragmentIndex(list_fragments(stores, self._journal)), long=True
             )
+            await self._before_showing(index.end)
         finally:
             self._added_meanwhile = self._listing = None
         self._took_seconds = self._env.monotonic() - began_at

@@ -7,6 +7,7 @@ Reading, replacing or deleting a note of a newer format raises NewerFormatError.
 import contextlib
 import hashlib
 import re
+from collections.abc import Iterator
 from typing import ClassVar, TypeVar
 
 import msgspec
@@ -86,6 +87,7 @@ class JournalNote(msgspec.Struct, frozen=True):
     `stored` says that every byte before `start` had been uploaded, or recorded as a gap.
     `elsewhere` says that the journal writes its files to another store than this note's.
     `file_root` is the folder that the spec's file:// URLs were under, if the broker had one.
+    `table_id` names its table's note. With `needs_table`, the spec cannot stand in for that.
     """
 
     _format: ClassVar = SPEC
@@ -98,10 +100,13 @@ class JournalNote(msgspec.Struct, frozen=True):
     stored: bool = False
     elsewhere: bool = False
     file_root: str = ""
+    table_id: str = ""
+    needs_table: bool = False
 
     @property
     def _record_version(self) -> int:
-        return self.spec._record_version
+        # Release 0.1.0 reads only version 1, and knows no notes of tables.
+        return 2 if self.needs_table else self.spec._record_version
 
     def _from_version_1(self) -> "JournalNote":
         return msgspec.structs.replace(self, spec=self.spec._from_version_1())
@@ -114,53 +119,53 @@ class JournalNote(msgspec.Struct, frozen=True):
 
 
 def read_cluster_claim(store: str) -> ClusterClaim | None:
-    return _read(store, CLUSTER_PATH, ClusterClaim)
+    return read_note(store, CLUSTER_PATH, ClusterClaim)
 
 
 def write_cluster_claim(store: str, claim: ClusterClaim) -> None:
-    _write(store, CLUSTER_PATH, claim)
+    write_note(store, CLUSTER_PATH, claim)
 
 
 def read_presence(store: str) -> PresenceNote | None:
-    return _read(store, _PRESENCE, PresenceNote)
+    return read_note(store, _PRESENCE, PresenceNote)
 
 
 def write_presence(store: str, presence: PresenceNote) -> None:
-    _write(store, _PRESENCE, presence)
+    write_note(store, _PRESENCE, presence)
 
 
 def read_generation(store: str, folder_id: str) -> int:
     """How far that data folder is known to have got."""
     with contextlib.suppress(ArchivedError, DamagedDataError):
-        return _read(store, _path(_FOLDERS, folder_id), int) or 0
+        return read_note(store, _path(_FOLDERS, folder_id), int) or 0
     return 0
 
 
 def write_generation(store: str, folder_id: str, generation: int) -> None:
-    _write(store, _path(_FOLDERS, folder_id), generation)
+    write_note(store, _path(_FOLDERS, folder_id), generation)
 
 
 def read_head_claim(store: str, journal: str) -> HeadClaim | None:
-    return _read(store, _path(_HEADS, journal), HeadClaim)
+    return read_note(store, _path(_HEADS, journal), HeadClaim)
 
 
 def write_head_claim(store: str, claim: HeadClaim, *, was_read: bool = False) -> None:
     """`was_read` says that the caller has just read the old one, so it is of no newer format."""
-    _write(store, _path(_HEADS, claim.journal), claim, was_read=was_read)
+    write_note(store, _path(_HEADS, claim.journal), claim, was_read=was_read)
 
 
 def read_journal_note(store: str, journal: str) -> JournalNote | None:
-    return _read(store, _path(_JOURNALS, journal), JournalNote)
+    return read_note(store, _path(_JOURNALS, journal), JournalNote)
 
 
 def write_journal_note(store: str, note: JournalNote, *, was_read: bool = False) -> None:
-    _write(store, _path(_JOURNALS, note.spec.name), note, was_read=was_read)
+    write_note(store, _path(_JOURNALS, note.spec.name), note, was_read=was_read)
 
 
 def delete_journal_note(store: str, journal: str) -> None:
     path = _path(_JOURNALS, journal)
     _refuse_newer(store, path, JournalNote)
-    open_store(store).delete(path)
+    delete_note(store, path)
 
 
 def list_journal_notes(store: str) -> list[Blob]:
@@ -176,16 +181,16 @@ def list_lone_claims(store: str) -> list[Blob]:
 def read_lone_claim(store: str, blob: Blob) -> HeadClaim | None:
     """None if it cannot be understood, since a deleted journal must not hold up a restore."""
     with contextlib.suppress(ArchivedError, DamagedDataError, NewerFormatError):
-        return _read(store, blob.path, HeadClaim)
+        return read_note(store, blob.path, HeadClaim)
     return None
 
 
 def read_journal_notes(store: str, blobs: list[Blob]) -> list[JournalNote | None]:
-    return in_parallel(lambda blob: _read(store, blob.path, JournalNote), blobs, 8)
+    return in_parallel(lambda blob: read_note(store, blob.path, JournalNote), blobs, 8)
 
 
 def _list(store: str, folder: str) -> dict[str, Blob]:
-    found = {blob.path.removeprefix(folder): blob for blob in open_store(store).list(folder)}
+    found = {blob.path.removeprefix(folder): blob for blob in list_notes(store, folder)}
     # File managers and copying tools leave files of their own.
     return {name: found[name] for name in sorted(found) if _FILE_NAME.fullmatch(name)}
 
@@ -195,11 +200,23 @@ def _place(url: str) -> str:
 
 
 def _path(folder: str, journal: str) -> str:
-    # A journal's name may be too long for one file name, and may equal a folder of another's.
-    return f"{folder}{hashlib.sha1(journal.encode(), usedforsecurity=False).hexdigest()}.json"
+    return f"{folder}{file_name(journal)}.json"
 
 
-def _read(store: str, path: str, kind: type[T]) -> T | None:
+def file_name(name: str) -> str:
+    # A name may be too long for one file name, and may equal a folder of another's.
+    return hashlib.sha1(name.encode(), usedforsecurity=False).hexdigest()
+
+
+def list_notes(store: str, folder: str) -> Iterator[Blob]:
+    return open_store(store).list(folder)
+
+
+def delete_note(store: str, path: str) -> None:
+    open_store(store).delete(path)
+
+
+def read_note(store: str, path: str, kind: type[T]) -> T | None:
     try:
         stored = b"".join(open_store(store).get(path))
     except BlobNotFoundError:
@@ -207,7 +224,7 @@ def _read(store: str, path: str, kind: type[T]) -> T | None:
     return envelope.decode(stored, kind, f"{path} in store {store}")
 
 
-def _write(store: str, path: str, note: object, *, was_read: bool = False) -> None:
+def write_note(store: str, path: str, note: object, *, was_read: bool = False) -> None:
     if not was_read:
         _refuse_newer(store, path, type(note))
     target, content = open_store(store), [envelope.encode(note)]
@@ -222,4 +239,4 @@ def _write(store: str, path: str, note: object, *, was_read: bool = False) -> No
 def _refuse_newer(store: str, path: str, kind: type) -> None:
     # Writing a damaged or archived note again is how it is mended.
     with contextlib.suppress(ArchivedError, DamagedDataError):
-        _read(store, path, kind)
+        read_note(store, path, kind)

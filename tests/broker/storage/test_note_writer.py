@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from newsreel.broker.storage import note_writer
+from newsreel.broker.storage.table_notes import NotedTables
 from newsreel.model.environment import SYSTEM
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import ArchivedError
@@ -40,6 +41,8 @@ class OneJournal:
         self.route = lambda _: (self.primary,)
         self.looks_after = lambda _: self.primary == "me"
         self.is_readable, self.is_mounted = lambda _: True, lambda _: False
+        self.tables = SimpleNamespace(of=lambda _: None, records=Table())
+        self.noted_tables = NotedTables(None, self.tables, self.in_store)
         self.warn = lambda what, error: pytest.fail(str(error))
 
     async def in_store(self, work, stores, function):

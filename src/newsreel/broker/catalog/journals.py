@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from newsreel.broker.catalog.table_specs import Records, encoded, records_after
+from newsreel.broker.catalog.table_specs import Records, check_members_know, encoded, records_after
 from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.context import Context
 from newsreel.broker.scheduling import in_turns
@@ -48,6 +48,9 @@ _LOOK_SECONDS = 1.0
 _ANSWER_SECONDS = 2 * POLL_SECONDS
 
 
+Decide = Callable[[Context, Sequence[Change]], Records]
+
+
 class _Write(NamedTuple):
     change: Change
     outcome: str
@@ -77,8 +80,12 @@ class Catalog:
         changes: Sequence[Change],
         dry_run: bool,
         check: Callable[[Change], None] = lambda _: None,
+        decide: Decide = records_after,
     ) -> list[Applied]:
-        """All is checked first. Changes that fit one transaction then apply all or none."""
+        """All is checked first. Changes that fit one transaction then apply all or none.
+
+        `decide` says what they do to tables.
+        """
         context = self._context
         await _check_request(changes)
         outcomes: dict[str, Applied] = {}
@@ -92,7 +99,7 @@ class Catalog:
                 async for change in in_turns(left):
                     check(change)
                     self._check_revision(change)
-                records = records_after(context, changes)
+                records = decide(context, changes)
                 touched.update(records)
                 await self._check_tables(records, check)
                 writes = []
@@ -116,7 +123,8 @@ class Catalog:
                         tables = frozenset((*tables_named(current), *tables_named(change.spec)))
                         writes.append(_Write(given, outcome, revision, size, tables))
                 await asyncio.gather(*(self._check_vacant(*one) for one in new_stores.items()))
-                await self._write(_transactions(writes, records), changes, creation, outcomes)
+                batches = _transactions(writes, records)
+                await self._write(batches, changes, decide, creation, outcomes)
         for table in () if dry_run else sorted(touched):
             # Or else the oldest broker resumes it, once its partitions answer.
             with contextlib.suppress(UnavailableError):
@@ -129,6 +137,7 @@ class Catalog:
             old = context.tables.get(table)
             if old is None or new is None or old.id != new.id:
                 continue
+            check_members_know(context, old, new)
             staying = sorted(set(old.partitions) & set(new.partitions))
             if (old.columns, old.labels) != (new.columns, new.labels):
                 async for name in in_turns(staying):
@@ -231,6 +240,7 @@ class Catalog:
         self,
         batches: Iterable[list[_Write]],
         changes: Sequence[Change],
+        decide: Decide,
         creation: int,
         outcomes: dict[str, Applied],
     ) -> None:
@@ -239,7 +249,7 @@ class Catalog:
         specs, mirror, tables = context.specs, context.mirror, context.tables
         for batch in batches:
             expect = {specs.key(one.change.name): one.revision for one in batch}
-            records = self._records_with(batch, changes)
+            records = self._records_with(batch, changes, decide)
             stored = (_as_its_table_has_it(one.change, records).spec for one in batch)
             operations: list[Put | Delete] = [
                 Delete(key) if spec is None else Put(key, envelope.encode(spec))
@@ -265,7 +275,9 @@ class Catalog:
                 for callback in self.on_deleted if change.spec is None else ():
                     callback(change.name)
 
-    def _records_with(self, batch: list[_Write], changes: Sequence[Change]) -> Records:
+    def _records_with(
+        self, batch: list[_Write], changes: Sequence[Change], decide: Decide
+    ) -> Records:
         """Partitions come and go with their own transaction. All else changes with the first."""
         tables = frozenset().union(*(one.tables for one in batch))
         if not tables:
@@ -277,7 +289,7 @@ class Catalog:
             stays = named == tables_named(spec(change.name)) and not tables.isdisjoint(named)
             return change.name in names or stays
 
-        return records_after(self._context, list(filter(counts, changes)))
+        return decide(self._context, list(filter(counts, changes)))
 
     def _track_name(self, name: str) -> None:
         context, names = self._context, self.names

@@ -1,29 +1,44 @@
 """Rebuilds the catalog from the notes in a store, or mounts another cluster's journals from it."""
 
 import asyncio
+import contextlib
+import functools
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from newsreel.broker.broker import Broker
+from newsreel.broker.catalog.copied_tables import TableCopy, finish_restores
+from newsreel.broker.catalog.mounts import as_a_mount, with_stores
 from newsreel.broker.context import Context
 from newsreel.broker.journal import new_epoch_id
 from newsreel.broker.replication.core.takeover import reset
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import EpochRecord
-from newsreel.model.errors import InvalidInputError, NewerFormatError, StoreError
+from newsreel.model.errors import (
+    ArchivedError,
+    DamagedDataError,
+    InvalidInputError,
+    NewerFormatError,
+    StoreError,
+)
 from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import with_pruned
+from newsreel.model.labels import TABLE
 from newsreel.model.spec import Change, Flags, JournalSpec
+from newsreel.model.table import TableRecord, outside_tables, tables_named
 from newsreel.model.values import Restored
 from newsreel.store import notes
 from newsreel.store.base import Blob
 from newsreel.store.fragments import list_fragments
 from newsreel.store.index import FragmentIndex
 from newsreel.store.notes import HeadClaim, JournalNote
+from newsreel.store.table_notes import TableNotes
 from newsreel.store.urls import normalise
 from newsreel.wire.messages import Restore
 
 _NOTES_PER_PAGE = 100
+_FAILURES = (StoreError, InvalidInputError, NewerFormatError, DamagedDataError)
 
 
 async def restore(broker: Broker, request: Restore) -> tuple[list[Restored], str]:
@@ -53,8 +68,54 @@ async def restore(broker: Broker, request: Restore) -> tuple[list[Restored], str
     )
     await context.mirror.catch_up()
     wanted = [note for note in found if note and request.selector.selects(note.spec)]
-    outcomes = await asyncio.gather(*(_try_one(broker, request, store, one) for one in wanted))
-    return outcomes, page[-1].path if page and page[-1] != blobs[-1] else ""
+    outcomes = await _Page(broker, request, store).restore(wanted)
+    after = page[-1].path if page and page[-1] != blobs[-1] else ""
+    if not (after or request.read_only or request.dry_run):
+        missing = await finish_restores(context, broker.catalog)
+        outcomes += await _unnoted(context, request, store, missing)
+    return outcomes, after
+
+
+async def refuse_to_reset(context: Context, name: str) -> None:
+    """After the loss of a keyspace, specs that are applied again lack their table's history."""
+    if context.record(name).number or context.is_mounted(name):
+        return
+    if not tables_named(context.spec(name)):
+        return
+    store = context.stores(name)[0]
+
+    def read() -> JournalNote | None:
+        with contextlib.suppress(ArchivedError, DamagedDataError):
+            return notes.read_journal_note(store, name)
+        return None
+
+    note, own = await context.in_store(Work.LOOK, [store], read), context.tables.of(name)
+    if note and note.needs_table and not (own and own.id == note.table_id):
+        raise InvalidInputError(
+            f"the table of {name!r} had columns renamed or dropped, or partitions added, which its "
+            "specs do not say. Run `newsreel journals restore`, which brings its record back too."
+        )
+
+
+async def _unnoted(
+    context: Context, request: Restore, store: str, missing: dict[str, TableRecord]
+) -> list[Restored]:
+    """Partitions that their table's note names, and that have none of their own."""
+    names = [
+        name
+        for name, record in missing.items()
+        if record.source == store
+        and request.selector.selects(JournalSpec(name, {TABLE: record.name}))
+    ]
+    found = await context.in_store(
+        Work.UPKEEP, [store], lambda: [notes.read_journal_note(store, name) for name in names]
+    )
+    problem = (
+        f"{store} has no note of this partition, without which its table cannot be changed. "
+        "Restore it from its own store, or apply a spec for it and restore again."
+    )
+    pairs = zip(names, found, strict=True)
+    return [Restored(name, "failed", None, problem) for name, note in pairs if note is None]
 
 
 async def _remember_deleted(broker: Broker, request: Restore, store: str, blob: Blob) -> None:
@@ -76,50 +137,113 @@ async def _remember_deleted(broker: Broker, request: Restore, store: str, blob: 
     await broker.journal(name).update_record(lambda latest: None if latest.number else record)
 
 
-async def _try_one(broker: Broker, request: Restore, store: str, note: JournalNote) -> Restored:
-    """One journal's broken store or refused spec must not keep the others from coming back."""
-    try:
-        return await _restore_one(broker, request, store, note)
-    except (StoreError, InvalidInputError, NewerFormatError) as error:
-        return Restored(note.spec.name, "failed", None, str(error))
+class _Plan(NamedTuple):
+    """`change` is None if its spec is there already."""
+
+    outcome: Restored
+    spec: JournalSpec
+    change: Change | None
+    record: EpochRecord
+    table: TableRecord | None
 
 
-async def _restore_one(broker: Broker, request: Restore, store: str, note: JournalNote) -> Restored:
-    context, spec, name = broker.context, note.spec, note.spec.name
-    context.require_readable(name)
-    exists, revision = name in context.specs, context.specs.revision(name)
-    # A deleted journal's record would make the store's files count as ours, to write and prune.
-    if context.record(name).number or (exists and request.read_only):
-        return Restored(name, "exists" if exists else "deleted", None)
-    stores = note.stores(store)
-    files, claims = await context.in_store(
-        Work.UPKEEP,
-        stores,
-        lambda: (
-            list_fragments(stores, name),
-            [notes.read_head_claim(one, name) for one in stores],
-        ),
-    )
-    if request.read_only or _has_moved(context, spec, store, files):
-        named = tuple(map(context.policy.as_in_a_spec, stores))
-        spec = replace(spec, fragment=replace(spec.fragment, stores=named))
-    stored_end = max((file.end for file in files), default=0)
-    # A journal that the old cluster only mounted is still another's.
-    if request.read_only or (spec.flags == Flags.O_RDONLY and not note.number):
-        fragment = replace(spec.fragment, retention=0)
-        spec = replace(spec, flags=Flags.O_RDONLY, fragment=fragment, replication=None, home=())
-        record, outcome = EpochRecord(gaps=note.gaps), "mounted"
-    else:
-        record, outcome = _continuation(context, note, [one for one in claims if one], stored_end)
-    if exists and not record.number:
-        return Restored(name, "exists", None)
-    if not request.dry_run:
+class _Page:
+    """One journal's broken store or refused spec must not keep other tables from coming back."""
+
+    def __init__(self, broker: Broker, request: Restore, store: str) -> None:
+        self._broker = broker
+        self._context = broker.context
+        self._request = request
+        self._store = store
+        self._tables = TableNotes(store)
+        self._reading_tables = asyncio.Lock()
+
+    async def restore(self, found: list[JournalNote]) -> list[Restored]:
+        plans = await asyncio.gather(*map(self._try_to_plan, found))
+        outcomes = [one for one in plans if isinstance(one, Restored)]
+        groups: dict[object, list[_Plan]] = {}
+        for plan in (one for one in plans if isinstance(one, _Plan)):
+            tables, id = tables_named(plan.spec), plan.table and plan.table.id
+            key = (tables, id, plan.outcome.outcome == "mounted") if tables else plan.spec.name
+            groups.setdefault(key, []).append(plan)
+        for done in await asyncio.gather(*map(self._try_to_carry_out, groups.values())):
+            outcomes += done
+        return outcomes
+
+    async def _try_to_plan(self, note: JournalNote) -> _Plan | Restored:
+        try:
+            return await self._plan(note)
+        except _FAILURES as error:
+            return Restored(note.spec.name, "failed", None, str(error))
+
+    async def _try_to_carry_out(self, plans: list[_Plan]) -> list[Restored]:
+        try:
+            await self._carry_out(plans)
+        except _FAILURES as error:
+            return [Restored(one.spec.name, "failed", None, str(error)) for one in plans]
+        return [one.outcome for one in plans]
+
+    async def _plan(self, note: JournalNote) -> _Plan | Restored:
+        context, request, store = self._context, self._request, self._store
+        spec, name = note.spec, note.spec.name
+        context.require_readable(name)
+        exists, revision = name in context.specs, context.specs.revision(name)
+        # A deleted journal's record would make the store's files count as ours, to write and prune.
+        if context.record(name).number or (exists and request.read_only):
+            return Restored(name, "exists" if exists else "deleted", None)
+        stores = note.stores(store)
+        files, claims = await context.in_store(
+            Work.UPKEEP,
+            stores,
+            lambda: (
+                list_fragments(stores, name),
+                [notes.read_head_claim(one, name) for one in stores],
+            ),
+        )
+        table = None
+        if tables_named(spec):
+            async with self._reading_tables:
+                read = functools.partial(self._tables.record_of, note)
+                table = await context.in_store(Work.UPKEEP, stores, read)
+        if table is not None and name not in table.partitions:
+            spec, table = (outside_tables(spec) if name in table.former else spec), None
+        spec = table.applied_to(spec) if table else spec
+        if request.read_only or _has_moved(context, spec, store, files):
+            spec = with_stores(context, spec, stores)
+        stored_end = max((file.end for file in files), default=0)
+        # A journal that the old cluster only mounted is still another's.
+        if request.read_only or (spec.flags == Flags.O_RDONLY and not note.number):
+            spec, record, outcome = as_a_mount(spec), EpochRecord(gaps=note.gaps), "mounted"
+        else:
+            # New rows must lie after every cut, also one that only lost rows reached.
+            cuts = (cut.offsets.get(name, 0) for cut in (table.cuts if table else ()))
+            reached = max([stored_end, *cuts])
+            record, outcome = _continuation(context, note, [one for one in claims if one], reached)
         # A mount that is taken over gets back its flags and retention.
-        if not exists or context.is_mounted(name):
-            await broker.catalog.apply([Change(name, spec, revision)], dry_run=False)
+        is_taken_over = context.is_mounted(name) and outcome != "mounted"
+        if exists and not (record.number or is_taken_over):
+            return Restored(name, "exists", None)
+        change = Change(name, spec, revision) if not exists or is_taken_over else None
+        head = record.start if record.number else stored_end
+        return _Plan(Restored(name, outcome, head), spec, change, record, table)
+
+    async def _carry_out(self, plans: list[_Plan]) -> None:
+        broker, dry_run = self._broker, self._request.dry_run
+        changes = [one.change for one in plans if one.change]
+        if tables_named(plans[0].spec):
+            noted = max((one.table for one in plans), key=lambda one: one.version if one else 0)
+            mounting = plans[0].outcome.outcome == "mounted"
+            specs = [one.spec for one in plans]
+            copy = TableCopy(self._context, self._store, specs, noted, mounting=mounting)
+            await copy.apply(broker.catalog, changes, dry_run=dry_run)
+        elif changes and not dry_run:
+            await broker.catalog.apply(changes, dry_run=False)
         # The spec goes first: a record with none is a deleted journal's, whose note is removed.
-        await broker.journal(name).update_record(lambda latest: None if latest.number else record)
-    return Restored(name, outcome, record.start if record.number else stored_end)
+        await asyncio.gather(*(self._record(one) for one in plans if not dry_run))
+
+    async def _record(self, plan: _Plan) -> None:
+        journal = self._broker.journal(plan.spec.name)
+        await journal.update_record(lambda latest: None if latest.number else plan.record)
 
 
 def _has_moved(context: Context, spec: JournalSpec, store: str, files: list[Fragment]) -> bool:
@@ -131,13 +255,13 @@ def _has_moved(context: Context, spec: JournalSpec, store: str, files: list[Frag
 
 
 def _continuation(
-    context: Context, note: JournalNote, claims: list[HeadClaim], stored_end: int
+    context: Context, note: JournalNote, claims: list[HeadClaim], reached: int
 ) -> tuple[EpochRecord, str]:
     """The old head is certain only if the epoch was closed, and never opened again."""
     noted = EpochRecord(number=note.number, start=note.start, gaps=note.gaps)
     reopened = any(claim.number >= note.number for claim in claims)
-    if note.append_state is not None and not reopened and stored_end <= note.start:
+    if note.append_state is not None and not reopened and reached <= note.start:
         epoch = new_epoch_id(context.env) if note.number else ""
         return replace(noted, id=epoch, append_state=note.append_state), "restored"
-    seen = [stored_end, *(claim.start for claim in claims), *(gap.end for gap in note.gaps)]
+    seen = [reached, *(claim.start for claim in claims), *(gap.end for gap in note.gaps)]
     return reset(noted, new_epoch_id(context.env), max(seen)), "reset"

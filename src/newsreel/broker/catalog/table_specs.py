@@ -1,11 +1,15 @@
 """What applying journals' specs does to the tables that they are, were or become partitions of."""
 
+import contextlib
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from newsreel.broker.context import Context
 from newsreel.model import envelope
-from newsreel.model.errors import InvalidSpecError, LimitExceededError
+from newsreel.model.errors import InvalidInputError, InvalidSpecError, LimitExceededError
 from newsreel.model.gaps import may_have_bytes
+from newsreel.model.schema import merge_schemas
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.table import MAX_RECORD_BYTES, TableRecord, tables_named
 from newsreel.model.table_changes import check_key, from_specs, respecified, rounded
@@ -49,22 +53,69 @@ def current_record(context: Context, table: str) -> TableRecord | None:
     for name in record.partitions if record else ():
         context.require_readable(name)
     specs = [context.specs[name].value for name in sorted(members)]
-    if not specs or any(len(tables_named(spec)) > 1 for spec in specs):
-        return None
-    try:
-        if record is None or members.isdisjoint(record.partitions):
-            return _within_limit(from_specs(table, specs, _new_id(context)))
-        since = context.tables.records.revision(table)
-        news = [spec for spec in specs if context.specs.revision(spec.name) > since]
-        gone = sorted(set(record.partitions) - members)
-        return _within_limit(respecified(record, news, gone, True)) if news or gone else record
-    except (InvalidSpecError, LimitExceededError):
+    if specs and record is not None and record.source:
         return record
+    if record is not None and members.isdisjoint(record.partitions):
+        record = None
+    with contextlib.suppress(InvalidInputError):
+        if specs and all(len(tables_named(spec)) == 1 for spec in specs):
+            if record is None:
+                return _within_limit(from_specs(table, specs, _new_id(context)))
+            return _within_limit(_caught_up(context, record, specs))
+    # Specs can stand in for a record that has no history, and are then judged by each reader.
+    return record if record and record.has_history else None
+
+
+def _caught_up(context: Context, record: TableRecord, specs: list[JournalSpec]) -> TableRecord:
+    """A broker of release 0.1.0 judges a spec by the stored one, which may lack later columns."""
+    since, known = context.tables.records.revision(record.name), set(record.partitions)
+    added = [spec for spec in specs if spec.name not in known]
+    edited = [
+        one for one in specs if one.name in known and context.specs.revision(one.name) > since
+    ]
+    gone = sorted(known - {spec.name for spec in specs})
+    if not (added or edited or gone):
+        return record
+    schema, rows = record.schema, has_rows(context, record)
+    with contextlib.suppress(InvalidInputError):
+        merged = [
+            replace(one, schema=merge_schemas(schema, one.schema)) if schema and one.schema else one
+            for one in edited
+        ]
+        return respecified(record, [*merged, *added], gone, rows)
+    # The table decides for a partition that contradicts it, until all of them are edited alike.
+    return respecified(record, added, gone, rows)
 
 
 def has_rows(context: Context, record: TableRecord) -> bool:
     """Whether it may have any. The files of a journal that was never opened are not looked for."""
     return any(may_have_bytes(context.record(name)) for name in record.partitions)
+
+
+def not_ours(record: TableRecord) -> InvalidSpecError:
+    return InvalidSpecError(
+        f"table {record.name!r} is a copy of the one in {record.source}, and cannot be changed "
+        "here. If it is mounted, change it in its own cluster. Otherwise restore the rest of its "
+        "partitions first, with `newsreel journals restore`.",
+        field="labels",
+    )
+
+
+def check_members_know(context: Context, old: TableRecord, new: TableRecord) -> None:
+    """A broker of release 0.1.0 takes appends through a pause, and ignores their versions."""
+    renames = any(
+        (before.name, before.dropped_at) != (after.name, after.dropped_at)
+        for before, after in zip(old.columns, new.columns, strict=False)
+    )
+    pauses = new.paused and (not old.paused or new.layout != old.layout)
+    if new.source or not (renames or pauses):
+        return
+    older = sorted(name for name, row in context.members.items() if not row.value.knows_tables)
+    if older and has_rows(context, old):
+        raise InvalidSpecError(
+            f"table {old.name!r} has rows, and broker {older[0]!r} is of release 0.1.0. Until "
+            "every broker is upgraded, it can only have columns added or widened without loss."
+        )
 
 
 def encoded(record: TableRecord) -> bytes:
@@ -86,6 +137,10 @@ def _record_after(
         record = None
     for spec in applied:
         _check_not_left_over(context, table, spec.name, record)
+    if record is not None and record.source:
+        if respecified(record, applied, (), True) != record:
+            raise not_ours(record)
+        return record
     if record is not None:
         changed = respecified(record, applied, removed, has_rows(context, record))
         if (columns := rounded(record, changed)) and has_rows(context, record):
@@ -115,7 +170,7 @@ def _check_not_left_over(
 ) -> None:
     """A deleted journal's bytes come back with its name."""
     returns = journal not in context.specs and may_have_bytes(context.record(journal))
-    if returns and not (record and journal in record.former):
+    if returns and not (record and (record.source or journal in record.former)):
         raise InvalidSpecError(
             f"journal {journal!r} was deleted with its rows still stored, and they would show up "
             f"in a new table {table!r}. `newsreel tables create {table}` starts afresh under "

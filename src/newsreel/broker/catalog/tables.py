@@ -7,7 +7,13 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from newsreel.broker.catalog.table_specs import current_record, encoded, has_rows
+from newsreel.broker.catalog.table_specs import (
+    check_members_know,
+    current_record,
+    encoded,
+    has_rows,
+    not_ours,
+)
 from newsreel.broker.context import Context
 from newsreel.broker.hosted_journal import HostedJournal
 from newsreel.broker.scheduling import Chore, in_turns
@@ -82,7 +88,7 @@ class Tables:
         while True:
             await self._context.catch_up()
             record = current_record(self._context, table)
-            if record == self._index.get(table) or await self._store(table, record):
+            if record == self._index.get(table) or await self.store(table, record):
                 return record
 
     async def finish_cut(self, table: str) -> None:
@@ -90,11 +96,13 @@ class Tables:
             await self.resume(table)
 
     async def resume(self, table: str) -> TableRecord | None:
-        while (record := self._index.get(table)) is not None and record.paused:
+        while (
+            (record := self._index.get(table)) is not None and record.paused and not record.source
+        ):
             cut = record.next_cut
             names = [name for name in record.partitions if cut and name in cut.offsets]
             heads = await self.heads(names)
-            if self._index.get(table) is record and not await self._store(
+            if self._index.get(table) is record and not await self.store(
                 table, resumed(record, heads)
             ):
                 await self._context.catch_up()
@@ -148,12 +156,15 @@ class Tables:
     ) -> TableRecord:
         record = await self.record(table)
         if record is not None and record.stamp == stamp:
+            if record.source:
+                raise not_ours(record)
             changed = change(record)
-            if changed == record or await self._store(table, changed):
+            check_members_know(self._context, record, changed)
+            if changed == record or await self.store(table, changed):
                 return changed
         raise ConflictError(f"table {table!r} was changed meanwhile. Look at it, and try again.")
 
-    async def _store(self, table: str, record: TableRecord | None) -> bool:
+    async def store(self, table: str, record: TableRecord | None) -> bool:
         """Compare-and-set, against the record that this broker has now."""
         records, mirror = self._index.records, self._context.mirror
         key = records.key(table)
@@ -172,6 +183,7 @@ class Tables:
             try:
                 if current_record(self._context, table) != self._index.get(table):
                     await self.record(table)
+                    await self.finish_cut(table)
                 if table in overdue:
                     await self.resume(table)
             except NewsreelError as error:
@@ -182,7 +194,7 @@ class Tables:
 
     def _on_record_change(self, table: str) -> None:
         record = self._index.get(table)
-        if record is not None and record.paused:
+        if record is not None and record.paused and not record.source:
             self._paused_at[table] = self._context.env.monotonic()
         else:
             self._paused_at.pop(table, None)

@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from newsreel.broker.broker import Broker
-from newsreel.broker.catalog.restoring import restore
+from newsreel.broker.catalog.restoring import refuse_to_reset, restore
 from newsreel.broker.replication import follower
 from newsreel.broker.scheduling import in_turns
 from newsreel.broker.server.activity import report_activity
@@ -67,7 +67,9 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
         case wire.Flush():
             await (await broker.find(call.journal)).flush(call.end)
         case wire.ResetHead():
-            return await (await broker.find(call.journal)).reset_head()
+            journal = await broker.find(call.journal)
+            await refuse_to_reset(context, call.journal)
+            return await journal.reset_head()
         case wire.Suspend():
             return await (await broker.find(call.journal)).suspend(call.force)
         case wire.Prune():

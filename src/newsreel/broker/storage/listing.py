@@ -138,6 +138,11 @@ class BrokerListing(listing.Listing):
             await self.look(window)
         return [(begin, end) for begin, end, *_ in files]
 
+    async def _before_showing(self, end: int) -> None:
+        """A mount's new files may need a version of its table that this cluster has yet to see."""
+        if end > self.index.end and self._context.is_mounted(self._journal):
+            await self._context.follow_table(self._journal)
+
     def _stores(self) -> tuple[str, ...]:
         return self._context.stores(self._journal)
 

@@ -1,4 +1,4 @@
-"""Keeps each journal's notes in the store current, so that `restore` can rebuild it from there."""
+"""Keeps the notes in the store current, so that `restore` can rebuild journals and tables."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,11 @@ from newsreel.broker.scheduling import Chore, Signal, in_turns
 from newsreel.broker.storage.calls import Work
 from newsreel.model.epoch import Gap
 from newsreel.model.errors import ArchivedError, DamagedDataError, NewerFormatError, StoreError
-from newsreel.model.spec import JournalSpec
+from newsreel.model.spec import Flags, JournalSpec
+from newsreel.model.table import TableRecord
 from newsreel.store import notes
 from newsreel.store.notes import HeadClaim, JournalNote
+from newsreel.store.table_notes import read_table_note
 from newsreel.store.urls import normalise
 
 _NOTES_AT_ONCE = 64
@@ -42,6 +44,10 @@ class _State(NamedTuple):
     gaps: tuple[Gap, ...]
     # The last epoch that was seen closed and stored.
     ended: int
+    table_id: str
+    needs_table: bool
+    # Of its table's record, if it is the first partition, which has that noted in every store.
+    table_version: int
 
 
 class _Change(NamedTuple):
@@ -71,6 +77,7 @@ class NoteWriter:
         context.specs.on_change(self._on_change)
         context.epochs.on_change(self._on_change)
         context.members.on_change(self._on_member_change)
+        context.noted_tables.on_removal = self._chore.wake
         broker.catalog.on_deleted.append(self._on_deleted)
         broker.catalog.store_checks.append(self._check)
 
@@ -103,8 +110,11 @@ class NoteWriter:
         self._chore.wake()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while (self._changed or self._writing) and self._chore.failed_at == failed_at:
+                while self._has_changes() and self._chore.failed_at == failed_at:
                     await self._progressed.wait()
+
+    def _has_changes(self) -> bool:
+        return bool(self._changed or self._writing or self._context.noted_tables.to_remove)
 
     async def _check(self, store: str, names: list[str]) -> None:
         """Raise if the store has lost notes of these journals, and have all written again.
@@ -136,7 +146,14 @@ class NoteWriter:
         last = self._seen[name].state if name in self._seen else None
         # Opening an epoch needs no note, since its head claim voids the last one's end.
         ended = record.number > 1 and not (record.members or record.unstored)
-        state = _State(spec, record.gaps, record.number if ended else last.ended if last else 0)
+        table = context.tables.of(name)
+        state = _State(
+            spec,
+            record.gaps,
+            record.number if ended else last.ended if last else 0,
+            *_table_fields(table),
+            table.version if table and self._is_first(name, table) else 0,
+        )
         if spec is None and not record.number:
             self._seen.pop(name, None)
         elif state != last:
@@ -145,6 +162,9 @@ class NoteWriter:
         if self._running and (reopened or (state != last and context.looks_after(name))):
             self._changed[name] = None
             self._chore.wake()
+
+    def _is_first(self, name: str, table: TableRecord) -> bool:
+        return table.partitions[:1] == (name,)
 
     def _writer_of(self, name: str) -> str:
         members, route = self._context.members, self._context.route(name)
@@ -171,6 +191,7 @@ class NoteWriter:
         self._review(filter(self._context.looks_after, left))
 
     def _review(self, names: Iterable[str]) -> None:
+        self._context.noted_tables.doubt()
         self._to_review = dict.fromkeys(names) | self._to_review
         self._chore.wake()
 
@@ -196,6 +217,7 @@ class NoteWriter:
             self._writing = False
             for review, name in failed:
                 (self._to_review if review else self._changed)[name] = None
+        await self._context.noted_tables.remove_gone()
         if error is not None:
             raise error
 
@@ -213,7 +235,10 @@ class NoteWriter:
         # A mounted journal's own store belongs to another cluster.
         if record.number or (spec is not None and not context.is_mounted(name)):
             stores.append(first)
+        table = context.tables.of(name)
+        table_id, needs_table = _table_fields(table)
         for store in dict.fromkeys(stores):
+            await self._note_table(store, name)
             if spec is None:
                 change = functools.partial(_delete_note, store, name, ours=record.number > 0)
             else:
@@ -225,6 +250,8 @@ class NoteWriter:
                     append_state,
                     record.gaps,
                     not record.unstored,
+                    table_id=table_id,
+                    needs_table=needs_table,
                 )
                 change = functools.partial(
                     _update_note,
@@ -237,11 +264,22 @@ class NoteWriter:
             except NewerFormatError as error:
                 # The note stays as it is, and to try again would change nothing.
                 context.warn(f"note {name!r} in {store}", error)
+        if table is not None and self._is_first(name, table):
+            own = (one for one in table.partitions if not context.is_mounted(one))
+            for store, partition in {context.stores(one)[0]: one for one in own}.items():
+                await self._note_table(normalise(store), partition)
         self._to_renew.discard(name)
         if record.number > 1 and (review or name in self._reclaimed):
             await self._mend_claim(first, name)
         if spec is None:
             self._deleted_here.discard(name)
+
+    async def _note_table(self, store: str, partition: str) -> None:
+        """A mounted table's note is its own cluster's to write."""
+        table = self._context.tables.of(partition)
+        if table is not None and not (table.source and self._context.is_mounted(partition)):
+            renew = partition in self._to_renew
+            await self._context.noted_tables.ensure(store, partition, Work.NOTE, renew=renew)
 
     async def _mend_claim(self, store: str, name: str) -> None:
         context = self._context
@@ -263,11 +301,17 @@ class NoteWriter:
             self._reclaimed.discard(name)
 
 
+def _table_fields(table: TableRecord | None) -> tuple[str, bool]:
+    return (table.id, table.has_history) if table else ("", False)
+
+
 def _how_lost(store: str, name: str) -> str:
     try:
-        if notes.read_journal_note(store, name) is None:
+        if (note := notes.read_journal_note(store, name)) is None:
             return "gone"
         notes.read_head_claim(store, name)
+        if note.table_id and not read_table_note(replace(note, needs_table=False), store):
+            return "without its table's"
     except ArchivedError:
         return "archived"
     except (DamagedDataError, NewerFormatError):
@@ -304,6 +348,12 @@ def _update_note(store: str, note: JournalNote, *, renew: bool) -> None:
     if old is not None:
         # A higher number is of a history that the keyspace has lost. `restore` needs its spec too.
         if old.number > note.number:
+            return
+        # A mount from this very store, of a journal that was never written.
+        is_mount = (
+            note.spec.flags == Flags.O_RDONLY and note.spec.fragment.stores and not note.number
+        )
+        if is_mount and not note.elsewhere and old.spec.flags != Flags.O_RDONLY:
             return
         # That it has been opened since, its head claim says.
         opened = replace(

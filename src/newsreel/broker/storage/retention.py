@@ -109,3 +109,7 @@ async def _follow_note(journal: JournalState) -> None:
     if (note := await journal.context.in_store(Work.UPKEEP, [store], read)) is not None:
         gaps, journal.listing.written_by = note.gaps, note.spec.fragment
         await journal.update_record(lambda r: None if r.number else replace(r, gaps=gaps))
+    context, table = journal.context, journal.context.tables.of(journal.name)
+    # One partition follows for its table, whose other changes need not wait for a new file.
+    if table and journal.name == next(filter(context.is_mounted, table.partitions), ""):
+        await context.follow_table(journal.name)

@@ -129,6 +129,7 @@ class Uploader:
         journal, context = self._journal, self._context
         stores = context.stores(journal.name)
         store = functools.partial(store_tail, stores, journal.name, span)
+        await context.noted_tables.ensure(stores[0], journal.name, Work.UPLOAD)
         if (fragment := await context.in_store(Work.UPLOAD, stores, store)) is not None:
             journal.listing.add(fragment)
             await context.in_store(Work.UPLOAD, stores, lambda: delete_tail(stores, span))
@@ -267,6 +268,7 @@ class Uploader:
         write = functools.partial(
             write_fragment, store, journal.name, begin, end, file.plan.codec, postfix, content, sums
         )
+        await self._context.noted_tables.ensure(store, journal.name, Work.UPLOAD)
         try:
             fragment = await self._context.in_store(Work.UPLOAD, [store], write)
         except (DamagedDataError, FileNotFoundError) as error:
