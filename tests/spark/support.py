@@ -3,9 +3,18 @@
 import json
 import pickle
 
+from pyspark.sql.types import StructType
+
+from newsreel.client.blocking import inner
+from newsreel.client.tables import find_table
 from newsreel.formats import uuids
+from newsreel.messages.blocking import Publisher
+from newsreel.messages.options import PublishOptions
+from newsreel.model.spec import Change
+from newsreel.model.table_changes import Alteration
 from newsreel.spark.options import SourceOptions
-from newsreel.spark.source.readers import BatchReader, StreamReader, source_schema
+from newsreel.spark.source.readers import BatchReader, StreamReader, load
+from newsreel.tables.altering import alter
 from newsreel.tables.making import ensure_table
 
 WRONG_KEYS = {
@@ -18,6 +27,24 @@ WRONG_KEYS = {
 def make_table(client, name, schema=None, **settings):
     """The names of the journals of a new table, by default with one column `id`."""
     return ensure_table(client, name, schema or {"id": "bigint"}, **settings).journal_names
+
+
+def alter_table(client, name, partitions=None, **change):
+    """The names of its journals afterwards."""
+    table = find_table(client, name)
+    plan = lambda _: Alteration(**change)  # noqa: E731
+    return inner(client).call(alter, table, plan, partitions).journal_names
+
+
+def remake(client, name, schema=None, **settings):
+    client.apply(*(Change(one, None) for one in find_table(client, name).journal_names))
+    return make_table(client, name, schema, **settings)
+
+
+def publish(client, name, rows):
+    with Publisher(client, f"table={name}", PublishOptions()) as publisher:
+        for row in rows:
+            publisher.publish(row)
 
 
 def store(client, journal, *appends):
@@ -44,8 +71,13 @@ def ids(rows):
 
 
 def _reader(kind, client, table, options):
+    options = dict(options)
+    chosen = options.pop("columns", None)
     parsed = SourceOptions.parse({"table": table, **options}, client.url)
-    return kind(parsed, source_schema(parsed))
+    loaded, columns = load(parsed)
+    if chosen:
+        return kind(parsed, StructType([columns[name] for name in chosen]), None)
+    return kind(parsed, columns, loaded)
 
 
 def batch_reader(client, table, **options):

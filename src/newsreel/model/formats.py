@@ -42,7 +42,7 @@ POSITION = Format("a subscription's position", 1)
 INGEST_LEDGER = Format("an ingest ledger", 2)
 
 # Spark
-STREAM_OFFSET = Format("a streaming offset", 1)
+STREAM_OFFSET = Format("a streaming offset", 2)
 SUMMARY = Format("a file's summary", 1)
 # Of its registers and of what its records mean. Each record has an envelope besides.
 COMMIT_LOG = Format("a sink's commit log", 1)

@@ -11,11 +11,12 @@ from pyspark.sql.types import StructType
 
 from newsreel.client.folder import attach
 from newsreel.client.journals import JournalClient
+from newsreel.client.tables import Table
 from newsreel.model.errors import InvalidInputError
 from newsreel.spark.jvm.sessions import has_jvm, session_id, use_this_python
 from newsreel.spark.options import SinkOptions, SourceOptions
 from newsreel.spark.sink.writers import FrameWriter, StreamWriter
-from newsreel.spark.source.readers import BatchReader, StreamReader, source_schema
+from newsreel.spark.source.readers import BatchReader, StreamReader, load
 from newsreel.spark.workers.connections import Brokers, remember, serve
 from newsreel.wire.auth.credentials import Credentials
 
@@ -28,19 +29,22 @@ _attachments: dict[str, contextlib.ExitStack] = {}
 
 class _NewsreelSource(DataSource):
     broker: ClassVar[str]
+    # As it was when Spark asked for its columns, which it does not if the user has chosen them.
+    _loaded: Table | None = None
 
     @classmethod
     def name(cls) -> str:
         return FORMAT
 
     def schema(self) -> StructType:
-        return source_schema(SourceOptions.parse(self.options, self.broker))
+        self._loaded, columns = load(SourceOptions.parse(self.options, self.broker))
+        return columns
 
     def reader(self, schema: StructType) -> BatchReader:
-        return BatchReader(SourceOptions.parse(self.options, self.broker), schema)
+        return BatchReader(SourceOptions.parse(self.options, self.broker), schema, self._loaded)
 
     def streamReader(self, schema: StructType) -> StreamReader:  # noqa: N802
-        return StreamReader(SourceOptions.parse(self.options, self.broker), schema)
+        return StreamReader(SourceOptions.parse(self.options, self.broker), schema, self._loaded)
 
     def writer(self, schema: StructType, overwrite: bool) -> FrameWriter:
         return FrameWriter(SinkOptions.parse(self.options, self.broker), schema, overwrite)

@@ -24,7 +24,7 @@ _SHARED = ("broker", "table", "selector")
 _SOURCE = (
     *_SHARED,
     *("start", "maxBytesPerTrigger", "taskBytes", "skipGaps"),
-    *("withOffsets", "badRecords", "pathColumns"),
+    *("withOffsets", "badRecords", "pathColumns", "reusedNames"),
 )
 _SINK = (*_SHARED, "key", "mapping", "partitions", "framing")
 # Spark hands these on with ours. `path` is the argument of load(), save() and start().
@@ -42,6 +42,7 @@ class SourceOptions:
     with_offsets: bool = False
     bad_records: str = "stop"
     path_columns: bool = False
+    reused_names: str = "stop"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "broker", for_tasks(self.broker, Capability.READ, self.selector))
@@ -59,6 +60,7 @@ class SourceOptions:
             with_offsets=given.flag("withOffsets"),
             bad_records=given.choice("badRecords", ("stop", "skip", "keep")),
             path_columns=given.flag("pathColumns"),
+            reused_names=given.choice("reusedNames", ("stop", "read")),
         )
 
     @property

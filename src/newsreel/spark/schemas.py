@@ -25,6 +25,8 @@ BAD_RECORD_COLUMNS = tuple(field.name for field in BAD_RECORD_FIELDS)
 # Spark sees JSON values as text. This mark follows a column through a query, so that the sink
 # writes them as values again.
 TYPE_MARK = "newsreel.type"
+# This label warns those who would read a table's files directly that these hold more than its rows.
+TRANSACTIONAL = {"transactional": ""}
 
 
 def spark_schema(schema: Schema) -> StructType:

@@ -5,7 +5,7 @@ import pytest
 from newsreel.formats import undecoded
 from newsreel.formats.errors import BadRecordError
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
-from newsreel.spark.source import batch_plan, journal_plan, readers, summaries
+from newsreel.spark.source import journal_plan, readers, summaries
 from newsreel.tables.latest import latest_label
 from tests.spark.support import Stream, batch_reader, lines, make_table, read_table, stamped
 
@@ -56,7 +56,7 @@ def test_no_bad_record_replaces_a_latest_row_and_a_long_one_is_cut(client, name)
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    for module in (undecoded, batch_plan, journal_plan, readers):
+    for module in (undecoded, journal_plan, readers):
         monkeypatch.setattr(module, "MAX_FRAME_BYTES", 2 << 20)
     monkeypatch.setattr(summaries, "BLOCK_BYTES", 1 << 19)
 

@@ -175,7 +175,7 @@ def test_a_journal_made_again_is_noticed(client, name, tmp_path):
 
     def resume(other, **options):
         stream = Stream(other, name, **options)
-        stream.offset = before.offset
+        stream.offset = {"version": 1, "journals": before.offset["journals"]}  # It has no ids.
         return ids(stream.drain())
 
     with BrokerProcess(tmp_path / "anew") as broker, BlockingJournalClient(broker.url) as other:
@@ -241,7 +241,7 @@ def test_offsets_stay_small_yet_keep_open_transactions(client, name):
 def test_a_later_releases_checkpoint_is_refused(client, name):
     make_table(client, name)
     stream = Stream(client, name)
-    stream.offset = {"version": 2}
+    stream.offset = {"version": 3}
     with pytest.raises(NewerFormatError, match="Upgrade newsreel"):
         stream.next_batch()
     for stream.offset in ({"logOffset": 3}, {"version": 1, "journals": 3}):

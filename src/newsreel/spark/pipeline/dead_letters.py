@@ -22,8 +22,8 @@ from newsreel.spark.schemas import (
     OFFSET_COLUMN,
     REASON_COLUMN,
     RECORD_COLUMN,
+    TRANSACTIONAL,
 )
-from newsreel.spark.sink.destination import TRANSACTIONAL
 from newsreel.tables.dead_letters import SCHEMA, as_batch, dead_letter
 from newsreel.tables.making import table_specs
 

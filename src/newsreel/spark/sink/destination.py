@@ -23,7 +23,7 @@ from newsreel.formats.key_column import agreed_key, check_key, check_mapping_agr
 from newsreel.model.errors import NewsreelError
 from newsreel.model.values import Commit
 from newsreel.spark.options import SinkOptions
-from newsreel.spark.schemas import table_schema
+from newsreel.spark.schemas import TRANSACTIONAL, table_schema
 from newsreel.spark.sink.commit_log import Announcement, CommitLog, Written, roll_back
 from newsreel.spark.workers.connections import client_for, for_tasks
 from newsreel.spark.workers.process import freeze_imports
@@ -32,8 +32,6 @@ from newsreel.tables.making import ensure_table
 from newsreel.wire.auth.tokens import Capability
 
 MAX_UNACKNOWLEDGED_BYTES = 32 << 20
-# Warns those who would read a table's files directly that these hold more than its rows.
-TRANSACTIONAL = {"transactional": ""}
 SHOWN_CHARACTERS = 300
 
 # It gets a batch of the one row that does not fit, and the reason.

@@ -3,7 +3,8 @@
 Each step uses only those after it:
 
     readers                      what Spark calls, for the format
-    batch_plan, journal_plan     which blocks a query reads, and which of their rows are committed
+    batch_plan, latest           a batch read's tasks, and those that give each key's latest row
+    journal_plan                 which blocks a query reads, and which of their rows are committed
     block_index                  lists a plan's files, and finds or makes their summaries
     summaries, tasks             one pass over a range: to describe it, or to give its rows
     journal_bytes                from the store, and from a broker for what is not stored yet

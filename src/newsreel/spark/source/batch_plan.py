@@ -6,18 +6,16 @@ from typing import TypeAlias
 
 from newsreel.client.tables import Table
 from newsreel.formats.framing import JSON_LINES
-from newsreel.formats.undecoded import MAX_FRAME_BYTES
 from newsreel.model.errors import NewsreelError
 from newsreel.model.fragment import Fragment
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
-from newsreel.spark.source.journal_plan import JournalPlanner, first_positions
-from newsreel.spark.source.offsets import JournalOffset
+from newsreel.spark.source.journal_plan import committed_steps, first_positions
+from newsreel.spark.source.latest import latest_tables, latest_tasks
 from newsreel.spark.source.path_columns import path_values
 from newsreel.spark.source.tasks import Step, Task, pack
 from newsreel.spark.workers.connections import client_for
 from newsreel.store.index import FragmentIndex
-from newsreel.tables.latest import latest_per
 
 # For the path values of each fragment, whether the query may need rows that have them.
 Choose: TypeAlias = Callable[[Sequence[dict[str, str]]], Sequence[bool]]
@@ -41,13 +39,18 @@ def plan_batch(
     """It has at least the rows that `choose` asks for, and perhaps others."""
     starts = first_positions(client_for(options.broker), options, heads)
     wholes = {name: JournalSpan(name, starts[name].offset, head) for name, head in heads.items()}
-    keys = {journal.name: latest_per(journal.spec) for journal in table.journals}
+    latest = latest_tables(table)
+    keyed = {name for each in latest for name in each.journals}
     fragments = [each for whole in wholes.values() for each in index.covering(whole)]
     chosen = set(fragments)
     if choose is not None:
         verdicts = choose(list(map(path_values, fragments)))
         chosen = {each for each, is_needed in zip(fragments, verdicts, strict=True) if is_needed}
-    parts = {name: _parts(index, whole, chosen, keys[name]) for name, whole in wholes.items()}
+    parts = {name: _parts(index, whole, chosen, name in keyed) for name, whole in wholes.items()}
+    for each in latest:
+        # A row in a folder that was not chosen may replace one that was.
+        if not each.is_divisible(map(wholes.__getitem__, each.journals)):
+            parts |= {name: [wholes[name]] for name in each.journals}
     index.prepare([span for spans in parts.values() for span in spans])
     for name, spans in parts.items():
         if spans != [wholes[name]] and not all(_stands_alone(index, span) for span in spans):
@@ -57,11 +60,15 @@ def plan_batch(
     files: list[Fragment] = []
     tasks: list[Task] = []
     shared: list[Step] = []
-    for name, spans in parts.items():
-        steps = [step for span in spans for step in _steps(index, span, options.skip_gaps)]
-        if keys[name] is not None:
-            tasks += [Task(options.broker, index.framing, steps, keys[name])] if steps else []
-            continue
+    found = {
+        name: [step for span in spans for step in committed_steps(index, span, options.skip_gaps)]
+        for name, spans in parts.items()
+    }
+    for each in latest:
+        spans = [wholes[name] for name in each.journals]
+        steps = [step for name in each.journals for step in found.pop(name)]
+        tasks += latest_tasks(each, table, index.framing, options, spans, steps)
+    for steps in found.values():
         steps = [step for step in steps if not chosen.isdisjoint(step.fragments or chosen)]
         plain, others = _split_off_plain_files(index, steps)
         files += plain
@@ -71,7 +78,7 @@ def plan_batch(
 
 
 def _parts(
-    index: BlockIndex, whole: JournalSpan, chosen: set[Fragment], key: list[str] | None
+    index: BlockIndex, whole: JournalSpan, chosen: set[Fragment], is_latest: bool
 ) -> list[JournalSpan]:
     """The stretches of chosen fragments; all of the journal if it cannot be read in parts."""
     fragments = index.covering(whole)
@@ -85,7 +92,7 @@ def _parts(
             begin = parts.pop().begin
         parts.append(JournalSpan(whole.journal, begin, min(whole.end, fragment.end)))
     # Only in JSON can the rest of a record that began in an earlier file not pass for a record.
-    divisible = key is None and index.framing.content_type == JSON_LINES
+    divisible = not is_latest and index.framing.content_type == JSON_LINES
     return parts if divisible or not parts else [whole]
 
 
@@ -97,17 +104,6 @@ def _stands_alone(index: BlockIndex, span: JournalSpan) -> bool:
         return False
     is_whole = bool(blocks) and blocks[0].starts_well and blocks[-1].end == span.end
     return is_whole and not any(block.runs for block in blocks)
-
-
-def _steps(index: BlockIndex, span: JournalSpan, skip_gaps: bool) -> list[Step]:
-    planner = JournalPlanner(index, span.journal, JournalOffset(span.begin), skip_gaps=skip_gaps)
-    steps, end = planner.plan(span.end)
-    if end.offset < span.end:
-        # Half a record, which its task reports as it does any bad one.
-        rest = span._replace(begin=end.offset)
-        step = Step(*rest, [], True, None, index.covering(rest))
-        steps.append(step.as_oversized() if rest.end - rest.begin > MAX_FRAME_BYTES else step)
-    return steps
 
 
 def _split_off_plain_files(

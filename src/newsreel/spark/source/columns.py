@@ -12,7 +12,6 @@ from newsreel.model.schema import Schema
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.schemas import spark_schema, table_schema
 from newsreel.spark.source import block_index
-from newsreel.spark.source.journal_bytes import heads_of
 from newsreel.spark.source.path_columns import path_keys
 from newsreel.spark.workers.connections import client_for
 from newsreel.spark.workers.driver import RunJob
@@ -54,7 +53,8 @@ def is_path(field: StructField) -> bool:
 
 def _inferred(table: Table, broker: str, run_job: RunJob | None) -> Schema:
     infer = functools.partial(_infer, table, broker)
-    is_large = sum(heads_of(client_for(broker), table).values()) > block_index.DRIVER_BYTES
+    heads = (client_for(broker).head(name).offset for name in table.journal_names)
+    is_large = sum(heads) > block_index.DRIVER_BYTES
     schema = run_job([[infer]])[0] if run_job and is_large else infer()
     if isinstance(schema, NewsreelError):
         raise schema

@@ -10,9 +10,16 @@ from collections.abc import Collection, Iterator, Sequence
 from isal import isal_zlib
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.client.tables import Table
-from newsreel.model.errors import DamagedDataError, GapError, StoreError
+from newsreel.client.tables import Table, select_table
+from newsreel.model.errors import (
+    DamagedDataError,
+    GapError,
+    JournalNotFoundError,
+    StoreError,
+    TableChangedError,
+)
 from newsreel.model.fragment import Fragment
+from newsreel.spark.changes import stamps_of
 from newsreel.store.base import Pieces
 from newsreel.store.codecs import decompress
 from newsreel.store.fragments import downloader, read_fragment
@@ -128,7 +135,23 @@ def _unchecked(file: Fragment, begin: int, end: int) -> Pieces:
 
 
 def heads_of(client: BlockingJournalClient, table: Table) -> dict[str, int]:
-    return {name: client.head(name).offset for name in table.journal_names}
+    """Where its journals end. Raises TableChangedError if `table` may not fit all those bytes."""
+    try:
+        heads = {name: client.head(name).offset for name in table.journal_names}
+    except JournalNotFoundError:
+        _check_unchanged(client, table)
+        raise
+    _check_unchanged(client, table)
+    return heads
+
+
+def _check_unchanged(client: BlockingJournalClient, table: Table) -> None:
+    now = select_table(client, table.selector)
+    if (now.journal_names, stamps_of(now)) != (table.journal_names, stamps_of(table)):
+        raise TableChangedError(
+            f"{table.name!r} keeps changing while the query is planned. Try again.",
+            journal=table.journal_names[0],
+        )
 
 
 def refusal_of(gap: GapError) -> GapError:

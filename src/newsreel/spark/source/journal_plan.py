@@ -132,6 +132,18 @@ class JournalPlanner:
         return step.as_oversized() if block.oversized else step
 
 
+def committed_steps(index: BlockIndex, span: JournalSpan, skip_gaps: bool) -> list[Step]:
+    """For a batch read, which ends where the span does."""
+    planner = JournalPlanner(index, span.journal, JournalOffset(span.begin), skip_gaps=skip_gaps)
+    steps, end = planner.plan(span.end)
+    if end.offset < span.end:
+        # Half a record, which its task reports as it does any bad one.
+        rest = span._replace(begin=end.offset)
+        step = Step(*rest, [], True, None, index.covering(rest))
+        steps.append(step.as_oversized() if rest.end - rest.begin > MAX_FRAME_BYTES else step)
+    return steps
+
+
 def _remembered(producers: Mapping[int, ProducerClocks]) -> dict[int, ProducerClocks]:
     idle = [id for id, state in producers.items() if state.open_at is None]
     waiting = [id for id, state in producers.items() if state.open_at is not None]

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from newsreel.formats.framing import Framing
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.json.values import dumps
-from newsreel.model.schema import DataType
+from newsreel.model.schema import DataType, row_type
 
 # Spark's parser has limits on the length of a value.
 _LONGEST_LINE = 1 << 20
@@ -50,7 +50,7 @@ _LONGEST_PATTERN = 1 << 20
 
 def may_be_plain(framing: Framing) -> bool:
     """Never once a column was renamed or dropped: Spark would go by today's names alone."""
-    return type(framing) is JsonFraming and _lines(framing._row) is not None
+    return type(framing) is JsonFraming and _lines(row_type(framing.schema or {})) is not None
 
 
 def is_plainly_spelled(framing: Framing, data: bytes) -> bool:
@@ -59,7 +59,8 @@ def is_plainly_spelled(framing: Framing, data: bytes) -> bool:
     if np.diff(ends, prepend=0).max(initial=0) > _LONGEST_LINE:
         return False
     block = pa.array([data], pa.large_binary())
-    return bool(pc.match_substring_regex(block, _lines(framing._row))[0].as_py())
+    pattern = _lines(row_type(framing.schema or {}))
+    return bool(pc.match_substring_regex(block, pattern)[0].as_py())
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from newsreel.model.formats import STREAM_OFFSET
+from newsreel.model.table import Stamp
 from newsreel.spark.errors import CheckpointError
 from newsreel.spark.source.sequencing import ProducerClocks
 from newsreel.spark.source.summaries import Seal
@@ -30,10 +31,14 @@ class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class StreamOffset(msgspec.Struct, frozen=True):
-    """Before the first batch it has no journals."""
+    """Before the first batch it has no journals.
+
+    `tables` has the record by which each table was read. Version 1 lacks them.
+    """
 
     version: int = STREAM_OFFSET.version
     journals: dict[str, JournalOffset] = {}
+    tables: dict[str, Stamp] = {}
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> "StreamOffset":

@@ -21,7 +21,20 @@ from pyspark.sql.types import StructType
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table, select_table
 from newsreel.formats.undecoded import MAX_FRAME_BYTES
-from newsreel.model.errors import GapError
+from newsreel.model.errors import GapError, TableChangedError
+from newsreel.model.labels import TABLE
+from newsreel.spark.changes import (
+    UNKNOWN,
+    among,
+    describe,
+    despite_changes,
+    difference,
+    is_remade,
+    moved_names,
+    records_of,
+    stamps_of,
+)
+from newsreel.spark.errors import CheckpointError
 from newsreel.spark.jvm.frames import arrow_schema
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.batch_plan import plan_batch
@@ -38,9 +51,13 @@ from newsreel.spark.workers.driver import RunJob
 log = logging.getLogger(__name__)
 
 
-def source_schema(options: SourceOptions) -> StructType:
+def load(options: SourceOptions) -> tuple[Table, StructType]:
+    """The table as it is now, and the columns that the source gives for it."""
     table = select_table(client_for(options.broker), options.selector)
-    return source_columns(table, options, _jobs(options))
+    # Spark sends this to every task, and one journal of each table says what is needed.
+    alike = {(one.spec.label(TABLE), repr(one.spec.schema)): one for one in table.journals}
+    loaded = Table(table.name, list(alike.values()), table.selector)
+    return loaded, source_columns(table, options, _jobs(options))
 
 
 def _jobs(options: SourceOptions) -> RunJob | None:
@@ -49,9 +66,12 @@ def _jobs(options: SourceOptions) -> RunJob | None:
 
 
 class _Reader:
-    def __init__(self, options: SourceOptions, schema: StructType) -> None:
+    """`loaded` is None if the user chose the columns. They are then those of the first look."""
+
+    def __init__(self, options: SourceOptions, schema: StructType, loaded: Table | None) -> None:
         self._options = options
         self._schema = schema
+        self._loaded = loaded
 
     def read(self, partition: InputPartition) -> Iterator[Any]:
         # Spark stands in a partition of its own when a plan has none.
@@ -66,6 +86,16 @@ class _Reader:
     def _table(self) -> Table:
         return select_table(self._client, self._options.selector)
 
+    def _table_and_heads(self) -> tuple[Table, dict[str, int]]:
+        def look() -> tuple[Table, dict[str, int]]:
+            return (table := self._table()), heads_of(self._client, table)
+
+        return despite_changes(look)
+
+    def _difference(self, table: Table) -> str:
+        self._loaded = self._loaded or table
+        return difference(self._loaded, table, self._schema.names)
+
     def _index(self, table: Table) -> BlockIndex:
         options = self._options
         return BlockIndex(
@@ -79,16 +109,24 @@ class _Reader:
 
 class BatchReader(_Reader, DataSourceReader):
     def partitions(self) -> list[Task]:
-        table = self._table()
-        heads = heads_of(self._client, table)
+        table, heads = self._table_and_heads()
+        if cause := self._difference(table):
+            raise TableChangedError(
+                f"{cause} since this DataFrame was made. Load the table again.",
+                journal=table.journal_names[0],
+            )
         return plan_batch(self._index(table), table, self._options, heads).tasks
 
 
 class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow):
-    """A batch delivers the rows that commit between its offsets, wherever they were written."""
+    """A batch delivers the rows that commit between its offsets, wherever they were written.
 
-    def __init__(self, options: SourceOptions, schema: StructType) -> None:
-        super().__init__(options, schema)
+    No batch reaches across a cut, since Spark runs a batch's tasks in any order.
+    """
+
+    def __init__(self, options: SourceOptions, schema: StructType, loaded: Table | None) -> None:
+        super().__init__(options, schema, loaded)
+        self._gives_every_column = loaded is not None
         self._final_heads: dict[str, int] | None = None
         self._latest: dict[str, Any] | None = None
         self._verified: set[str] = set()
@@ -104,37 +142,45 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         return ReadAllAvailable() if limit is None else ReadMaxBytes(limit)
 
     def prepareForTriggerAvailableNow(self) -> None:  # noqa: N802
-        self._final_heads = heads_of(self._client, self._table())
+        self._final_heads = self._table_and_heads()[1]
 
     def reportLatestOffset(self) -> dict[str, Any] | None:  # noqa: N802
         return self._latest
 
     def latestOffset(self, start: dict[str, Any], limit: ReadLimit) -> dict[str, Any]:  # noqa: N802
-        before = StreamOffset.load(start).journals
-        table = self._table()
-        heads = self._final_heads or heads_of(self._client, table)
+        offset = StreamOffset.load(start)
+        final = self._final_heads
+        table, heads = (self._table(), final) if final else self._table_and_heads()
+        self._check(table, offset)
         index = self._index(table)
-        if before:
-            positions = self._resume(before, heads, index)
+        if offset.journals:
+            positions = self._resume(offset.journals, heads, index)
         else:
             positions = first_positions(self._client, self._options, heads)
-        waiting = [JournalSpan(name, positions[name].offset, head) for name, head in heads.items()]
-        waiting = [s for s in waiting if s.begin < s.end and self._stuck.get(s.journal) != s]
-        shares = _shares(waiting, limit)
-        index.summarise_files(shares)
-        shares = list(map(index.at_block, shares))
-        index.prepare(shares)
-        for share in shares:
-            name = share.journal
-            positions[name] = self._advance(index, share, positions[name], heads[name])
+        while waiting := self._waiting(table, positions, heads):
+            shares = _shares(waiting, limit)
+            index.summarise_files(shares)
+            shares = list(map(index.at_block, shares))
+            index.prepare(shares)
+            reached = {
+                name: self._advance(index, share, positions[name], end, heads[name])
+                for share, (name, _, end) in zip(shares, waiting, strict=True)
+            }
+            if any(positions[name] != position for name, position in reached.items()):
+                positions |= reached
+                break
         latest = StreamOffset(journals={name: JournalOffset(head) for name, head in heads.items()})
         behind = sum(head - positions[name].offset for name, head in heads.items())
         self._latest = latest.saved() | {LAG: behind}
-        return start if positions == before else StreamOffset(journals=positions).saved()
+        if positions == offset.journals:
+            return start
+        return StreamOffset(journals=positions, tables=offset.tables | stamps_of(table)).saved()
 
     def partitions(self, start: dict[str, Any], end: dict[str, Any]) -> list[Task]:
         before = StreamOffset.load(start).journals
-        index = self._index(self._table())
+        table = self._table()
+        self._check(table, StreamOffset.load(end))
+        index = self._index(table)
         steps: list[Step] = []
         replays = {}
         for name, last in StreamOffset.load(end).journals.items():
@@ -150,26 +196,85 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
             steps += self._planner(index, span.journal, first).plan(span.end)[0]
         return pack(self._options.broker, index.framing, steps, self._options.task_bytes)
 
+    def _check(self, table: Table, offset: StreamOffset) -> None:
+        """Refuse to go on from `offset` if the query's columns or its past do not fit `table`."""
+        records, first = records_of(table), table.journal_names[0]
+        for name, record in records.items():
+            stamp = offset.tables.get(name, UNKNOWN)
+            if is_remade(record, stamp) or _has_left(offset, table):
+                raise CheckpointError(
+                    f"the table {name!r} was deleted and made again since the query read it, so "
+                    "its rows cannot be added to those results. Start again with a new checkpoint "
+                    "(--rebuild in a pipeline)."
+                )
+        cause = self._difference(table)
+        added = [name for name in table.schema or () if name not in self._schema.names]
+        if added and self._gives_every_column:
+            cause = cause or f"{table.name!r} has gained the column {added[0]!r}"
+        if cause:
+            raise TableChangedError(
+                f"{cause} since the stream was loaded, and Spark cannot change a stream's columns. "
+                "Load the table again, and start the query with the same checkpoint.",
+                journal=first,
+            )
+        if self._options.reused_names == "read":
+            return
+        for name, record in records.items():
+            if name in offset.tables or not set(record.partitions).isdisjoint(offset.journals):
+                moved = moved_names(record, offset.tables.get(name, UNKNOWN)[1])
+                if reused := among(among(moved, self._schema.names), record.schema or ()):
+                    raise CheckpointError(
+                        f"since the query's last batch, {describe(record, reused)}, so its results "
+                        "would mix the two. Start again with a new checkpoint, or set the option "
+                        "reusedNames to read."
+                    )
+
+    def _waiting(
+        self, table: Table, positions: dict[str, JournalOffset], heads: dict[str, int]
+    ) -> list[JournalSpan]:
+        """What is unread of each table, up to the first cut that has unread rows before it."""
+
+        def unread(names: list[str], ends: dict[str, int]) -> list[JournalSpan]:
+            spans = (
+                JournalSpan(name, positions[name].offset, min(heads[name], ends.get(name, 0)))
+                for name in names
+            )
+            return [span for span in spans if span.begin < span.end and not self._is_stuck(span)]
+
+        waiting, rest = [], dict.fromkeys(heads)
+        for record in records_of(table).values():
+            names = [name for name in record.partitions if name in rest]
+            if spans := next(filter(None, (unread(names, cut.offsets) for cut in record.cuts)), []):
+                waiting += spans
+                rest = dict.fromkeys(name for name in rest if name not in record.partitions)
+        return waiting + unread(list(rest), heads)
+
+    def _is_stuck(self, span: JournalSpan) -> bool:
+        known = self._stuck.get(span.journal)
+        return known is not None and known.begin == span.begin and known.end >= span.end
+
     def _planner(self, index: BlockIndex, journal: str, start: JournalOffset) -> JournalPlanner:
         return JournalPlanner(index, journal, start, skip_gaps=self._options.skip_gaps)
 
     def _advance(
-        self, index: BlockIndex, share: JournalSpan, start: JournalOffset, head: int
+        self, index: BlockIndex, share: JournalSpan, start: JournalOffset, stop: int, head: int
     ) -> JournalOffset:
+        """By the `share`, or by one record if that ends before `stop`."""
         planner = self._planner(index, share.journal, start)
         size = share.end - share.begin
         while True:
-            steps, end = planner.plan(min(head, start.offset + size))
-            if end != start or start.offset + size >= head:
+            steps, end = planner.plan(min(stop, start.offset + size))
+            if end != start or start.offset + size >= stop:
                 break
             size *= 4  # A record is never split, however small the limit.
         if end == start:
             # A running stream waits for the rest of a record. One that ends here must not hide
             # it. Nor may it pass for a bad record, since it would come again once it is whole.
             is_hopeless = head - start.offset > MAX_FRAME_BYTES
-            if (self._final_heads or is_hopeless) and self._options.bad_records == "stop":
+            is_last = stop == head and (self._final_heads or is_hopeless)
+            if is_last and self._options.bad_records == "stop":
                 planner.check_finished(start.offset, head)
-            self._stuck[share.journal] = share._replace(end=head)
+            self._stuck[share.journal] = share._replace(end=stop)
         self._planned[share.journal] = (start, end, steps)
         return end
 
@@ -222,6 +327,12 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
                 reason="lost",
             )
         log.warning("%s", loss)
+
+
+def _has_left(offset: StreamOffset, table: Table) -> bool:
+    """For an offset with no ids: a table is another one once it has none of its journals."""
+    is_unnamed = bool(offset.journals) and not offset.tables
+    return is_unnamed and offset.journals.keys().isdisjoint(table.journal_names)
 
 
 def _shares(waiting: list[JournalSpan], limit: ReadLimit) -> list[JournalSpan]:

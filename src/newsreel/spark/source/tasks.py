@@ -23,7 +23,6 @@ from newsreel.spark.source.path_columns import path_values
 from newsreel.spark.source.sequencing import Clocks, delivered_mask
 from newsreel.spark.workers.connections import client_for
 from newsreel.spark.workers.process import freeze_imports
-from newsreel.tables.latest import keep_latest
 
 T = TypeVar("T")
 
@@ -32,6 +31,9 @@ OPENING_BYTES = 32 << 10
 _SMALLEST_TASK = 16 << 20
 _LARGEST_TASK = 64 << 20
 _WANTED_TASKS = 8
+# A row's offset and what is wrong with it, under names that no column of a table has.
+POSITION = "\0offset"
+REASON = "\0reason"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +58,20 @@ class Step:
 
 @dataclasses.dataclass
 class Task(InputPartition):
-    """With `latest_per`, the steps are a whole journal, of which each key's last row counts."""
+    """With `is_repeat` another task has the same steps, and answers for their bad records."""
 
     broker: str
     framing: Framing
     steps: list[Step]
-    latest_per: list[str] | None = None
+    is_repeat: bool = dataclasses.field(default=False, kw_only=True)
+
+    def batches(self, names: Sequence[str], bad_records: str) -> Iterator[Any]:
+        """Its rows. The `names` that the framing lacks are positions, reasons or paths."""
+        keep_bad, on_bad = bad_records == "keep", Skipper() if bad_records == "skip" else None
+        columns = [name for name in names if name in (self.framing.schema or ())]
+        added = [name for name in names if name not in columns]
+        for step, data in _with_bytes(self.steps, self.broker):
+            yield _committed(self.framing, step, data, columns, added, keep_bad, on_bad)
 
 
 def pack(broker: str, framing: Framing, steps: Sequence[Step], size: int | None) -> list[Task]:
@@ -88,22 +98,9 @@ def in_groups(items: Sequence[T], sizes: Sequence[int], target: int | None = Non
 
 
 def read_task(task: Task, target: Any, bad_records: str = "stop") -> Iterator[Any]:
-    """The task's committed rows, as batches of the Arrow schema `target`.
-
-    Its columns that the framing lacks are positions, reasons or path columns.
-    """
+    """The task's committed rows, as batches of the Arrow schema `target`."""
     freeze_imports()
-    keep_bad, on_bad = bad_records == "keep", Skipper() if bad_records == "skip" else None
-    wanted = dict.fromkeys([*target.names, *(task.latest_per or ())])
-    columns = [name for name in wanted if name in (task.framing.schema or ())]
-    added = [name for name in wanted if name not in columns]
-    batches: Iterable[Any] = (
-        _committed(task.framing, step, data, columns, added, keep_bad, on_bad)
-        for step, data in _with_bytes(task.steps, task.broker)
-    )
-    if task.latest_per is not None:
-        batches = _latest(batches, task.latest_per, keep_bad)
-    for batch in batches:
+    for batch in task.batches(target.names, bad_records):
         if batch.num_rows:
             cast = [_cast(batch, field) for field in target]
             yield pa.record_batch(cast, schema=target) if cast else batch.select([])
@@ -112,7 +109,7 @@ def read_task(task: Task, target: Any, bad_records: str = "stop") -> Iterator[An
 def bad_records_in(task: Task, most: int) -> tuple[int, list[tuple[str, int, str]]]:
     """How many `read_task` would skip, and the journal, offset and reason of the first of them."""
     count, first = 0, []
-    for step, data in _with_bytes(task.steps, task.broker):
+    for step, data in _with_bytes([] if task.is_repeat else task.steps, task.broker):
         found: list[BadRecordError] = []
         _committed(task.framing, step, data, [], [], False, found.append)
         count += len(found)
@@ -149,14 +146,14 @@ def _committed(
 def _added(name: str, step: Step, rows: Rows, kept: Numbers) -> Any:
     if name == JOURNAL_COLUMN:
         return pa.repeat(step.journal, len(kept))
-    if name == OFFSET_COLUMN:
+    if name in (OFFSET_COLUMN, POSITION):
         return pa.array(rows.offsets[kept])
-    if name in (REASON_COLUMN, RECORD_COLUMN):
-        kind = pa.string() if name == REASON_COLUMN else pa.binary()
+    if name in (REASON_COLUMN, REASON, RECORD_COLUMN):
+        kind = pa.binary() if name == RECORD_COLUMN else pa.string()
         if not rows.bad:
             return pa.nulls(len(kept), kind)
         errors = map(rows.bad.get, kept.tolist())
-        if name == REASON_COLUMN:
+        if name != RECORD_COLUMN:
             reasons = (e and e.reason.encode(errors="backslashreplace") for e in errors)
             return pa.array(reasons, kind)
         return pa.array((e and e.data[:KEPT_BYTES] for e in errors), kind)
@@ -164,20 +161,6 @@ def _added(name: str, step: Step, rows: Rows, kept: Numbers) -> Any:
     values = pa.array([*(path_values(file).get(name) for file in step.fragments), None], "string")
     ends = [file.end for file in step.fragments]
     return values.take(np.searchsorted(ends, rows.offsets[kept], side="right"))
-
-
-def _latest(batches: Iterable[Any], key: list[str], keep_bad: bool) -> Iterator[Any]:
-    bad = []
-
-    def good() -> Iterator[Any]:
-        for batch in batches:
-            if keep_bad and REASON_COLUMN in batch.schema.names:
-                bad.append(batch.filter(batch[REASON_COLUMN].is_valid()))
-                batch = batch.filter(batch[REASON_COLUMN].is_null())
-            yield batch
-
-    yield from keep_latest(good(), key)
-    yield from bad
 
 
 def _cast(batch: Any, field: Any) -> Any:

@@ -12,6 +12,7 @@ from pyspark.sql.types import StructType
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import list_tables, no_table
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
+from newsreel.spark.changes import despite_changes
 from newsreel.spark.jvm.catalyst import ParsedStatement, is_query
 from newsreel.spark.jvm.needs import Need, needs_of, stand_in
 from newsreel.spark.jvm.sessions import has_temp_view
@@ -55,12 +56,16 @@ def query(
     With `skipping_gaps`, a gap does not stop the query, and is reported when that stack closes.
     A session that is `lasting` may have temporary views and variables.
     """
-    statement = _Statement(spark, client, text, skipping_gaps, bad_records, analyse or spark.sql)
+    arguments = (spark, client, text, skipping_gaps, bad_records, analyse or spark.sql)
+    return despite_changes(lambda: _answer(spark, _Statement(*arguments), text, lasting))
+
+
+def _answer(spark: SparkSession, statement: "_Statement", text: str, lasting: bool) -> DataFrame:
     kind = (parsed := ParsedStatement(spark, text)).kind
     if _CHANGES.match(kind) and not (lasting and kind in _TEMPORARY):
         raise InvalidInputError(
             "SQL cannot make, change or drop a table. Make one with `newsreel ingest` or "
-            "`newsreel run`, and change one with `newsreel journals edit`."
+            "`newsreel run`, and change one with `newsreel tables alter`."
         )
     if kind in _LISTINGS:
         return statement.over(lambda _: spark.range(0), preloaded=statement.tables)
@@ -143,8 +148,6 @@ class _Statement:
 
     def load(self, name: str, need: Need | None = None) -> DataFrame:
         table, shown = self.tables[name], self._columns(name)
-        if self._skipping_gaps is not None:
-            self._skipping_gaps.callback(report_gaps, self._client, table.selector)
         with_paths = bool(self.path_columns(name))
         # With every key known, Spark reads all the folders in one scan.
         columns = self.used[name] if with_paths else shown
@@ -156,6 +159,8 @@ class _Statement:
             needed=need.columns if need else None,
             choose=need.choose if need else None,
         )
+        if self._skipping_gaps is not None:
+            self._skipping_gaps.callback(report_gaps, self._client, table.selector)
         hidden = set(columns.names) - set(shown.names)
         return frame.drop(*hidden) if hidden else frame
 

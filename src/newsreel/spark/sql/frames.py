@@ -43,7 +43,10 @@ def batch_frame(
     needed: Collection[str] | None = None,
     choose: Choose | None = None,
 ) -> DataFrame:
-    """The rows committed so far. Using a column that is not `needed` is an error."""
+    """The rows committed so far. Using a column that is not `needed` is an error.
+
+    Raises TableChangedError if `table` is out of date.
+    """
     if columns is None:
         columns = columns_of(spark, table, options)
     framing = framing_for(table, options, columns)

@@ -14,6 +14,7 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import find_table
 from newsreel.model.errors import InvalidInputError
 from newsreel.programs.tools import cache_folder, java_home
+from newsreel.spark.changes import despite_changes
 from newsreel.spark.data_source import register, registered
 from newsreel.spark.jvm.driver import start_spark
 from newsreel.spark.jvm.sessions import as_subclass, formatted_sql, running_session
@@ -44,9 +45,7 @@ def table(
     folders. So it has the path columns by default, and the format does not.
     """
     client = _client(spark)
-    found = find_table(client, name)
     given = {
-        "selector": found.selector,
         "start": start,
         "skipGaps": skip_gaps,
         "badRecords": bad_records,
@@ -54,7 +53,13 @@ def table(
         "pathColumns": path_columns,
         "taskBytes": task_bytes,
     }
-    return batch_frame(spark, found, SourceOptions.parse(given, client.url))
+
+    def plan() -> DataFrame:
+        found = find_table(client, name)
+        options = SourceOptions.parse(given | {"selector": found.selector}, client.url)
+        return batch_frame(spark, found, options)
+
+    return despite_changes(plan)
 
 
 def _client(spark: SparkSession) -> BlockingJournalClient:

@@ -30,8 +30,8 @@ from newsreel.spark.pipeline.planning.plan import PipelinePlan, PlannedQuery
 from newsreel.spark.pipeline.state.in_place import SyncedFolder
 from newsreel.spark.pipeline.state.lost_input import describe_loss, pruned_tables
 from newsreel.spark.pipeline.state.packs import PACK_SUFFIX, SAVED, SavedCheckpoint
+from newsreel.spark.schemas import TRANSACTIONAL
 from newsreel.spark.sink.commit_log import BATCH, QUERY, CommitLog
-from newsreel.spark.sink.destination import TRANSACTIONAL
 from newsreel.store.urls import local_folder, open_store
 from newsreel.tables.deletion import how_to_erase
 from newsreel.tables.latest import latest_label
