@@ -79,7 +79,7 @@ class BucketTables:
             0,
             stores=note.stores(self._url),
             gaps=note.gaps,
-            stalled=problem,
+            problem=problem,
             table=record,
         )
 

@@ -141,6 +141,16 @@ async def test_a_table_that_was_left_paused_resumes_by_itself(client, table):
     assert not (await record(client, table)).paused
 
 
+async def test_rows_do_not_move_into_or_out_of_a_table_with_a_renamed_column(client, table):
+    own, outsider = spec(table, 0, {"id": "int"}), JournalSpec(f"{table}-outside")
+    await client.apply(own, outsider)
+    await asyncio.gather(client.append(own.name, ROW), client.append(outsider.name, ROW))
+    await change(client, table, Alteration(rename={"id": "number"}))
+    for moved in (JournalSpec(own.name), replace(outsider, labels=own.labels)):
+        with pytest.raises(InvalidSpecError, match="would be misread"):
+            await client.apply(moved)
+
+
 async def test_a_deleted_journals_rows_do_not_come_back_under_a_new_table(client, table):
     first = spec(table, 0)
     await client.apply(first)

@@ -18,14 +18,17 @@ from msgspec.structs import replace
 
 import newsreel
 from newsreel.client.blocking import inner
+from newsreel.client.journals import change_table
 from newsreel.client.verify import verify
 from newsreel.gateway.gazette.messages import protocol
 from newsreel.gateway.gazette.routes import make_route, route_token
 from newsreel.gateway.gazette.specs import spec_from, spec_message
+from newsreel.model.table_changes import Alteration
 from newsreel.model.values import Journal, Peer
 from newsreel.testing import BrokerProcess, wait_until
+from newsreel.wire.messages import ChangeTable
 from tests.gateway.gazette import descriptors
-from tests.gateway.gazette.stubs import JournalStub, status
+from tests.gateway.gazette.stubs import JournalStub, labels, named, status
 
 
 def store_files(client, name, *contents):
@@ -63,6 +66,38 @@ def test_our_own_fields_survive_an_edit(stub, client, name):
     assert client.journal(name).spec == edited
     # It was listed with 3 replicas, which this one broker could not give it.
     assert (listed.spec.replication, status(stub.append(name, b"x"))) == (3, "OK")
+
+
+def test_gazettes_specs_leave_a_tables_columns_and_their_history_alone(stub, client, name):
+    table, schema = name.split("/")[1], {"id": "int", "city": "string", "note": "string"}
+    client.apply(newsreel.JournalSpec(name, {"table": table, "key-column": "id"}, schema=schema))
+    client.append(name, b'{"id":1,"city":"Oslo"}\n')
+    stale = client.journal(name)
+    watch = stub.List(selector=named(name), watch=True)
+    next(watch), next(watch)
+    step = Alteration(rename={"id": "number", "city": "town"}, drop=("note",))
+    altered, _ = inner(client).call(change_table, ChangeTable(0, table, step, stale.table.stamp))
+    [listed] = next(watch).journals
+    watch.cancel()
+    assert (
+        listed.spec.labels
+        == spec_message(client.journal(name)).labels
+        != spec_message(stale).labels
+    )
+    # An edit that races with the change must not bring the dropped column back.
+    assert spec_from(listed.spec, stale).schema is None
+
+    listed.spec.fragment.length = 4096
+    assert status(stub.upsert(listed.spec, listed.mod_revision)) == "OK"
+    assert client.journal(name).table == altered
+    added = name.replace("000", "001")
+    assert status(stub.upsert({"name": added, "labels": labels(table=table)})) == "OK"
+    grown = client.journal(added)
+    assert grown.spec.schema == {"number": "int", "town": "string"}
+    assert (grown.table.columns, grown.table.key) == (altered.columns, "number")
+    assert (grown.table.partitions, len(grown.table.cuts)) == ((name, added), 1)
+    with pytest.raises(grpc.RpcError, match="key-column is 'number'"):
+        stub.upsert(spec_message(stale), -1)
 
 
 def test_any_spec_is_the_same_after_a_round_trip():

@@ -217,8 +217,8 @@ async def test_one_tables_bad_note_stops_only_its_readers(stopped, copy, new, co
     file.unlink() if content is None else file.write_text(content)
     async with JournalClient(copy.as_uri()) as bucket:
         plain, broken, *_ = await bucket.journals("table")
-        assert (plain.table, plain.stalled, broken.table) == (stopped[2], "", None)
-        assert ".newsreel/tables/" in broken.stalled
+        assert (plain.table, plain.problem, broken.table) == (stopped[2], "", None)
+        assert ".newsreel/tables/" in broken.problem
         assert await rows(bucket, "plain") == [{"id": 1, "city": "Oslo"}]
         for attempt in (bucket.journals("table=rides"), bucket.head(broken.name)):
             with pytest.raises(error):

@@ -33,6 +33,36 @@ SALES = [
     (3, "smørbrød", None, datetime.date(2020, 3, 1), None),
 ]
 
+_SALES = {
+    "id": "bigint",
+    "item": "string",
+    "price": "decimal(8,2)",
+    "day": "date",
+    "paid": "boolean",
+}
+_TRIP = {"id": "bigint", "city": "string"}
+_JSON = "application/x-ndjson"
+# Each one's schema, content type, key, latest-per and number of partitions.
+TABLES = {
+    "sales_jsonl": (_SALES, _JSON, "item", None, 2),
+    "sales_csv": (_SALES, "text/csv", "item", None, 2),
+    "sales_protobuf": (_SALES, "application/x-protobuf-fixed", "item", None, 2),
+    "sales_avro": (_SALES, "avro/binary", "item", None, 2),
+    "trips": (_TRIP, None, None, None, 1),
+    "long_trips": (_TRIP, _JSON, None, None, 1),
+    "by_city": (
+        {"city": "string", "trips": "bigint", "total": "bigint"},
+        _JSON,
+        None,
+        ("city",),
+        1,
+    ),
+    **{
+        f"in_{kind}": ({}, _JSON, None, None, 1)
+        for kind in ("json", "rocksdb", "sqlite", "postgres")
+    },
+}
+
 # The committed ids of `trips`, which also has one that was rolled back and one that is still open.
 TRIPS = range(1, 21)
 POSITION_AFTER = 3

@@ -1,6 +1,8 @@
 """Opens what each release wrote: at another path, after a reboot, and years later."""
 
+import contextlib
 import json
+import sqlite3
 import subprocess
 import sys
 from importlib.metadata import version
@@ -12,8 +14,9 @@ import pytest
 import newsreel
 from newsreel.export import export
 from newsreel.ingest import ingest
+from newsreel.model import envelope
 from newsreel.model.formats import DATA_FOLDER
-from newsreel.testing import BrokerProcess, PostgresServer, Runner
+from newsreel.testing import BrokerProcess, PostgresServer, Runner, wait_until
 from tests.system.releases import applications, archive, contents
 from tests.system.releases.contents import FIRST, REGISTERS, SECOND, TRIPS, UNSTORED, trip
 
@@ -110,6 +113,32 @@ def test_the_spools_of_a_killed_broker_give_back_every_acknowledged_byte(client)
     assert read(client, "killed/unsynced", skip_gaps=True) == content + b"new"
 
 
+def test_each_table_gets_its_record_and_its_specs_stay_as_they_are(folder):
+    def stored_specs():
+        with contextlib.closing(sqlite3.connect(folder / "data/keyspace.db")) as keyspace:
+            return keyspace.execute("SELECT * FROM entries WHERE key LIKE 'journals/%'").fetchall()
+
+    before = stored_specs()
+    with newsreel.connect(data=folder / "data") as client:
+        wait_until(lambda: all(one.table for one in client.journals("table")), what="the records")
+        journals = client.journals("table")
+    assert stored_specs() == before
+    stored = {key: envelope.decode(value, newsreel.JournalSpec) for key, value, *_ in before}
+    assert [one.spec for one in journals] == [stored[f"journals/{one.name}"] for one in journals]
+
+    records = {one.table.name: one.table for one in journals}
+    assert records.keys() == contents.TABLES.keys()
+    for name, (schema, content_type, key, latest_per, count) in contents.TABLES.items():
+        record = records[name]
+        assert [*(record.schema or {}).items()] == [*schema.items()]
+        assert (record.content_type, record.uuid_key) == (content_type, None)
+        assert (record.key, record.latest_per) == (key, latest_per)
+        assert record.partitions == tuple(f"{name}/part={part:03}" for part in range(count))
+        assert (record.version, record.has_history, record.paused) == (1, False, False)
+    with newsreel.connect((folder / "data/store").as_uri()) as bucket:
+        assert {one.table.name: one.table for one in bucket.journals("table")} == records
+
+
 def test_ingest_knows_what_it_has_loaded(client, tmp_path):
     file = tmp_path / "sales.csv"
     jam = (4, "jam", None, None, None)
@@ -160,6 +189,10 @@ def test_the_store_alone_is_enough_to_read_and_to_restore(folder, tmp_path):
         assert {name for name, outcome in outcomes.items() if outcome != "restored"} == {
             "killed/synced",
             "killed/unsynced",
+        }
+        tables = [one.table for one in client.journals("table")]
+        assert {one.name: (len(one.partitions), one.cuts, one.source) for one in tables} == {
+            name: (count, (), "") for name, (*_, count) in contents.TABLES.items()
         }
         check_goes_on(client, "codecs/GZIP", STORED)
         assert read(client, "kept/pruned") == SECOND

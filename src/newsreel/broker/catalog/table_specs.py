@@ -30,6 +30,8 @@ def records_after(context: Context, changes: Sequence[Change]) -> Records:
                 "Give it one label `table`, and another label to select it by.",
                 field="labels",
             )
+        if change.spec is not None and after != before and change.name in context.specs:
+            _check_rows_can_move(context, change.name, (*before, *after))
         for table in after:
             assert change.spec is not None
             applied.setdefault(table, []).append(change.spec)
@@ -163,6 +165,18 @@ def _record_after(
         raise
     check_key(made)
     return made
+
+
+def _check_rows_can_move(context: Context, journal: str, tables: Sequence[str]) -> None:
+    """Only its table's record says which column a stored name or position is."""
+    for record in filter(None, map(context.tables.get, tables)):
+        is_own = journal in record.former and context.tables.of(journal) is None
+        if not (record.is_stored_as_named or is_own) and may_have_bytes(context.record(journal)):
+            raise InvalidSpecError(
+                f"journal {journal!r}: labels: table {record.name!r} has had columns renamed or "
+                "dropped, so rows would be misread if they moved into or out of it. Copy them.",
+                field="labels",
+            )
 
 
 def _check_not_left_over(

@@ -65,7 +65,8 @@ async def _list(client: DoorClient, me: ProcessId, request: Message, call: Call)
     while True:
         if view is not None and view.revision > seen:
             journals = await client.selected(selector)
-            state = [(one.name, one.revision, one.suspended) for one in journals]
+            # A table's record changes its partitions' labels, and leaves their revisions.
+            state = [(one.name, one.revision, one.suspended, one.spec.labels) for one in journals]
             if state != shown:
                 seen, shown = view.revision, state
                 await _send_snapshot(me, view, journals, call)

@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from newsreel.gateway.gazette.messages import Message, enum_name, protocol
 from newsreel.gateway.gazette.values import labels_from, labels_message
 from newsreel.model.errors import InvalidInputError, InvalidSpecError
+from newsreel.model.labels import TABLE, values_of
 from newsreel.model.spec import DEFAULT_REPLICATION, Flags, FragmentSpec, JournalSpec
 from newsreel.model.values import Journal
 from newsreel.store.bookkeeping import why_kept
@@ -53,6 +54,9 @@ def spec_from(message: Message, current: Journal | None) -> JournalSpec:
             shown, shown_fragment = _fields(spec_message(current))
             fields = asdict(current.spec) | changed(shown, fields)
             fragment = asdict(current.spec.fragment) | changed(shown_fragment, fragment)
+            if current.table and current.table.name in values_of(fields["labels"], TABLE):
+                # Its table decides, and may have been altered since the listing.
+                fields["schema"] = None
         fields["fragment"] = FragmentSpec(**fragment)
         return JournalSpec(**fields)
     except InvalidInputError as error:
