@@ -28,12 +28,13 @@ from newsreel.model.errors import (
     ClosedError,
     GapError,
     InvalidInputError,
-    JournalNotFoundError,
     NewerFormatError,
     NewsreelError,
+    NotAllowedError,
     OffsetNotAvailableError,
     TableNotFoundError,
 )
+from newsreel.model.spec import Flags
 from newsreel.store import notes
 from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess, wait_until
@@ -334,13 +335,13 @@ def test_a_batch_with_one_misfit_publishes_nothing(client, make_table):
 def test_a_failed_append_surfaces_and_commits_nothing(client, make_table):
     table = make_table(partitions=2)
     publisher = client.publisher(table.selector, refresh_seconds=999)
-    client.delete(table.journal_names[1])
-    with pytest.raises(JournalNotFoundError), publisher.transaction():  # noqa: PT012
+    client.apply(msgspec.structs.replace(table.journals[1].spec, flags=Flags.O_RDONLY))
+    with pytest.raises(NotAllowedError), publisher.transaction():  # noqa: PT012
         publisher.publish({"id": 1}, key="a")
         publisher.publish({"id": 2}, key="b")
-    with pytest.raises(JournalNotFoundError):
+    with pytest.raises(NotAllowedError):
         publisher.publish({"id": 3})
-    with pytest.raises(JournalNotFoundError):
+    with pytest.raises(NotAllowedError):
         publisher.close()
     assert client.head(table.journal_names[0]).offset > 0
     assert values(client, table) == []

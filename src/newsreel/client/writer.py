@@ -116,7 +116,9 @@ class Writer:
     def submit(
         self, data: bytes | FileRange, conditions: Conditions | None
     ) -> asyncio.Future[Commit]:
-        if conditions is not None and (excess := conditions.excess(self._journal)):
+        # A table's stamp is judged alike for every append that states it, so those can be joined.
+        may_join = conditions is None or conditions == Conditions(table=conditions.table)
+        if conditions and not may_join and (excess := conditions.excess(self._journal)):
             refused: asyncio.Future[Commit] = self._loop.create_future()
             refused.set_exception(excess)
             return refused
@@ -124,11 +126,11 @@ class Writer:
             return self._submit_staged(data, conditions)
         size = len(data)
         batch = self._growing
-        if batch is None or conditions is not None or batch.size + size > batch.room:
+        if batch is None or conditions != batch.conditions or batch.size + size > batch.room:
             if size > wire.MAX_INLINE_BYTES:
                 return self._submit_staged(FileRange(io.BytesIO(data), 0, size), conditions)
             batch = self._new_batch(conditions)
-            self._growing = batch if conditions is None else None
+            self._growing = batch if may_join else None
         future: asyncio.Future[Commit] = self._loop.create_future()
         batch.parts.append(data)
         batch.futures.append(future)

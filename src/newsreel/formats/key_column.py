@@ -1,11 +1,8 @@
 """The column by which a table is partitioned. It is a label, so that every writer finds it."""
 
-import functools
 import urllib.parse
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
-
-import msgspec
 
 from newsreel.formats.errors import RecordError
 from newsreel.formats.values import fitter
@@ -96,33 +93,6 @@ def key_parser(specs: Sequence[JournalSpec]) -> Callable[[Any], Any] | None:
             return key
 
     return parse
-
-
-def key_getter(column: str) -> Callable[[Any], Any]:
-    """A function from a record to its key."""
-
-    def key_of(value: Any) -> Any:
-        try:
-            if isinstance(value, dict | Mapping):
-                key = value.get(column)
-            else:
-                key = getattr(value, _attribute(value.__class__, column))
-        except AttributeError:
-            raise RecordError(
-                f"the table is partitioned by {column!r}, and a {type(value).__name__} has no "
-                "such field. Add it, or pass the key."
-            ) from None
-        return field_as_key(column, key)
-
-    return key_of
-
-
-@functools.lru_cache(maxsize=1024)
-def _attribute(kind: type, column: str) -> str:
-    """A msgspec struct may store a field under another name."""
-    if issubclass(kind, msgspec.Struct) and column in kind.__struct_encode_fields__:
-        return kind.__struct_fields__[kind.__struct_encode_fields__.index(column)]
-    return column
 
 
 def field_as_key(name: str, value: Any) -> Any:

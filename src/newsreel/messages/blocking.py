@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from newsreel.formats.errors import RecordError
 from newsreel.messages.inference import readable_framing
 from newsreel.messages.options import PublishOptions, SubscribeOptions
 from newsreel.messages.position import Position
-from newsreel.messages.publish.publishing import Publishing
+from newsreel.messages.publish.publishing import Publishing, rows_of
 from newsreel.messages.subscribe.blocks import Message
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.poller import END, Poller
@@ -64,8 +64,9 @@ class Publisher:
             self._wait_for_room()
         try:
             core.add(value, key)
-        except RecordError as error:
-            self._try_newer_schema(error, core.add, value, key)
+        except RecordError:
+            self.refresh()
+            core.add_again(core.add, value, key)
 
     def publish_batch(self, batch: Any, key: str | None = None) -> None:
         """Queue the rows of an Arrow batch or table, or none if one does not fit.
@@ -73,25 +74,28 @@ class Publisher:
         `key` names the column that holds each row's key.
         """
         self._wait_for_room()
+        core, rows = self._core, rows_of(batch)
         try:
-            self._core.add_batch(batch, key)
-        except RecordError as error:
-            self._try_newer_schema(error, self._core.add_batch, batch, key)
+            core.add_batch(rows, key)
+        except RecordError:
+            self.refresh()
+            core.add_again(core.add_batch, rows, key)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Self]:
         """Subscribers see what is published inside only once it ends without an exception."""
-        self._core.begin()
+        core = self._core
+        transaction = core.begin()
         try:
             yield self
-            self._thread.wait(self._core.prepare)
+            self._thread.wait(lambda: core.prepare(transaction))
         except BaseException:
             # With no ACK at all, the transaction stays invisible just the same.
             with contextlib.suppress(ClosedError):
-                self._core.end(commit=False)
+                core.end(transaction, commit=False)
             raise
-        self._core.end(commit=True)
-        self.flush()
+        core.end(transaction, commit=True)
+        self._thread.wait(lambda: core.finish(transaction))
 
     def flush(self) -> None:
         """Return once everything published so far is durable."""
@@ -117,11 +121,6 @@ class Publisher:
         outbox, limit = self._core.outbox, self._core.buffer_bytes
         if outbox.added_bytes - outbox.settled_bytes > limit:
             self._thread.wait(lambda: outbox.room(limit // 2))
-
-    def _try_newer_schema(self, error: RecordError, add: Callable[..., None], *what: Any) -> None:
-        if not self._thread.wait(self._core.refresh):
-            raise error
-        add(*what)
 
 
 class Subscription:

@@ -3,7 +3,7 @@
 import difflib
 import heapq
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 _LONGEST_MISSPELLING = 512
@@ -82,9 +82,13 @@ class ConflictError(NewsreelError):
 
 
 class TableChangedError(ConflictError):
-    """A table is no longer as this writer or reader knew it. Nothing was appended."""
+    """A table is no longer as this writer or reader knew it. Nothing was appended.
+
+    A publisher lists in `records` those that it had taken, and that no longer fit.
+    """
 
     journal: str
+    records: Sequence[Any] = ()
 
 
 class NotAllowedError(NewsreelError):

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from newsreel.formats.arrow.codec import encode_frames
-from newsreel.formats.json.rows import JsonFraming
+from newsreel.formats.arrow.keys import identities
 from newsreel.model.labels import escape_value, values_of
 from newsreel.model.spec import JournalSpec
 from newsreel.model.table import LATEST_PER
@@ -24,14 +23,6 @@ def latest_per(spec: JournalSpec) -> list[str] | None:
     """The columns of the key; None if every row of the journal counts."""
     names = values_of(spec.labels, LATEST_PER)
     return [urllib.parse.unquote(name) for name in names if name] if names else None
-
-
-def identities(rows: Any, columns: Sequence[str]) -> Any:
-    """For each row, bytes that are equal where its `columns` are, whatever their types."""
-    if not columns:
-        return pa.repeat(pa.scalar(b"", pa.large_binary()), rows.num_rows)
-    renamed = rows.select(columns).rename_columns([f"c{i}" for i in range(len(columns))])
-    return encode_frames(JsonFraming(), renamed)
 
 
 def keep_latest(batches: Iterable[Any], columns: Sequence[str]) -> list[Any]:

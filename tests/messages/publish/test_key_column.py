@@ -98,10 +98,9 @@ def test_writers_that_would_split_a_key_are_refused(client, make_table):
     for mapping in ("rendezvous", "random"):
         with pytest.raises(newsreel.InvalidInputError, match=f"so {mapping} would"):
             publish(mapping=mapping)
-    labels = {"table": table.name, "key-column": "n"}
-    client.apply(newsreel.JournalSpec(f"{table.name}/part=002", labels=labels))
-    with pytest.raises(newsreel.InvalidInputError, match="different columns: 'n', 'who'"):
-        publish()
+    other = make_table(key="who")
+    with pytest.raises(newsreel.InvalidInputError, match="Select one table"):
+        client.publisher(f"table in ({table.name}, {other.name})")
     assert misplaced(client, table.name) == ([], 0)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import random
+import types
 
 import pytest
 
@@ -17,6 +18,7 @@ from newsreel.model.errors import ClosedError, JournalNotFoundError
 from newsreel.testing import wait_until
 
 MANY = [f"j{n}" for n in range(33)]
+LISTING = dict.fromkeys([*MANY, "idle"], types.SimpleNamespace(table=None))
 
 
 class Client:
@@ -26,7 +28,7 @@ class Client:
         self.sent = collections.defaultdict(list)
         self.waiting = collections.deque()
 
-    def submit(self, journal, data):
+    def _submit(self, journal, data, conditions):
         self.sent[journal].append(data)
         self.waiting.append(asyncio.get_running_loop().create_future())
         return self.waiting[-1]
@@ -51,9 +53,9 @@ async def turns():
 
 async def after_sending_to(journals):
     client = Client()
-    outbox = Outbox(client, asyncio.get_running_loop().call_soon)
+    outbox = Outbox(client, asyncio.get_running_loop().call_soon, None)
     for journal in journals:
-        outbox.add(journal, b"a")
+        outbox.add(LISTING, journal, b"a")
     await turns()
     assert client.sent == {journal: [b"a"] for journal in journals}
     return client, outbox
@@ -61,10 +63,10 @@ async def after_sending_to(journals):
 
 async def test_few_journals_never_gather(endless):
     client, outbox = await after_sending_to(MANY[:32])
-    outbox.add("j0", b"b")
+    outbox.add(LISTING, "j0", b"b")
     outbox.send_if_due()
     assert client.sent["j0"] == [b"a", b"b"]
-    outbox.add("j0", b"c")
+    outbox.add(LISTING, "j0", b"c")
     await turns()
     assert client.sent["j0"] == [b"a", b"b", b"c"]
 
@@ -72,7 +74,7 @@ async def test_few_journals_never_gather(endless):
 async def test_many_journals_gather_until_a_flush(endless):
     client, outbox = await after_sending_to(MANY)
     for frame in (b"b", b"c"):
-        outbox.add("j0", frame)
+        outbox.add(LISTING, "j0", frame)
         outbox.send_if_due()
         await turns()
     assert client.sent["j0"] == [b"a"]
@@ -88,7 +90,7 @@ async def test_many_journals_gather_until_a_flush(endless):
 
 async def test_a_full_buffer_ends_the_gathering_once_nothing_is_under_way(endless):
     client, outbox = await after_sending_to(MANY)
-    outbox.add("j0", b"bbb")
+    outbox.add(LISTING, "j0", b"bbb")
     room = asyncio.create_task(outbox.room(2))
     await turns()
     assert client.sent["j0"] == [b"a"]
@@ -106,7 +108,7 @@ async def test_slow_brokers_get_larger_appends_not_more(monkeypatch):
     client, outbox = await after_sending_to(MANY)
     for frame in (b"b", b"c"):
         for journal in [*MANY, "idle"]:
-            outbox.add(journal, frame)
+            outbox.add(LISTING, journal, frame)
         await turns()
     assert client.sent == {"idle": [b"b"], **{journal: [b"a"] for journal in MANY}}
     client.acknowledge()
@@ -116,8 +118,8 @@ async def test_slow_brokers_get_larger_appends_not_more(monkeypatch):
 
 async def test_what_gathered_behind_a_failed_append_is_not_sent(endless):
     client, outbox = await after_sending_to(MANY)
-    outbox.add("j0", b"b")
-    outbox.add("j1", b"b")
+    outbox.add(LISTING, "j0", b"b")
+    outbox.add(LISTING, "j1", b"b")
     await turns()
     client.waiting.popleft().set_exception(error := JournalNotFoundError("gone"))
     asyncio.get_running_loop().call_soon(client.acknowledge)
@@ -130,12 +132,12 @@ async def test_what_gathered_behind_a_failed_append_is_not_sent(endless):
 async def test_everything_leaves_in_order_with_no_last_flush(seed, monkeypatch):
     monkeypatch.setattr(outbox_module, "_LONGEST_GATHERING_SECONDS", 0.001)
     generator, client, added = random.Random(seed), Client(), collections.defaultdict(bytes)
-    outbox, waits = Outbox(client, asyncio.get_running_loop().call_soon), []
+    outbox, waits = Outbox(client, asyncio.get_running_loop().call_soon, None), []
     for step in range(200):
         match generator.randrange(7) if step < 198 else 0:
             case 0 | 1:
                 for journal in generator.sample(MANY, generator.choice([1, 33])):
-                    outbox.add(journal, b"%d," % step)
+                    outbox.add(LISTING, journal, b"%d," % step)
                     added[journal] += b"%d," % step
             case 2:
                 outbox.send_if_due()
@@ -176,9 +178,9 @@ def test_transactions_and_close_send_what_has_gathered(client, gathering_table):
 
 
 def test_a_lone_record_of_the_asyncio_publisher_leaves_at_once(client, make_table, monkeypatch):
-    table, sent, submit = make_table(), [], inner(client).aio.submit
+    table, sent, submit = make_table(), [], inner(client).aio._submit
     monkeypatch.setattr(
-        inner(client).aio, "submit", lambda *what: sent.append(what[1]) or submit(*what)
+        inner(client).aio, "_submit", lambda *what: sent.append(what[1]) or submit(*what)
     )
 
     async def publish():

@@ -22,6 +22,11 @@ SCHEMA = {"id": "bigint", "city": "string"}
 @dataclasses.dataclass
 class Listed:
     spec: JournalSpec
+    table = None
+
+    @property
+    def name(self):
+        return self.spec.name
 
 
 def partitions_with(framings, mapping="modulo"):
@@ -48,9 +53,9 @@ def test_each_journal_gets_its_rows_in_order_with_rising_clocks(
     table = pa.concat_tables(map(pa.Table.from_pylist, (rows[:100], rows[100:])))
     producer = uuids.Producer() if stamped else None
     found, expected, clocks = {}, {}, {}
-    for journal, framing, data in batches.encode_partitions(partitions, table, "city", producer):
-        assert framing is dict(partitions.targets)[journal]
-        sizes, values, stamps, _ = framing._decode_all(data)
+    for journal, data, keys in batches.encode_partitions(partitions, table, "city", producer):
+        sizes, values, stamps, _ = partitions.framings[journal]._decode_all(data)
+        assert keys.each() == [value["city"].encode() for value in values]
         assert sum(sizes) == len(data) <= 500
         assert len(stamps) == 16 * len(values) * stamped
         found.setdefault(journal, []).extend(values)

@@ -6,6 +6,7 @@ import logging
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import matching
 from newsreel.client.watcher import REFRESH_SECONDS, Watcher
+from newsreel.messages.publish.partitions import versions_of
 from newsreel.model.errors import LimitExceededError, NewsreelError
 from newsreel.model.labels import TABLE
 from newsreel.model.selector import parse_selector
@@ -25,6 +26,8 @@ class Directory:
         self, client: JournalClient, outputs: dict[str, int], dead_letters: str = ""
     ) -> None:
         self.version = 0
+        # The last ACKs of shards that are starting again here, if nothing is left to do for them.
+        self.finished_acks: set[frozenset[bytes]] = set()
         self._client = client
         self._outputs = outputs
         self._dead_letters = parse_selector(dead_letters)
@@ -68,7 +71,7 @@ class Directory:
     def _note(self, selector: str, journals: list[Journal]) -> None:
         known = self._listings.get(selector)
         self._listings[selector] = journals
-        if known is not None and [one.spec for one in known] != [one.spec for one in journals]:
+        if known is not None and versions_of(known) != versions_of(journals):
             self.version += 1
 
     async def _make(self, selector: str) -> list[Journal]:

@@ -14,6 +14,7 @@ from newsreel.consumer.coordination.records import CLAIMS, Claim, Failure, Role
 from newsreel.consumer.recovery import RecoveryLog
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import BackOff, describe, trace
+from newsreel.consumer.runtime.outputs import OutdatedOutputError
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters, moved
 from newsreel.consumer.runtime.shard_loop import Mailbox, ShardLoop
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
@@ -157,6 +158,9 @@ class LocalShard:
             self._back_off.fail(None)
             return
         cause = error.error if isinstance(error, HandlerError) else error
+        if isinstance(cause, OutdatedOutputError):
+            log.info("shard %s: %s", self.id, cause, extra={"shard": self.id})
+            return
         hook = f"{error.hook} raised " if isinstance(error, HandlerError) else ""
         self._back_off.fail(Failure(hook + describe(cause)))
         where = "" if isinstance(error, NewsreelError) else "\n" + trace(cause)

@@ -1,12 +1,16 @@
-"""What a shard publishes: appended at once as uncommitted, and acknowledged after its commit."""
+"""What a shard publishes: appended at once as uncommitted, and acknowledged after its commit.
+
+A transaction's ACKs are fixed in its checkpoint while its output is still under way. So output
+that a changed table refuses is sent again only if it can stay in its journals. Otherwise the
+transaction is rolled back, and the shard starts again from its last checkpoint.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from newsreel import extras
 from newsreel.client.journals import JournalClient
 from newsreel.consumer.runtime.directory import Directory
 from newsreel.consumer.state.base import finished
@@ -15,11 +19,16 @@ from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
 from newsreel.formats.json.stamping import Drafts, drafts_for
 from newsreel.formats.key_column import mapping_for
-from newsreel.messages.publish.outbox import Outbox
+from newsreel.messages.publish.acks import Dealing, append_late_acks
+from newsreel.messages.publish.outbox import Listing, Outbox, Piece, Refused
 from newsreel.messages.publish.partitions import Partitions
-from newsreel.model.errors import InvalidInputError
+from newsreel.messages.publish.publishing import rows_of
+from newsreel.messages.publish.refit import Refit
+from newsreel.model.errors import InvalidInputError, JournalNotFoundError, TableChangedError
+from newsreel.model.labels import TABLE
 from newsreel.model.selector import parse_selector
 from newsreel.model.spec import JournalSpec
+from newsreel.model.values import Journal
 
 T = TypeVar("T")
 
@@ -29,12 +38,33 @@ _DRAFT_BYTES = 128 << 10
 _REMEMBERED_ACKS = 16
 
 
+class OutdatedOutputError(TableChangedError):
+    """A transaction's output was dealt or checked by a table that has changed since."""
+
+
+class Acks(NamedTuple):
+    """A transaction's ACKs by journal, and what its rows were dealt by."""
+
+    frames: dict[str, bytes]
+    dealings: dict[str, Dealing]
+
+
+class Ended(NamedTuple):
+    """`written` is done once the output is durable. `landed` are earlier ACKs to other journals."""
+
+    written: Future[None]
+    acks: Acks
+    landed: dict[str, bytes]
+    by_table: dict[str, Dealing]
+
+
 class _Route:
     """A selector's journals. `only` spares choosing among one."""
 
     def __init__(self, partitions: Partitions, drafts: dict[str, Drafts]) -> None:
         self.partitions = partitions
-        self.only = drafts[partitions.names[0]] if len(partitions.names) == 1 else None
+        self.only = drafts[partitions.names[0]] if partitions.has_no_choice else None
+        self.ignores_keys = partitions.rule is None
 
 
 class Outputs:
@@ -56,11 +86,16 @@ class Outputs:
         self._drafts: dict[str, Drafts] = {}
         self._draft_bytes = 0
         self._version = directory.version
+        # The journals of all routes, which agree on the version of each table.
+        self._listing: dict[str, Journal] = {}
+        self._dealings: dict[str, Dealing] = {}
         self._acks: dict[str, bytes] = {}
+        self._last_acks: frozenset[bytes] = frozenset()
         # These are of the open transaction.
         self._previous: Future[None] | None = None
         self._outbox: Outbox | None = None
-        self._written: dict[str, Framing] = {}
+        self._written: dict[str, tuple[Framing, str]] = {}
+        self._written_by: dict[str, Dealing] = {}
         self._rollback_clock = 0
 
     def begin(self, previous: Future[None]) -> None:
@@ -74,72 +109,83 @@ class Outputs:
         if self._previous is None:
             raise _outside_a_transaction()
         route = self._routes.get(selector) or self._find(selector)
-        drafts = route.only or self._drafts[route.partitions.choose(value, key)[0]]
         try:
+            only = route.only if key is None or route.ignores_keys else None
+            drafts = only or self._drafts[route.partitions.choose(value, key)[0]]
             self._draft_bytes += drafts.add(value)
-        except RecordError:
+        except RecordError as error:
             if not self._has_changed(selector):
-                raise
+                raise route.partitions.explained(error) from None
             self.publish(selector, value, key)
         if self._draft_bytes > _DRAFT_BYTES:
             self._send_drafts()
 
     def publish_batch(self, selector: str, batch: Any, key: str | None = None) -> None:
-        extras.ARROW.require()
+        rows = rows_of(batch)
         from newsreel.messages.publish.batches import encode_partitions
 
         if self._previous is None:
             raise _outside_a_transaction()
         self._send_drafts()
-        route = self._routes.get(selector) or self._find(selector)
+        partitions = (self._routes.get(selector) or self._find(selector)).partitions
         try:
-            pieces = list(encode_partitions(route.partitions, batch, key, self._producer))
-        except RecordError:
+            pieces = list(encode_partitions(partitions, rows, key, self._producer))
+        except RecordError as error:
             if not self._has_changed(selector):
-                raise
-            return self.publish_batch(selector, batch, key)
-        for piece in pieces:
-            self._send(*piece)
+                raise partitions.explained(error) from None
+            return self.publish_batch(selector, rows, key)
+        for journal, frames, _ in pieces:
+            self._send(journal, partitions.framings[journal], frames)
         return None
 
     def specs(self, selector: str) -> list[JournalSpec]:
         return (self._routes.get(selector) or self._find(selector)).partitions.specs
 
-    def end(self) -> tuple[Future[None], dict[str, bytes], dict[str, bytes]]:
-        """A future for the output's durability, its ACKs, and earlier ones to other journals."""
+    def end(self) -> Ended:
         self._send_drafts()
-        outbox, acks = self._outbox, self._acknowledgements(self._producer.reserve(1))
-        older = [item for item in self._acks.items() if item[0] not in acks]
+        acks, by_table = self._acknowledgements(self._producer.reserve(1)), self._written_by
+        older = [item for item in self._acks.items() if item[0] not in acks.frames]
         landed = dict(older[-_REMEMBERED_ACKS:])
-        self._acks = landed | acks
-        self._reset()
-        return self._start(_flush(outbox)) if outbox else finished(), acks, landed
+        self._acks = landed | acks.frames
+        written = self._finish(commit=True)
+        self._last_acks = frozenset(acks.frames.values())
+        return Ended(written, acks, landed, by_table)
 
     def abort(self) -> Future[None]:
         """Tell readers to drop what was sent, which they would otherwise hold for weeks."""
         for drafts in self._drafts.values():
             drafts.take()
         self._draft_bytes = 0
-        outbox, previous = self._outbox, self._previous
-        if outbox is not None:
-            with outbox.lock:
-                for journal, ack in self._acknowledgements(self._rollback_clock).items():
-                    outbox.add(journal, ack)
-        self._reset()
-        if outbox is None or previous is None:
+        if self._outbox is not None and self._previous is not None:
+            self._previous.result()
+        return self._finish(commit=False)
+
+    def _finish(self, commit: bool) -> Future[None]:
+        outbox, written, by_table = self._outbox, self._written, self._written_by
+        self._previous, self._outbox, self._written, self._written_by = None, None, {}, {}
+        if outbox is None:
             return finished()
-        previous.result()
-        return self._start(_flush(outbox))
+        uuid = uuids.build(self._producer.id, self._rollback_clock, uuids.ACK_TXN)
+        earlier = self._last_acks
+
+        async def flush() -> None:
+            await outbox.settle()
+            is_outdated = isinstance(outbox.error, OutdatedOutputError)
+            if is_outdated or not (commit or outbox.error):
+                await append_late_acks(self._client, *_acks(written, by_table, uuid))
+            if is_outdated and earlier:
+                self._directory.finished_acks.add(earlier)
+            if outbox.error is not None:
+                raise outbox.error
+
+        return self._start(flush())
 
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def _reset(self) -> None:
-        self._previous, self._outbox, self._written = None, None, {}
-
-    def _acknowledgements(self, clock: int) -> dict[str, bytes]:
+    def _acknowledgements(self, clock: int) -> Acks:
         uuid = uuids.build(self._producer.id, clock, uuids.ACK_TXN)
-        return {name: framing.acknowledgement(uuid) for name, framing in self._written.items()}
+        return _acks(self._written, self._written_by, uuid)
 
     def _send_drafts(self) -> None:
         if self._draft_bytes:
@@ -152,16 +198,52 @@ class Outputs:
         previous = self._previous
         assert previous is not None
         if self._outbox is None:
-            self._outbox = Outbox(self._client, _after(previous, self._loop))
-        outbox = self._outbox
-        self._written[journal] = framing
-        with outbox.lock:
-            outbox.add(journal, frames)
+            self._outbox = Outbox(self._client, _after(previous, self._loop), self._carry_over)
+        outbox, table = self._outbox, self._listing[journal].table
+        if table is not None:
+            now = self._dealings[table.name]
+            if not self._written_by.setdefault(table.name, now).deals_as(now):
+                outbox.error = outbox.error or _outdated(journal)
+        if outbox.error is None:
+            self._written[journal] = framing, table.name if table else ""
+            with outbox.lock:
+                outbox.add(self._listing, journal, frames)
         if outbox.added_bytes - outbox.settled_bytes > MAX_UNACKNOWLEDGED_BYTES:
             previous.result()
             self._start(outbox.room(MAX_UNACKNOWLEDGED_BYTES // 2)).result()
-        if outbox.error is not None:
+        # That one is no concern of the application's: it stops the commit.
+        if outbox.error is not None and not isinstance(outbox.error, OutdatedOutputError):
             raise outbox.error
+
+    async def _carry_over(self, refused: Refused) -> tuple[Listing, list[Piece]]:
+        self._directory.forget()
+        olds = {journal: refused.listing[journal] for journal, _, _ in refused.pieces}
+        tables = {one.table.name for one in olds.values() if one.table}
+
+        async def list_tables() -> list[Journal]:
+            listings = [await self._client.journals(f"{TABLE}={name}") for name in sorted(tables)]
+            return [journal for listing in listings for journal in listing]
+
+        try:
+            listing = {journal.name: journal for journal in await refused.newer(list_tables)}
+        except (TableChangedError, JournalNotFoundError):
+            raise _outdated(min(olds)) from None
+        refits = {}
+        for name, old in olds.items():
+            new = listing.get(name)
+            if not (new and new.table and old.table):
+                raise _outdated(name)
+            if not Dealing.of(old.table).deals_as(Dealing.of(new.table)):
+                raise _outdated(name)
+            refits[name] = Refit(old, new)
+        pieces: list[Piece] = []
+        for journal, frames, _ in refused.pieces:
+            try:
+                pieces.append((journal, refits[journal].frames(frames), None))
+            except RecordError:
+                raise _outdated(journal) from None
+            await asyncio.sleep(0)
+        return listing, pieces
 
     def _find(self, selector: str, fresh: bool = False) -> _Route:
         if not str(parse_selector(selector)):
@@ -169,6 +251,11 @@ class Outputs:
         journals = self._start(self._directory.journals(selector, fresh=fresh))
         found = journals.result()
         partitions = Partitions(found, mapping_for(found, self._mapping))
+        if any(self._dealings.get(name, one) != one for name, one in partitions.dealings.items()):
+            self._forget_routes()
+            return self._find(selector, fresh=True)
+        self._dealings |= partitions.dealings
+        self._listing.update(partitions.listing | self._listing)
         for journal, framing in partitions.targets:
             if journal not in self._drafts:
                 self._drafts[journal] = drafts_for(framing, self._producer)
@@ -177,16 +264,17 @@ class Outputs:
 
     def _has_changed(self, selector: str) -> bool:
         """A record that does not fit may be of a schema that no listing has shown yet."""
-        specs = self._routes[selector].partitions.specs
-        if not any(spec.schema for spec in specs):
+        known = self._routes[selector].partitions
+        if not any(spec.schema for spec in known.specs):
             return False
         self._forget_routes()
-        return self._find(selector, fresh=True).partitions.specs != specs
+        now = self._find(selector, fresh=True).partitions
+        return (now.specs, now.dealings) != (known.specs, known.dealings)
 
     def _forget_routes(self) -> None:
         self._send_drafts()
         self._version = self._directory.version
-        self._routes, self._drafts = {}, {}
+        self._routes, self._drafts, self._listing, self._dealings = {}, {}, {}, {}
 
 
 def _after(
@@ -203,10 +291,20 @@ def _after(
     return call_soon
 
 
-async def _flush(outbox: Outbox) -> None:
-    await outbox.settle()
-    if outbox.error is not None:
-        raise outbox.error
+def _acks(
+    written: dict[str, tuple[Framing, str]], by_table: dict[str, Dealing], uuid: bytes
+) -> Acks:
+    return Acks(
+        {journal: framing.acknowledgement(uuid) for journal, (framing, _) in written.items()},
+        {journal: by_table[table] for journal, (_, table) in written.items() if table},
+    )
+
+
+def _outdated(journal: str) -> OutdatedOutputError:
+    return OutdatedOutputError(
+        f"the table of {journal!r} changed during a transaction, so that is made again.",
+        journal=journal,
+    )
 
 
 def _outside_a_transaction() -> InvalidInputError:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from newsreel.messages.position import JournalPosition
+from newsreel.messages.publish.acks import Dealing
 from newsreel.model import envelope
 from newsreel.model.errors import UnavailableError
 
@@ -17,7 +18,7 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     `acks` has the frame that commits the last output to each journal; sending it again is safe.
     `landed_acks` are of earlier transactions, and only serve to roll back what came after. All that
     was committed before a source's `read_through` offset has been consumed. `timers` are in unix
-    seconds.
+    seconds. `dealings` has, for each table that took the last output, the version that it went by.
     """
 
     sources: dict[str, JournalPosition] = {}
@@ -25,6 +26,7 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     acks: dict[str, bytes] = {}
     timers: dict[str, float] = {}
     landed_acks: dict[str, bytes] = {}
+    dealings: dict[str, Dealing] = {}
 
     def encode(self) -> bytes:
         return envelope.encode(self)

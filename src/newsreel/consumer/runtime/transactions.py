@@ -16,10 +16,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from newsreel.client.journals import JournalClient
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.inputs import undecodable
-from newsreel.consumer.runtime.outputs import Outputs
+from newsreel.consumer.runtime.outputs import Acks, Outputs
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
@@ -28,6 +27,7 @@ from newsreel.consumer.state.base import finished
 from newsreel.formats.bad_records import log_skipped
 from newsreel.formats.errors import BadRecordError
 from newsreel.messages.position import JournalPosition
+from newsreel.messages.publish.acks import Dealing, append_acks, append_late_acks, cut_behind
 from newsreel.model.errors import JournalNotFoundError, NotAllowedError
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Transactions:
     def resend_acks(self) -> None:
         """They commit the last primary's last transaction, and roll back what it wrote after."""
         process = self._process
-        ends = process.start(_resend_acks(process.client, self.checkpoint)).result()
+        ends = process.start(_resend_acks(process, self.checkpoint)).result()
         process.loop.call_soon_threadsafe(self._committed.advance, {}, ends)
 
     def open(self, spec: ShardSpec) -> None:
@@ -150,9 +150,10 @@ class Transactions:
         shard, counters = self._shard, self._counters
         with _calling("end_transaction"):
             self._application.end_transaction(shard)
-        written, acks, landed = self._outputs.end()
+        written, acks, landed, dealings = self._outputs.end()
         before = self.checkpoint.read_through
-        checkpoint = Checkpoint(sources, read_through, acks, dict(shard._timers), landed)
+        timers = dict(shard._timers)
+        checkpoint = Checkpoint(sources, read_through, acks.frames, timers, landed, dealings)
         now = time.monotonic()
         counters.transactions, counters.consuming_seconds = 1, now - self.began
         counters.dead_letters, shard._set_aside = shard._set_aside, 0
@@ -184,7 +185,7 @@ class Transactions:
     async def _finish(
         self,
         durable: Future[None],
-        acks: dict[str, bytes],
+        acks: Acks,
         read_through: dict[str, int],
         counters: Counters,
         since: float,
@@ -192,18 +193,23 @@ class Transactions:
         if not durable.done():
             await asyncio.shield(asyncio.wrap_future(durable))
         durable.result()
-        ends = await _append_acks(self._process.client, acks)
+        ends = await append_acks(self._process.client, *acks)
         counters.committing_seconds = time.monotonic() - since
         self._committed.counters.add(counters)
         self._committed.advance(read_through, ends)
 
 
-async def _resend_acks(client: JournalClient, checkpoint: Checkpoint) -> dict[str, int]:
+async def _resend_acks(process: ProcessContext, checkpoint: Checkpoint) -> dict[str, int]:
     """A journal that takes no more appends, as a retired partition, must not stop the shard."""
+    client, dealings = process.client, dict[str, Dealing]()
 
     async def resend(journal: str, ack: bytes) -> dict[str, int]:
         try:
-            return await _append_acks(client, {journal: ack})
+            if (table := (await client.journal(journal)).table) is not None:
+                dealings[journal] = checkpoint.dealings.get(table.name) or Dealing.of(table)
+            return await append_late_acks(client, {journal: ack}, dealings)
+        except JournalNotFoundError:
+            return {}
         except NotAllowedError as error:
             if journal in checkpoint.landed_acks:
                 return {}
@@ -213,19 +219,15 @@ async def _resend_acks(client: JournalClient, checkpoint: Checkpoint) -> dict[st
             ) from None
 
     acks = checkpoint.landed_acks | checkpoint.acks
-    ends = await asyncio.gather(*(resend(journal, ack) for journal, ack in acks.items()))
-    return {journal: end for one in ends for journal, end in one.items()}
-
-
-async def _append_acks(client: JournalClient, acks: dict[str, bytes]) -> dict[str, int]:
-    """Where each journal now ends. One that was deleted has no readers left to tell."""
-    appends = {journal: client.submit(journal, ack) for journal, ack in acks.items()}
-    if len(appends) > 1:
-        await asyncio.gather(*appends.values(), return_exceptions=True)
-    ends = {}
-    for journal, append in appends.items():
-        with contextlib.suppress(JournalNotFoundError):
-            ends[journal] = (await append).end
+    resent = await asyncio.gather(*(resend(journal, ack) for journal, ack in acks.items()))
+    ends = {journal: end for one in resent for journal, end in one.items()}
+    try:
+        process.directory.finished_acks.remove(frozenset(checkpoint.acks.values()))
+    except KeyError:
+        # These may be the first to land, or the last primary may have died before its cut.
+        await cut_behind(
+            client, {one: ends[one] for one in ends.keys() & checkpoint.acks}, dealings
+        )
     return ends
 
 

@@ -9,9 +9,12 @@ import pyarrow.compute as pc
 
 from newsreel.formats import mapping as rules
 from newsreel.formats.arrow.buffers import BYTES, TEXT, Array, Numbers, offsets_and_bytes, whole
-from newsreel.formats.arrow.types import conform, from_arrow_schema
+from newsreel.formats.arrow.codec import encode_frames
+from newsreel.formats.arrow.types import conform, conform_fields, from_arrow_schema, to_arrow_schema
 from newsreel.formats.json.columns_out import json_text
+from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.json.values import loads
+from newsreel.formats.latest_key import LatestKey
 from newsreel.formats.table_key import TableKey
 from newsreel.model.schema import parse_type
 
@@ -47,6 +50,31 @@ def table_partitions(key: TableKey, batch: Any) -> Numbers:
 
     column = conform(whole(given.column(0)), kind, key.column)
     return _partitions(column, spelled, key.partitions, "modulo")
+
+
+def latest_partitions(key: LatestKey, batch: Any) -> Numbers:
+    """`key.partition_of` for each row of a record batch or table. Raises RecordError."""
+    given = batch.select([name for name in key.columns if name in batch.schema.names])
+    if not (key.has_schema and key.columns):
+        rows = given.to_pylist() if given.num_columns else [{}] * batch.num_rows
+        return partitions_of(pa.array(map(key.hashed, rows), BYTES), key.partitions)
+    columns = conform_fields(key.kind, given.schema.names, given.columns, batch.num_rows)
+    held = pa.record_batch(columns, schema=to_arrow_schema(key.types))
+    return partitions_of(identities(held, key.columns), key.partitions)
+
+
+def identities(rows: Any, columns: Sequence[str]) -> Any:
+    """For each row, bytes that are equal where its `columns` are, whatever their types."""
+    if not columns:
+        return pa.repeat(pa.scalar(b"", pa.large_binary()), rows.num_rows)
+    renamed = rows.select(columns).rename_columns([f"c{i}" for i in range(len(columns))])
+    return encode_frames(JsonFraming(), renamed)
+
+
+def hashed_keys(column: Array) -> list[bytes]:
+    """For each value, a key that `mapping` sends where `partitions_of` does."""
+    plain = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    return list(_key_bytes(plain).to_pylist())
 
 
 def _partitions(

@@ -1,56 +1,85 @@
 """Which of a selector's journals a record goes to."""
 
 import random
-from typing import Any
+import re
+from typing import Any, NoReturn, TypeAlias
+
+from msgspec.structs import replace
 
 from newsreel.client.tables import framing_of
+from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
-from newsreel.formats.key_column import check_mapping_agrees, key_getter, key_parser, recorded_key
+from newsreel.formats.key_column import check_mapping_agrees, recorded_key
+from newsreel.formats.latest_key import LatestKey
 from newsreel.formats.mapping import partition_of
-from newsreel.model.errors import NotAllowedError
+from newsreel.formats.table_key import TableKey
+from newsreel.messages.publish.acks import Dealing
+from newsreel.model.errors import InvalidInputError, NotAllowedError
 from newsreel.model.spec import Flags
+from newsreel.model.table import TableRecord
+from newsreel.model.table_changes import from_specs
 from newsreel.model.values import Journal
 
 _MAX_CACHED_KEYS = 1 << 16
 _MAX_CACHED_KEY_LENGTH = 256
+_UNKNOWN_COLUMN = re.compile(r"the schema has no column '([^']*)'")
+
+Rule: TypeAlias = TableKey | LatestKey
 
 
 class Partitions:
-    """The journals of one listing that take appends, and the keys seen since."""
+    """The journals of one listing that take appends, and the keys seen since.
+
+    With a `rule`, the table says where each row goes. Otherwise the caller's key and `mapping` do.
+    """
 
     def __init__(self, journals: list[Journal], mapping: str) -> None:
-        writable = [j for j in journals if j.spec.flags != Flags.O_RDONLY]
-        self.specs = [journal.spec for journal in writable]
-        if not self.specs:
+        self.listing = {one.name: one for one in journals if one.spec.flags != Flags.O_RDONLY}
+        if not self.listing:
             raise NotAllowedError(
                 f"cannot publish to {journals[0].name!r}: it is read-only. Change its flags."
             )
-        self.names = [spec.name for spec in self.specs]
+        self.specs = [journal.spec for journal in self.listing.values()]
+        self.names = list(self.listing)
         self.mapping = mapping
+        self.tables = {one.table.name: one.table for one in self.listing.values() if one.table}
+        self.dealings = {name: Dealing.of(record) for name, record in self.tables.items()}
+        self._read_only = {one.name for one in journals} - self.listing.keys()
+        self._versions = versions_of(journals)
         shared: dict[str, Framing] = {}
         self.targets: list[tuple[str, Framing]] = []
-        for journal, spec in zip(writable, self.specs, strict=True):
-            look = repr((spec.labels, spec.schema))
+        for name, journal in self.listing.items():
+            look = repr((journal.spec.labels, journal.spec.schema))
             shared[look] = shared.get(look) or framing_of(journal)
-            self.targets.append((spec.name, shared[look]))
+            self.targets.append((name, shared[look]))
+        self.framings = dict(self.targets)
         self.by_key: dict[str | int, tuple[str, Framing]] = {}
-        self.key_column = recorded_key(self.specs)
-        check_mapping_agrees(self.key_column, mapping)
-        self.parse_key = key_parser(self.specs)
-        has_choice = len(self.specs) > 1
-        self._key_of = key_getter(self.key_column) if self.key_column and has_choice else None
+        self.rule = self._rule()
+        by_name = {target[0]: target for target in self.targets}
+        self._ruled = list(map(by_name.get, self.rule.partitions)) if self.rule else []
+        self.has_no_choice = len(self._ruled or self.targets) == 1
+
+    def is_of(self, journals: list[Journal]) -> bool:
+        return self._versions == versions_of(journals)
+
+    def deals_as(self, other: "Partitions") -> bool:
+        """Whether no change of a table has moved keys between the two."""
+        mine, theirs = self.dealings, other.dealings
+        return mine.keys() == theirs.keys() and all(mine[n].deals_as(theirs[n]) for n in mine)
 
     def choose(self, value: Any, key: Any) -> tuple[str, Framing]:
-        if key is None and self._key_of is not None:
-            key = self._key_of(value)
+        if (rule := self.rule) is not None:
+            if key is None and self.has_no_choice:
+                return self.targets[0]
+            partition = rule.partition_of(value, key)
+            return self._ruled[partition] or self._refuse(rule.partitions[partition])
         # Other types are left out because True and 1, for one, are equal but hash apart.
         is_simple = type(key) is str or type(key) is int
         if is_simple and (target := self.by_key.get(key)):
             return target
         if key is None or self.mapping == "random":
             return self.choose_any()
-        meant = key if self.parse_key is None else self.parse_key(key)
-        target = self.targets[partition_of(meant, self.names, self.mapping)]
+        target = self.targets[partition_of(key, self.names, self.mapping)]
         is_short = type(key) is int or (is_simple and len(key) <= _MAX_CACHED_KEY_LENGTH)
         if is_short and len(self.by_key) < _MAX_CACHED_KEYS:
             self.by_key[key] = target
@@ -58,3 +87,60 @@ class Partitions:
 
     def choose_any(self) -> tuple[str, Framing]:
         return self.targets[int(random.random() * len(self.targets))]
+
+    def target(self, partition: int) -> tuple[str, Framing]:
+        """By its index among the rule's partitions, or else among `names`."""
+        if self.rule is None:
+            return self.targets[partition]
+        return self._ruled[partition] or self._refuse(self.rule.partitions[partition])
+
+    def explained(self, error: RecordError) -> RecordError:
+        """The refusal of a column, with what became of it if the table once had it."""
+        unknown = _UNKNOWN_COLUMN.match(str(error))
+        for record in self.tables.values():
+            for column in reversed(record.columns):
+                if unknown and any(one.name == unknown[1] for one in column.versions):
+                    fate = f"renamed to {column.name!r}. Use that name."
+                    return RecordError(
+                        f"table {record.name!r} has no column {unknown[1]!r} any more: it was "
+                        + ("dropped. Leave it out." if column.dropped_at else fate)
+                    )
+        return error
+
+    def _rule(self) -> Rule | None:
+        journals = list(self.listing.values())
+        rule = next(filter(None, map(rule_of, self.tables.values())), None)
+        if rule and (stray := [one.name for one in journals if one.name not in rule.partitions]):
+            raise InvalidInputError(
+                f"the selector matches {stray[0]!r} as well as the partitions of a table that "
+                "deals its rows by key. Select one table."
+            )
+        if rule is None and (key := recorded_key(self.specs)):
+            # No record says which the partitions are, so the labels are all that is known.
+            spec = max(self.specs, key=lambda one: key in (one.schema or ()))
+            record = replace(from_specs("", [spec]), key=key, partitions=tuple(self.names))
+            rule = TableKey(record)
+        if isinstance(rule, TableKey):
+            check_mapping_agrees(rule.column, self.mapping)
+        return rule
+
+    def _refuse(self, journal: str) -> NoReturn:
+        if journal in self._read_only:
+            raise NotAllowedError(
+                f"a row's key belongs in {journal!r}, which is read-only. Change its flags."
+            )
+        raise InvalidInputError(
+            f"a row's key belongs in {journal!r}, which the selector does not match, or which "
+            "this client may not list. Select the whole table."
+        )
+
+
+def rule_of(record: TableRecord | None) -> Rule | None:
+    if record is not None and record.key is not None:
+        return TableKey(record)
+    return LatestKey(record) if record is not None and record.latest_per is not None else None
+
+
+def versions_of(journals: list[Journal]) -> list[Any]:
+    """All that a writer goes by. Equal for two listings unless something has changed."""
+    return [(one.spec, one.table and one.table.stamp) for one in journals]

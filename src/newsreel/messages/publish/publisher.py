@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any, Self
 
 from newsreel.client.journals import JournalClient
 from newsreel.formats.errors import RecordError
 from newsreel.messages.options import PublishOptions
-from newsreel.messages.publish.publishing import Publishing
+from newsreel.messages.publish.publishing import Publishing, rows_of
 
 # A loop that only publishes must still let the event loop send.
 _TURN_BYTES = 256 << 10
@@ -45,8 +45,9 @@ class Publisher:
         is_first = not outbox.awaits_turn
         try:
             core.add(value, key)
-        except RecordError as error:
-            await self._try_newer_schema(error, core.add, value, key)
+        except RecordError:
+            await core.refresh()
+            core.add_again(core.add, value, key)
         if is_first:
             # A lone record should not wait a turn for others that may never come.
             outbox.send_if_due()
@@ -57,23 +58,25 @@ class Publisher:
         `key` names the column that holds each row's key.
         """
         await self._wait_for_room()
+        core, rows = self._core, rows_of(batch)
         try:
-            self._core.add_batch(batch, key)
-        except RecordError as error:
-            await self._try_newer_schema(error, self._core.add_batch, batch, key)
+            core.add_batch(rows, key)
+        except RecordError:
+            await core.refresh()
+            core.add_again(core.add_batch, rows, key)
 
     @contextlib.asynccontextmanager
     async def transaction(self) -> AsyncIterator[Self]:
         """Subscribers see what is published inside only once it ends without an exception."""
-        self._core.begin()
+        transaction = self._core.begin()
         try:
             yield self
-            await self._core.prepare()
+            await self._core.prepare(transaction)
         except BaseException:
-            self._core.end(commit=False)
+            self._core.end(transaction, commit=False)
             raise
-        self._core.end(commit=True)
-        await self._core.flush()
+        self._core.end(transaction, commit=True)
+        await self._core.finish(transaction)
 
     async def flush(self) -> None:
         """Return once everything published so far is durable."""
@@ -96,10 +99,3 @@ class Publisher:
         await outbox.room(core.buffer_bytes)
         full_at = outbox.settled_bytes + core.buffer_bytes
         self._free_until = min(outbox.added_bytes + _TURN_BYTES, full_at)
-
-    async def _try_newer_schema(
-        self, error: RecordError, add: Callable[..., None], *what: Any
-    ) -> None:
-        if not await self._core.refresh():
-            raise error
-        add(*what)

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextvars
-import dataclasses
+import functools
 import logging
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 from newsreel import extras
@@ -13,25 +15,35 @@ from newsreel.client.journals import JournalClient
 from newsreel.client.tables import matching
 from newsreel.client.watcher import listings
 from newsreel.formats import uuids
-from newsreel.formats.framing import MAX_RECORD_BYTES, Framing, record_too_large
+from newsreel.formats.errors import RecordError
+from newsreel.formats.framing import MAX_RECORD_BYTES, record_too_large
 from newsreel.messages.options import PublishOptions
-from newsreel.messages.publish.outbox import Outbox
+from newsreel.messages.publish.carrying import (
+    Carrier,
+    Unpublished,
+    lasting_key,
+    not_published,
+    without_due_acks,
+)
+from newsreel.messages.publish.outbox import Listing, Outbox, Piece, Refused
 from newsreel.messages.publish.partitions import Partitions
-from newsreel.model.errors import ClosedError, InvalidInputError, NotAllowedError
-from newsreel.model.spec import Flags
+from newsreel.messages.publish.transaction import (
+    Ack,
+    Transaction,
+    rolled_back,
+    too_large_to_repeat,
+)
+from newsreel.model.errors import (
+    ClosedError,
+    InvalidInputError,
+    NotAllowedError,
+    TableChangedError,
+)
 from newsreel.model.values import Journal
 
 log = logging.getLogger(__name__)
 
-
-@dataclasses.dataclass(eq=False)
-class Transaction:
-    """An ACK at `rollback_clock`, which is below all its messages' clocks, discards them."""
-
-    rollback_clock: int
-    journals: dict[str, Framing] = dataclasses.field(default_factory=dict)
-    rolled_back_by: uuids.Producer | None = None
-
+_MAX_REPEATS = 16
 
 # The transactions that the running thread or task is inside.
 _entered: contextvars.ContextVar[tuple[Transaction, ...]] = contextvars.ContextVar(
@@ -47,7 +59,7 @@ class Publishing:
         selector: str,
         options: PublishOptions,
     ) -> None:
-        self.outbox = Outbox(client, call_soon)
+        self.outbox = Outbox(client, call_soon, self._carry_over)
         self.buffer_bytes = options.buffer_bytes
         self.partitions: Partitions | None = None
         self._client = client
@@ -60,14 +72,13 @@ class Publishing:
         # Held from taking a clock to queueing its frame: readers drop one that is out of order.
         self._stamping = threading.Lock()
         self._closed = False
+        self._unpublished: list[Unpublished] = []
 
-    async def refresh(self) -> bool:
-        """List the journals again, and say whether any has changed."""
+    async def refresh(self) -> None:
         self._check_usable()
-        changed = self._adopt(await matching(self._client, self._selector))
+        self._adopt(await matching(self._client, self._selector))
         if self._watcher is None and not self._closed:
             self._watcher = asyncio.create_task(self._watch())
-        return changed
 
     def add(self, value: Any, key: Any) -> None:
         outbox = self.outbox
@@ -76,41 +87,57 @@ class Publishing:
         partitions = self.partitions
         assert partitions is not None
         known = partitions.by_key.get(key) if type(key) is str else None
-        journal, framing = known or partitions.choose(value, key)
+        if known is None:
+            known = partitions.choose(value, key)
+            if key is not None and type(key) is not int:
+                key = None if partitions.mapping == "random" else lasting_key(key)
+        journal, framing = known
         if self._transaction is None and not _entered.get():
             frame = framing.encode(value)
             if len(frame) > MAX_RECORD_BYTES:
                 raise record_too_large(len(frame))
             with outbox.lock:
-                outbox.add(journal, frame)
+                outbox.add(partitions.listing, journal, frame, key)
             return
         with self._stamping:
             transaction = self._own_transaction()
             uuid = self._producer.next(uuids.CONTINUE_TXN) if transaction else None
-            self._queue([(journal, framing, _checked(framing.encode(value, uuid)))], transaction)
+            frame = framing.encode(value, uuid)
+            if len(frame) > MAX_RECORD_BYTES:
+                raise record_too_large(len(frame))
+            self._queue(partitions, ((journal, frame, key),), transaction)
 
     def add_batch(self, batch: Any, key: str | None) -> None:
         """Encodes all of it first, so that a row that does not fit leaves nothing published."""
-        extras.ARROW.require()
         from newsreel.messages.publish.batches import encode_partitions
 
         self._check_usable()
-        assert self.partitions is not None
+        partitions = self.partitions
+        assert partitions is not None
         with self._stamping:
             transaction = self._own_transaction()
             producer = self._producer if transaction else None
-            self._queue(list(encode_partitions(self.partitions, batch, key, producer)), transaction)
+            pieces = list(encode_partitions(partitions, batch, key, producer))
+            self._queue(partitions, pieces, transaction)
+
+    def add_again(self, add: Callable[..., None], *what: Any) -> None:
+        """After a RecordError and a `refresh`: it may fit the table as that is now."""
+        try:
+            add(*what)
+        except RecordError as error:
+            assert self.partitions is not None
+            raise self.partitions.explained(error) from None
 
     def _queue(
-        self, pieces: list[tuple[str, Framing, bytes]], transaction: Transaction | None
+        self, partitions: Partitions, pieces: Iterable[Piece], transaction: Transaction | None
     ) -> None:
         with self.outbox.lock:
-            for journal, framing, frames in pieces:
+            for journal, frames, key in pieces:
                 if transaction:
-                    transaction.journals[journal] = framing
-                self.outbox.add(journal, frames)
+                    transaction.add(partitions, journal, frames, key)
+                self.outbox.add(partitions.listing, journal, frames, transaction or key)
 
-    def begin(self) -> None:
+    def begin(self) -> Transaction:
         self._check_usable()
         with self._stamping:
             if self._transaction is not None:
@@ -118,27 +145,62 @@ class Publishing:
                     "this publisher is already in a transaction. End that one first, "
                     "or use a publisher for each."
                 )
-            self._transaction = Transaction(self._producer.reserve(1))
+            self._transaction = Transaction(self._producer, self.buffer_bytes)
         _entered.set((*_entered.get(), self._transaction))
+        return self._transaction
 
-    async def prepare(self) -> None:
+    async def prepare(self, transaction: Transaction) -> None:
         """No journal may show the transaction while another could still fail to take its part."""
-        assert self._transaction is not None
-        if len(self._transaction.journals) > 1:
+        settled = 0
+        while not transaction.is_one_stream and settled != transaction.size:
+            settled = transaction.size
             await self.outbox.settle()
         self._check_usable()
 
-    def end(self, commit: bool) -> None:
-        transaction = self._transaction
-        assert transaction is not None
+    def end(self, transaction: Transaction, commit: bool) -> None:
         _entered.set(tuple(other for other in _entered.get() if other is not transaction))
         with self._stamping, self.outbox.lock:
-            self._transaction = None
-            transaction.rolled_back_by = None if commit else self._producer
-            clock = self._producer.reserve(1) if commit else transaction.rollback_clock
-            uuid = uuids.build(self._producer.id, clock, uuids.ACK_TXN)
-            for journal, framing in transaction.journals.items():
-                self.outbox.add(journal, framing.acknowledgement(uuid))
+            if transaction is self._transaction:
+                self._transaction = None
+            transaction.end(commit)
+            for journal, partitions in transaction.journals.items():
+                ack = transaction.acknowledgement(partitions.framings[journal])
+                self.outbox.add(partitions.listing, journal, ack, Ack(transaction))
+
+    async def finish(self, transaction: Transaction) -> None:
+        """Wait for its ACKs. If a change of its table made those roll it back, make it again."""
+        for _ in range(_MAX_REPEATS):
+            await self.flush()
+            if not transaction.is_outdated:
+                return
+            transaction = await self._repeat(transaction)
+        await self.flush()
+        if transaction.is_outdated:
+            raise rolled_back(min(transaction.journals), "it keeps changing. Run it again.")
+
+    async def _repeat(self, outdated: Transaction) -> Transaction:
+        if outdated.kept is None:
+            raise too_large_to_repeat(min(outdated.journals))
+        await self.refresh()
+        partitions = self.partitions
+        assert partitions is not None
+        # A producer of its own, since another thread may have begun the next transaction.
+        transaction = Transaction(uuids.Producer(), sys.maxsize)
+        uuid = functools.partial(transaction.producer.next, uuids.CONTINUE_TXN)
+        carrier, pieces = Carrier(partitions), list[Piece]()
+        kept = (islice(outdated.kept, first, None, 3) for first in range(3))
+        for journal, frames, key in zip(*kept, strict=True):
+            pieces += [piece async for piece in carrier.deal(journal, frames, key, uuid)]
+            for journal, record, reason in carrier.unpublished:
+                raise rolled_back(journal, f"{reason} That stops the record {record!r:.200}.")
+        try:
+            self._queue(partitions, pieces, transaction)
+            await self.prepare(transaction)
+        except BaseException:
+            self.end(transaction, commit=False)
+            raise
+        self.end(transaction, commit=True)
+        return transaction
 
     async def flush(self) -> None:
         await self.outbox.settle()
@@ -161,7 +223,7 @@ class Publishing:
                 "another thread or task has a transaction open on this publisher. "
                 "Use a publisher for each."
             )
-        if any(one.rolled_back_by is self._producer for one in entered):
+        if any(one.is_rolled_back and one.producer is self._producer for one in entered):
             raise ClosedError("the transaction that this task was started in has been rolled back.")
         return None
 
@@ -171,12 +233,33 @@ class Publishing:
         if self._closed:
             raise ClosedError("the publisher was closed. Make a new one to go on.")
 
-    def _adopt(self, journals: list[Journal]) -> bool:
-        specs = [journal.spec for journal in journals if journal.spec.flags != Flags.O_RDONLY]
-        if self.partitions is not None and specs == self.partitions.specs:
-            return False
-        self.partitions = Partitions(journals, self._mapping)
-        return True
+    def _adopt(self, journals: list[Journal]) -> Partitions:
+        known = self.partitions
+        if known is None or not known.is_of(journals):
+            partitions = Partitions(journals, self._mapping)
+            for name, record in partitions.tables.items():
+                if known and known.tables.get(name, record).id != record.id:
+                    raise TableChangedError(
+                        f"table {name!r} was deleted and made again, so it is another table than "
+                        "this publisher's. Make a new publisher to write to it.",
+                        journal=record.partitions[0],
+                    )
+            known = self.partitions = partitions
+        return known
+
+    async def _carry_over(self, refused: Refused) -> tuple[Listing, list[Piece]]:
+        refused = await without_due_acks(self._client, refused)
+        journals = await refused.newer(functools.partial(self._client.journals, self._selector))
+        try:
+            partitions = self._adopt(journals)
+        except TableChangedError:
+            partitions = Partitions(journals, self._mapping)
+        carrier = Carrier(partitions)
+        pieces = await carrier.carry(refused)
+        if carrier.unpublished and (self._unpublished or self.outbox.error is None):
+            self._unpublished += carrier.unpublished
+            self.outbox.error = not_published(self._unpublished)
+        return partitions.listing, pieces
 
     async def _watch(self) -> None:
         async for journals in listings(self._client, self._selector, self._refresh_seconds):
@@ -184,11 +267,12 @@ class Publishing:
                 # With none left the old ones stay, and the next append says what became of them.
                 if journals:
                     self._adopt(journals)
-            except (InvalidInputError, NotAllowedError) as error:
+            except (InvalidInputError, NotAllowedError, TableChangedError) as error:
                 log.warning("Publishing to %r as before: %s", self._selector, error)
 
 
-def _checked(frame: bytes) -> bytes:
-    if len(frame) > MAX_RECORD_BYTES:
-        raise record_too_large(len(frame))
-    return frame
+def rows_of(batch: Any) -> Any:
+    extras.ARROW.require()
+    from newsreel.messages.publish.batches import as_rows
+
+    return as_rows(batch)

@@ -14,7 +14,7 @@ from pyspark.sql.types import StructType
 from newsreel.client.tables import select_table
 from newsreel.formats import uuids
 from newsreel.formats.arrow.codec import encode_frames, join_frames
-from newsreel.formats.arrow.keys import partitions_of, split_by_partition
+from newsreel.formats.arrow.keys import identities, partitions_of, split_by_partition
 from newsreel.formats.arrow.uuids import next_uuids
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
@@ -27,7 +27,7 @@ from newsreel.spark.schemas import TRANSACTIONAL, table_schema
 from newsreel.spark.sink.commit_log import Announcement, CommitLog, Written, roll_back
 from newsreel.spark.workers.connections import client_for, for_tasks
 from newsreel.spark.workers.process import freeze_imports
-from newsreel.tables.latest import identities, latest_per
+from newsreel.tables.latest import latest_per
 from newsreel.tables.making import ensure_table
 from newsreel.wire.auth.tokens import Capability
 
