@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from newsreel.broker.catalog.table_specs import Records, check_members_know, encoded, records_after
+from newsreel.broker.catalog.table_specs import Records, check_members_know, records_after
 from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.context import Context
 from newsreel.broker.scheduling import in_turns
@@ -259,7 +259,9 @@ class Catalog:
                 key = tables.records.key(table)
                 expect[key] = tables.records.revision(table)
                 if record != tables.get(table):
-                    operations.append(Delete(key) if record is None else Put(key, encoded(record)))
+                    operations.append(
+                        Delete(key) if record is None else Put(key, envelope.encode(record))
+                    )
             creates = any(one.outcome == "created" for one in batch)
             if creates:
                 expect[_CREATION_KEY] = creation
@@ -328,7 +330,9 @@ def _check_not_rounded(old: Schema, new: Schema) -> None:
 
 def _transactions(writes: Sequence[_Write], records: Records) -> Iterator[list[_Write]]:
     """Deletions go first, so that a table which is replaced never has partitions of both."""
-    sizes = {table: len(encoded(record)) if record else 0 for table, record in records.items()}
+    sizes = {
+        table: len(envelope.encode(record)) if record else 0 for table, record in records.items()
+    }
     batch: list[_Write] = []
     tables: frozenset[str] = frozenset()
     size = 0

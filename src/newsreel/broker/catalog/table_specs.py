@@ -62,8 +62,8 @@ def current_record(context: Context, table: str) -> TableRecord | None:
     with contextlib.suppress(InvalidInputError):
         if specs and all(len(tables_named(spec)) == 1 for spec in specs):
             if record is None:
-                return _within_limit(from_specs(table, specs, _new_id(context)))
-            return _within_limit(_caught_up(context, record, specs))
+                return within_limit(from_specs(table, specs, _new_id(context)))
+            return within_limit(_caught_up(context, record, specs))
     # Specs can stand in for a record that has no history, and are then judged by each reader.
     return record if record and record.has_history else None
 
@@ -120,14 +120,13 @@ def check_members_know(context: Context, old: TableRecord, new: TableRecord) -> 
         )
 
 
-def encoded(record: TableRecord) -> bytes:
-    value = envelope.encode(record)
-    if len(value) > MAX_RECORD_BYTES:
+def within_limit(record: TableRecord) -> TableRecord:
+    if len(envelope.encode(record)) > MAX_RECORD_BYTES:
         raise LimitExceededError(
             f"the record of table {record.name!r} would pass {MAX_RECORD_BYTES} bytes, with its "
             "partitions, its columns and their history. Use fewer, or a new table."
         )
-    return value
+    return record
 
 
 def _record_after(
@@ -151,13 +150,13 @@ def _record_after(
                 f"Use `newsreel tables alter {table} --widen`, which looks for them first.",
                 field="schema",
             )
-        return _within_limit(changed)
+        return within_limit(changed)
     specs = {name: context.specs[name].value for name in staying}
     specs |= {spec.name: spec for spec in applied}
     if not specs or any(len(tables_named(spec)) > 1 for spec in specs.values()):
         return None
     try:
-        made = _within_limit(from_specs(table, list(specs.values()), _new_id(context)))
+        made = within_limit(from_specs(table, list(specs.values()), _new_id(context)))
     except (InvalidSpecError, LimitExceededError):
         # It had no record before either, and may take several steps to mend.
         if staying:
@@ -192,11 +191,6 @@ def _check_not_left_over(
             "then with it.",
             field="labels",
         )
-
-
-def _within_limit(record: TableRecord) -> TableRecord:
-    encoded(record)
-    return record
 
 
 def _new_id(context: Context) -> str:

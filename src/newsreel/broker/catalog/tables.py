@@ -10,14 +10,15 @@ from msgspec.structs import replace
 from newsreel.broker.catalog.table_specs import (
     check_members_know,
     current_record,
-    encoded,
     has_rows,
     not_ours,
+    within_limit,
 )
 from newsreel.broker.context import Context
 from newsreel.broker.hosted_journal import HostedJournal
 from newsreel.broker.scheduling import Chore, in_turns
 from newsreel.cluster.keyspace.base import Delete, Put
+from newsreel.model import envelope
 from newsreel.model.errors import (
     ConflictError,
     NewsreelError,
@@ -158,7 +159,8 @@ class Tables:
         if record is not None and record.stamp == stamp:
             if record.source:
                 raise not_ours(record)
-            changed = change(record)
+            # Not checked when it resumes, since a cut's offsets must not keep it paused.
+            changed = within_limit(change(record))
             check_members_know(self._context, record, changed)
             if changed == record or await self.store(table, changed):
                 return changed
@@ -168,7 +170,7 @@ class Tables:
         """Compare-and-set, against the record that this broker has now."""
         records, mirror = self._index.records, self._context.mirror
         key = records.key(table)
-        write = Delete(key) if record is None else Put(key, encoded(record))
+        write = Delete(key) if record is None else Put(key, envelope.encode(record))
         revision = await mirror.keyspace.transact({key: records.revision(table)}, [write])
         if revision is not None:
             await mirror.reach(revision)
