@@ -121,6 +121,20 @@ def test_the_tail_skips_what_is_too_old_or_pruned(newsreel_broker):
         assert tail() == (head, False, b"new")
 
 
+def test_tables_show_as_their_records_have_them(newsreel_broker):
+    def page(path):
+        return json.loads(get(f"{newsreel_broker.url}/~console/api/{path}")[1])
+
+    with newsreel.connect(newsreel_broker.url) as client:
+        client.create_table("shown", schema={"id": "int"}, key="id")
+        client.alter_table("shown", rename={"id": "number"}, partitions=2)
+        seen = page("overview?selector=table%3Dshown,key-column%3Dnumber")
+        assert [(one["name"], one["journals"]) for one in seen["tables"]] == [("shown", 2)]
+        assert page("journal?name=shown/part%3D000")["schema"] == [["number", "int"]]
+        client.delete_table("shown")
+        assert page("overview?selector=table%3Dshown")["tables"] == []
+
+
 async def test_requests_are_bounded_in_number_and_in_time(monkeypatch):
     monkeypatch.setattr(pages, "_TIMEOUT_SECONDS", 0.01)
     monkeypatch.setattr(pages, "MAX_REQUESTS", 1)

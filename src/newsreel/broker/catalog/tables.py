@@ -59,11 +59,17 @@ class Tables:
         index.records.on_change(self._on_record_change)
 
     def tick(self) -> None:
-        was_oldest, self._is_oldest = self._is_oldest, self._context.membership.oldest
+        context = self._context
+        # Brokers of release 0.1.0 do not count, since they review nothing.
+        able = (row for row in context.members.values() if row.value.knows_tables)
+        oldest = min(able, key=lambda row: row.create_revision, default=None)
+        was_oldest = self._is_oldest
+        self._is_oldest = bool(
+            oldest and oldest.value.id == context.id and context.membership.joined
+        )
         if not self._is_oldest:
             self._unreviewed.clear()
-            return
-        if not was_oldest:
+        elif not was_oldest:
             self._unreviewed.update(self._index.members, self._index.records)
         if self._unreviewed or self._paused_at:
             self.chore.wake()
@@ -179,7 +185,9 @@ class Tables:
     async def _review(self) -> None:
         """One table's trouble does not keep the others waiting."""
         now, failure = self._context.env.monotonic(), None
-        overdue = {table for table, at in self._paused_at.items() if now - at > PAUSE_SECONDS}
+        # The oldest may be the one that cannot reach a partition's primary.
+        limit = PAUSE_SECONDS if self._is_oldest else 2 * PAUSE_SECONDS
+        overdue = {table for table, at in self._paused_at.items() if now - at > limit}
         due, self._unreviewed = self._unreviewed | overdue, set()
         async for table in in_turns(sorted(due - self._index.records.unreadable.keys())):
             try:
