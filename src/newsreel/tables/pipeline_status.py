@@ -9,6 +9,7 @@ import msgspec
 from newsreel.client.journals import JournalClient
 from newsreel.model import envelope
 from newsreel.model.errors import GapError, HeadUnknownError, JournalNotFoundError, NotAllowedError
+from newsreel.model.table import Stamp
 from newsreel.model.values import Journal
 from newsreel.tables.names import builds_of
 
@@ -21,12 +22,16 @@ BUILD = "build"
 
 
 class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`sources` has the selector of each table that is read incrementally."""
+    """`sources` has the selector of each table that is read incrementally.
+
+    `tables` has the record by which each table was read or written. Release 0.1.0 kept none.
+    """
 
     sources: dict[str, str]
     offsets: dict[str, int] = {}
     committed_at: float | None = None
     error: str | None = None
+    tables: dict[str, Stamp] = {}
 
 
 class PipelineStatus(msgspec.Struct, frozen=True):

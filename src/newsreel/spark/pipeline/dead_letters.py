@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from pyspark.sql import DataFrame, functions
 
-from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.tables import table_named
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
@@ -25,7 +25,7 @@ from newsreel.spark.schemas import (
     TRANSACTIONAL,
 )
 from newsreel.tables.dead_letters import SCHEMA, as_batch, dead_letter
-from newsreel.tables.making import table_specs
+from newsreel.tables.making import make_journals, table_specs
 
 _METRIC = "newsreel bad records of "
 # The letters of one Arrow batch become one append.
@@ -54,12 +54,12 @@ def columns_of(client: BlockingJournalClient, letters: str) -> Schema:
 def prepare(client: BlockingJournalClient, letters: str, table: str, build: str) -> None:
     """Make the build's journal. Those of earlier builds go, as their letters would come again."""
     name, existing = journal_of(letters, table, build), journals_of(client, letters, table)
-    changes = [Change(other, None) for other in existing if other != name]
+    earlier = [other for other in existing if other != name]
     if name not in existing:
         [spec] = table_specs(letters, columns_of(client, letters), labels=TRANSACTIONAL)
-        changes.append(Change(name, replace(spec, name=name)))
-    if changes:
-        client.apply(*changes)
+        inner(client).call(make_journals, [replace(spec, name=name)], earlier)
+    elif earlier:
+        client.apply(*(Change(other, None) for other in earlier))
 
 
 def _folder(letters: str, table: str) -> str:

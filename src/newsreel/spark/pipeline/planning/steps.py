@@ -1,12 +1,15 @@
 """A table's whole query: watermarks on its input, its SQL or function, then deduplication."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.types import BooleanType, TimestampNTZType, TimestampType
 
-from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
+from newsreel.model.schema import Schema
+from newsreel.spark.jvm.errors import plain_errors
 from newsreel.spark.jvm.incremental import has_event_time
+from newsreel.spark.jvm.needs import needs_of, stand_in
 from newsreel.spark.pipeline.definition.tables import (
     DROP,
     Expectation,
@@ -15,7 +18,7 @@ from newsreel.spark.pipeline.definition.tables import (
     blamed_on,
 )
 from newsreel.spark.pipeline.definition.transforms import FrameOf
-from newsreel.spark.schemas import quoted
+from newsreel.spark.schemas import quoted, spark_schema
 
 
 def compose(
@@ -45,6 +48,27 @@ def compose(
             )
     with blamed_on(table.at("deduplicate")):
         return _deduplicated(frame, table.deduplicate) if table.deduplicate else frame
+
+
+def used_columns(
+    spark: SparkSession, table: QueryTable, schemas: Mapping[str, Schema]
+) -> dict[str, set[str]]:
+    """Which columns of tables with these schemas the query reads; all, if Spark cannot tell."""
+
+    def frame_of(name: str) -> DataFrame:
+        return stand_in(spark, name, spark_schema(schemas[name]))
+
+    try:
+        with plain_errors():
+            frame = compose(spark, table, schemas, frame_of)
+            needs = needs_of(frame, {name: set() for name in schemas})
+    except NewsreelError:
+        return {name: set(schema) for name, schema in schemas.items()}
+    return {
+        name: {*(needs[name].columns if name in needs else ())}
+        | {column for each in table.watermarks if (column := _column(each, name, list(schema)))}
+        for name, schema in schemas.items()
+    }
 
 
 def check_expectation(frame: DataFrame, expectation: Expectation, *, is_aggregate: bool) -> None:

@@ -15,8 +15,13 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession, functions
 
 from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.tables import table_named
 from newsreel.formats.errors import RecordError
+from newsreel.model.errors import TableChangedError
 from newsreel.model.labels import TABLE
+from newsreel.model.table import table_changed
+from newsreel.spark.changes import UNKNOWN, is_remade
+from newsreel.spark.errors import CheckpointError
 from newsreel.spark.jvm.streaming import MicroBatch, query_id
 from newsreel.spark.options import SinkOptions
 from newsreel.spark.pipeline import dead_letters
@@ -63,7 +68,7 @@ class _Result:
 
     written: list[Written] = dataclasses.field(default_factory=list)
     tally: Tally = dataclasses.field(default_factory=Tally)
-    refusal: RecordError | None = None
+    refusal: RecordError | TableChangedError | None = None
 
 
 class QueryOutput:
@@ -82,7 +87,10 @@ class QueryOutput:
         query = query_id(frame)
         assert query is not None
         running = MicroBatch(self._spark, query)
+        self._check_table()
         task = self._task(frame, number)
+        self._check_table()  # Now with the columns that the batch has added.
+        stamps = dict(self._build.stamps)
         checks = (_holds(each.check) for each in self._table.expectations)
         results = run_tasks(frame.select("*", *checks), task.write_rows)
         for refusal in filter(None, (result.refusal for result in results)):
@@ -93,13 +101,30 @@ class QueryOutput:
             bad = dead_letters.bad_records(frame, running, streams)
             results += [] if bad is None else run_tasks(bad, task.write_letters)
         written = [each for result in results for each in result.written]
-        progress = Progress(self._build.sources, _offsets(running), time.time())
+        progress = Progress(self._build.sources, _offsets(running), time.time(), None, stamps)
         # A commit that an outage left unanswered may have landed, and is not yet counted.
         is_ours, self._unanswered = self._unanswered == number, number
         if self._build.log.commit(written, Batch(query, number), progress) or is_ours:
             for result in results:
                 self.tally.add(result.tally)
         self._unanswered = None
+
+    def _check_table(self) -> None:
+        """Refuse to write, unless the table is the build's and has the columns that it had."""
+        name, stamps = self._table.name, self._build.stamps
+        table = table_named(self._client, name)
+        record = table and table.record
+        if table is None or (record and is_remade(record, stamps.get(name, UNKNOWN))):
+            raise CheckpointError(
+                f"the table {name!r} was deleted while the pipeline ran. Run it again, to compute "
+                "the table afresh."
+            )
+        if record is not None:
+            version = stamps.get(name, UNKNOWN)[1]
+            # The fence moves with all but new and wider columns. The next start judges the change.
+            if record.fence > version:
+                raise table_changed(table.journal_names[0])
+            stamps[name] = (record.id, record.version)
 
     def _task(self, frame: DataFrame, number: int) -> "_Task":
         table, brokers, log = self._table, self._client.url, self._build.log
@@ -134,7 +159,7 @@ class _Task:
                     rows.add(self._judged(batch, tally))
                 tally.rows, tally.dead_letters = rows.rows, letters.rows if letters else 0
                 return _Result(rows.finish() + (letters.finish() if letters else []), tally)
-        except RecordError as refusal:
+        except (RecordError, TableChangedError) as refusal:
             return _Result(refusal=refusal)
 
     def write_letters(self, batches: Iterable[Any]) -> _Result:

@@ -71,6 +71,7 @@ class PipelineRun:
         keep: Collection[str] = (),
     ) -> None:
         self.plan = plan = make_plan(spark, client, pipeline, files)
+        self._spark = spark
         self._client = client
         self._rebuild = rebuild
         self._keep = keep
@@ -132,7 +133,10 @@ class PipelineRun:
                     fresh.add(query.name)
                     if query.table.dead_letters and build.has_dead_letters():
                         fresh.add(query.table.dead_letters)
-                elif not query.table.skip_gaps:
+                    continue
+                assert self._spark is not None
+                build.check_tables(self._spark, keep=query.name in self._keep)
+                if not query.table.skip_gaps:
                     check_inputs(self._client, query.name, build.sources, build.log.progress())
         starting = (build for build in self._builds if build.query.name in fresh)
         self.replaced = [build.query.name for build in starting if build.has_rows()]
@@ -150,8 +154,10 @@ class PipelineRun:
             with blamed_on(build.query.table.node):
                 if build.query.name in fresh:
                     build.start()
-                else:
-                    build.record_definition()
+                    continue
+                if build.query.name in self._keep:
+                    build.keep_rows()
+                build.record_definition()
 
     def _ingest(self, table: FilesTable, show: Show) -> None:
         def show_step(step: str, done: int, total: int) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +12,8 @@ from pyspark.sql.streaming.query import StreamingQuery
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import select_table
 from newsreel.formats.errors import BadRecordError
-from newsreel.model.errors import NewsreelError
+from newsreel.model.errors import NewsreelError, TableChangedError
+from newsreel.spark.changes import ATTEMPTS, despite_changes, stamps_of
 from newsreel.spark.data_source import FORMAT
 from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm import streaming
@@ -21,7 +23,7 @@ from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import blamed_on
 from newsreel.spark.pipeline.planning.plan import PipelinePlan, digest
 from newsreel.spark.pipeline.planning.steps import compose
-from newsreel.spark.pipeline.planning.streamable import output_mode
+from newsreel.spark.pipeline.planning.streamable import aggregate_key, output_mode
 from newsreel.spark.pipeline.running.output import HOW_TO_SET_ASIDE, QueryOutput
 from newsreel.spark.pipeline.state import webhdfs
 from newsreel.spark.pipeline.state.builds import Build
@@ -41,6 +43,7 @@ CLUSTER_PARTITIONS = 16
 # Only local Spark avoids that, through `early_start`.
 _SLOW_START = "Python worker failed to connect back"
 _START_ATTEMPTS = 5
+_STATE_SCHEMA = re.compile(r"STATE_STORE_\w*SCHEMA|\[STATE_STORE_(KEY|VALUE)_")
 _PARTITIONS = "spark.sql.shuffle.partitions"
 
 
@@ -65,6 +68,7 @@ class QueryStream:
         self._started_at = 0.0
         self._follows = False
         self._slow_starts = 0
+        self._changes = 0
 
     def catch_up(self) -> Iterator[None]:
         """Handle all the input that there is now, yielding a few times a second meanwhile."""
@@ -86,8 +90,7 @@ class QueryStream:
         if self._running:
             self._wait(0.001)
             if self._needs_renewal() or (
-                self._may_restart(RESTART_SECONDS)
-                and self._heads(self.query.statics) != self._statics
+                self._may_restart(RESTART_SECONDS) and self._state_of_statics() != self._statics
             ):
                 self.stop()
         if not self._running:
@@ -118,11 +121,11 @@ class QueryStream:
         return streaming.has_reported(self._running)
 
     def _start(self, *, follow: bool) -> None:
-        self._statics, self._started_at = self._heads(self.query.statics), time.monotonic()
+        self._statics, self._started_at = self._state_of_statics(), time.monotonic()
         self._follows = follow
         with self._reporting_errors():
             self._build.record_error(None)
-            frame = compose(self._spark, self.query.table, self._plan.selectors, self._load)
+            frame = despite_changes(self._compose)
             writer = (
                 frame.writeStream.queryName(self.query.name)
                 .outputMode(output_mode(self.query.shape.latest_per))
@@ -130,6 +133,21 @@ class QueryStream:
                 .foreachBatch(self._output.write)
             )
             self._running = (writer if follow else writer.trigger(availableNow=True)).start()
+
+    def _compose(self) -> DataFrame:
+        """The query over its tables as they are now, which may not be as they were planned."""
+        query, build = self.query, self._build
+        build.check_tables(self._spark)
+        frame = compose(self._spark, query.table, self._plan.selectors, self._load)
+        if build.have_tables_changed():
+            raise TableChangedError("its tables keep changing. Try again.", journal="")
+        is_as_planned = query.shape.latest_per is None or frame.columns == [*query.shape.schema]
+        if not is_as_planned and aggregate_key(frame, final=False) != query.shape.latest_per:
+            raise build.refusal(
+                f"the input of {query.name!r} has other columns now, and so its query groups by "
+                "others. Name the columns in the query"
+            )
+        return frame
 
     def _checkpoint_url(self) -> str:
         folder, context = self._build.checkpoint(), self._spark.sparkContext
@@ -152,11 +170,13 @@ class QueryStream:
         )
         stream = self._spark.readStream.load(
             format=FORMAT,
-            schema=columns_of(self._spark, table, options),
+            # A stream that is given its columns would pass over a new one.
+            schema=None if table.schema else columns_of(self._spark, table, options),
             broker=self._client.url,
             selector=table.selector,
             skipGaps=wanted.skip_gaps,
             badRecords=options.bad_records,
+            reusedNames="read",  # The build has seen to those that the query uses.
             maxBytesPerTrigger=wanted.max_bytes_per_trigger or DEFAULT_BATCH_BYTES,
         )
         return dead_letters.good_rows(stream, name) if wanted.dead_letters else stream
@@ -167,15 +187,20 @@ class QueryStream:
         try:
             with self._reporting_errors():
                 ended = streaming.await_termination(self._running, seconds)
+        except TableChangedError:
+            self._changes += 1
+            if self._changes >= ATTEMPTS:
+                raise
         except SparkError as error:
             self._slow_starts += 1
             if _SLOW_START not in str(error) or self._slow_starts >= _START_ATTEMPTS:
                 raise
-            self.stop()
-            self._start(follow=self._follows)
-            return False
-        self._count()
-        return ended
+        else:
+            self._count()
+            return ended
+        self.stop()
+        self._start(follow=self._follows)
+        return False
 
     @contextlib.contextmanager
     def _reporting_errors(self) -> Iterator[None]:
@@ -185,6 +210,12 @@ class QueryStream:
         except NewsreelError as error:
             if isinstance(error, BadRecordError):
                 error.args = (self._with_our_remedy(str(error)),)
+            elif _STATE_SCHEMA.search(str(error)):
+                cause = (
+                    "the state in the checkpoint has other columns or types than the query needs "
+                    "now. Change the query so that it gives those that it did"
+                )
+                error.args = self._place.error(str(self._build.refusal(cause))).args
             with contextlib.suppress(NewsreelError):
                 self._build.record_error(str(error))
             raise
@@ -205,8 +236,12 @@ class QueryStream:
         for report in streaming.reports_after(self._running, self._counted_to):
             self.rows_in += report.rows_in
             self.late += report.late
-            self._slow_starts = 0
+            self._slow_starts = self._changes = 0
             self._counted_to = max(self._counted_to, report.timestamp)
+
+    def _state_of_statics(self) -> str:
+        tables = (select_table(self._client, self._plan.selectors[n]) for n in self.query.statics)
+        return digest(self._heads(self.query.statics), list(map(stamps_of, tables)))
 
     def _heads(self, tables: Iterable[str]) -> str:
         """A digest that changes when any of these tables does."""

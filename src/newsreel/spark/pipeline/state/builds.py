@@ -12,21 +12,22 @@ import shutil
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
+from pyspark.sql import SparkSession
 
 from newsreel.client.blocking import BlockingJournalClient, inner
-from newsreel.formats.key_column import key_label
 from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.model.formats import PIPELINE_CHECKPOINT
-from newsreel.model.labels import TABLE
+from newsreel.model.labels import CONTENT_TYPE, TABLE
 from newsreel.model.names import RESERVED_FOLDER
 from newsreel.model.spec import Change, JournalSpec
-from newsreel.model.table import KEY_COLUMN, LATEST_PER
+from newsreel.model.table import TABLE_LABELS, UUID_KEY_LABEL, Stamp
 from newsreel.model.values import Journal
 from newsreel.spark.errors import CheckpointError
 from newsreel.spark.jvm.checkpoint import read_checkpoint
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.planning.plan import PipelinePlan, PlannedQuery
+from newsreel.spark.pipeline.state.changed_tables import ChangedTables
 from newsreel.spark.pipeline.state.in_place import SyncedFolder
 from newsreel.spark.pipeline.state.lost_input import describe_loss, pruned_tables
 from newsreel.spark.pipeline.state.packs import PACK_SUFFIX, SAVED, SavedCheckpoint
@@ -35,8 +36,7 @@ from newsreel.spark.sink.commit_log import BATCH, QUERY, CommitLog
 from newsreel.store.urls import local_folder, open_store
 from newsreel.tables.deletion import how_to_erase
 from newsreel.tables.latest import latest_label
-from newsreel.tables.making import next_build, table_specs
-from newsreel.tables.names import journal_name
+from newsreel.tables.making import build_specs, make_journals, next_build, table_specs
 from newsreel.tables.pipeline_status import BUILD, Progress, is_of_build
 
 # Of these registers, of the digests in them, and of the checkpoint wherever it is kept.
@@ -66,6 +66,8 @@ class Build:
         self._prefix = f"{RESERVED_FOLDER}/checkpoints/{query.name}/"
         self._saved: SavedCheckpoint | None = None
         self._in_place: SyncedFolder | None = None
+        # Of its tables, as they were last checked.
+        self.stamps: dict[str, Stamp] = {}
 
     @property
     def has_named_folder(self) -> bool:
@@ -109,18 +111,35 @@ class Build:
         if BATCH not in recorded:
             return bool(changed)
         if _LAYOUT in changed:
-            raise self._refusal(
+            raise self.refusal(
                 f"the input, key, partitions, grouping, watermark or deduplication of {name!r} "
                 "changed since its rows were written. Change it back"
             )
         if changed and not keep:
-            raise self._refusal(
+            raise self.refusal(
                 f"the query of {name!r} changed since its rows were written. Run with "
                 f"`--keep {name}` to keep those rows and use the new query on new input only"
             )
         if SAVED not in recorded:
             self._check_loose_files(recorded)
         return False
+
+    def check_tables(self, spark: SparkSession, *, keep: bool = False) -> None:
+        """Refuse to go on if a change to its tables would make its rows wrong. Writes nothing."""
+        tables = self._tables()
+        if BATCH in self.log.registers():
+            cause = tables.beyond_keeping() or ("" if keep else tables.unless_kept(spark))
+            if cause:
+                raise self.refusal(cause)
+        self.stamps = tables.stamps
+
+    def have_tables_changed(self) -> bool:
+        return self._tables().stamps != self.stamps
+
+    def keep_rows(self) -> None:
+        """Go by the tables' columns as they were last checked."""
+        if (progress := self.log.progress()) and progress.tables != self.stamps:
+            self.log.set_registers({}, replace(progress, tables=self.stamps))
 
     def pruned_inputs(self, but: Collection[str] = ()) -> list[str]:
         kept = {name: selector for name, selector in self._inputs.items() if name not in but}
@@ -141,9 +160,14 @@ class Build:
             begun = {BUILD: str(number), _VERSION: str(PIPELINE_CHECKPOINT.version)}
             self.log.set_registers(cleared | begun, Progress(self.sources))
             old = self._journals()
-            specs = self._specs(number, count, old)
-            gone = {journal.name for journal in old} - {spec.name for spec in specs}
-            self._client.apply(*specs, *(Change(name, None) for name in sorted(gone)))
+            specs = build_specs(self._model(old), count, number)
+            names = {journal.name for journal in old}
+            gone = sorted(names - {spec.name for spec in specs})
+            if len(gone) < len(names):
+                # The user's empty table stays the same table, for those who wait for its rows.
+                self._client.apply(*specs, *(Change(name, None) for name in gone))
+            else:
+                inner(self._client).call(make_journals, specs, gone)
             # A deleted journal of the same name leaves files, which the new one would read.
             if not self.has_rows():
                 break
@@ -226,12 +250,12 @@ class Build:
             )
         else:
             return
-        raise self._refusal(
+        raise self.refusal(
             f"the checkpoint of {self.query.name!r} {fault} Put back the checkpoint that its last "
             "rows were written with, name the folder that has it with `checkpoints:`"
         )
 
-    def _refusal(self, cause_and_remedy: str) -> CheckpointError:
+    def refusal(self, cause_and_remedy: str) -> CheckpointError:
         """A rebuild comes last, as the one remedy that can lose rows."""
         return CheckpointError(
             f"{cause_and_remedy}, or run with `--rebuild {self.query.name}` to compute it again. "
@@ -255,21 +279,24 @@ class Build:
     def _journals(self) -> list[Journal]:
         return self._client.journals(f"{TABLE}={self.query.name}")
 
-    def _specs(self, number: int, count: int, old: list[Journal]) -> list[JournalSpec]:
-        """The build's journals, with any settings that the user gave the table before."""
-        name, shape = self.query.name, self.query.shape
-        model = old[0].spec if old else table_specs(name, shape.schema)[0]
-        ours = (LATEST_PER, KEY_COLUMN)
-        labels = {label: value for label, value in model.labels.items() if label not in ours}
-        labels |= TRANSACTIONAL | key_label(self.query.table.key)
+    def _tables(self) -> ChangedTables:
+        progress = self.log.progress()
+        known = progress.tables if progress else {}
+        return ChangedTables(self._client, self.query, self._inputs, known)
+
+    def _model(self, old: list[Journal]) -> JournalSpec:
+        """A partition of the next build, with any settings that the user gave the table before."""
+        shape, settings = self.query.shape, asdict(old[0].spec) if old else {}
+        labels = {
+            label: value
+            for label, value in settings.get("labels", {}).items()
+            if label in (CONTENT_TYPE, UUID_KEY_LABEL) or label not in TABLE_LABELS
+        }
+        labels |= TRANSACTIONAL
         if shape.latest_per is not None:
             labels |= latest_label(shape.latest_per)
-        return [
-            replace(
-                model, name=journal_name(name, index, number), labels=labels, schema=shape.schema
-            )
-            for index in range(count)
-        ]
+        settings |= {"name": self.query.name, "schema": shape.schema, "labels": labels}
+        return table_specs(**settings, key=self.query.table.key)[0]
 
 
 def _loose_folder(recorded: Mapping[str, str]) -> str:
