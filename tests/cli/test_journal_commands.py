@@ -215,3 +215,14 @@ def test_flush_puts_the_chosen_journals_into_files(cli, client, unique, newsreel
     flushed = rows(cli("journals", "flush", "-l", f"test={unique}"))
     assert flushed == [[names[0], "3"], [names[1], "5"], [names[2], "0"]]
     assert stored() == [b"one", b"other", b""]
+
+
+def test_append_to_a_table_takes_a_file_as_it_was_saved_or_says_why_not(cli, client, unique):
+    name = client.create_table(unique, schema={"text": "string"}).journals[0]
+    line = b'{"text": "%s"}' % (b"x" * 1000)
+    (cli.cwd / "saved").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join([line] * 2000))
+    cli("journals", "append", name, "saved")
+    cli("journals", "append", name, input=line)
+    assert "record 2 " in cli.fails("journals", "append", name, input=line + b"\n" + line[:-1])
+    assert "UTF-16" in cli.fails("journals", "append", name, input=line.decode().encode("utf-16"))
+    assert len(list(client.subscribe(f"table={unique}", follow=False))) == 2001

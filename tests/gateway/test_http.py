@@ -269,7 +269,15 @@ async def door(newsreel_broker, tmp_path):
     staging = Staging(tmp_path / "staging")
     staging.folder.mkdir()
     url = newsreel_broker.url
-    doors = Doors(Security(), loopback=False, url=url, zone="local", native=None, staging=staging)
+    doors = Doors(
+        Security(),
+        loopback=False,
+        url=url,
+        zone="local",
+        native=None,
+        staging=staging,
+        table_of={}.get,
+    )
     server = make_http_server(doors, readiness=lambda: (503, "not ready"))
     loop = asyncio.get_running_loop()
     async with await loop.create_server(server.protocol_factory, "127.0.0.1", 0) as listener:
@@ -332,3 +340,18 @@ async def test_a_tail_whose_client_left_is_ended(door, name):
     with await asyncio.to_thread(open_request, door[1], "GET", f"{name}?block=true"):
         assert tails() > 0
     await eventually(lambda: tails() == 0)
+
+
+def test_a_table_takes_rows_as_people_send_them_and_nothing_else(newsreel_broker, client):
+    table = client.create_table(f"t{uuid.uuid4().hex}", schema={"n": "int", "m": "int"})
+    url, name = newsreel_broker.url, table.journals[0]
+    status, headers, _ = request(url, "PUT", name, b'{"n":1}')
+    assert (status, headers["X-Commit-End"]) == (204, "8")
+    for body in (b'{"n":2}\n{"n":', b'{"n":2}\n{"n":"x"}\n', b'{"n":2}\n' + bytes(2 << 20)):
+        status, _, answer = request(url, "PUT", name, body)
+        assert (status, answer[:9]) == (400, b"record 2 ")
+    client.alter_table(table.name, drop="n")
+    client.alter_table(table.name, add={"n": "string"})
+    assert request(url, "PUT", name, b'\xef\xbb\xbf{"n":"a"}\r\n{"n":"b"}')[0] == 204
+    rows = [message.value.get("n") for message in client.subscribe(f"name={name}", follow=False)]
+    assert rows == [None, "a", "b"]

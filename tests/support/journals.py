@@ -6,9 +6,13 @@ import hashlib
 import itertools
 import secrets
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.blocking import inner
+from newsreel.client.content import take_content
+from newsreel.client.journals import JournalClient, submit_content
 from newsreel.model.errors import NewsreelError
+from newsreel.model.registers import Conditions
 from newsreel.model.spec import FragmentSpec, JournalSpec
+from newsreel.model.table import ANY_VERSION
 
 
 async def make_journal(client, *, length=None, fragment=None, **fields):
@@ -20,7 +24,15 @@ async def make_journal(client, *, length=None, fragment=None, **fields):
 
 def append_unchecked(client, journal, data):
     """Appends bytes that need not fit the journal's table. Await it if the client is async."""
-    return client.append(journal, data)
+    if not isinstance(client, JournalClient):
+        return inner(client).call(append_unchecked, journal, data)
+    return _append_stamped(client, journal, data)
+
+
+async def _append_stamped(client, journal, data):
+    table = (await client.journal(journal)).table
+    conditions = table and Conditions(table=(table.id, ANY_VERSION))
+    return await submit_content(client, journal, take_content(data), conditions)
 
 
 async def read_all(client, name, offset=0, **options):

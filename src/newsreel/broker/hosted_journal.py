@@ -73,7 +73,7 @@ class HostedJournal(JournalState):
         self.uploader.wake_if_waiting()
         primary = self.primary
         idle = primary is not None and now - primary.last_append_at > CLOSE_WHEN_IDLE_SECONDS
-        if primary is not None and idle and not primary.spool.size:
+        if primary is not None and idle and not (primary.spool.size or primary.checks.lanes):
             self.reconciler.close()
 
     async def open(self) -> wire.Opened:
@@ -86,7 +86,8 @@ class HostedJournal(JournalState):
         assert primary is not None
         if primary.refusal is not None:
             raise primary.refusal.with_traceback(None)
-        return wire.Opened(primary.state.position, primary.pacing.batch_bytes)
+        in_table = self.context.tables.of(self.name) is not None
+        return wire.Opened(primary.state.position, primary.pacing.batch_bytes, in_table=in_table)
 
     async def head(self) -> Head:
         try:

@@ -114,7 +114,8 @@ class BlockingJournalClient:
     ) -> concurrent.futures.Future[Commit]:
         """Start an append without waiting. Those to one journal apply in the order of the calls.
 
-        A failed condition fails its own append. Any other failure also fails those behind it.
+        A failed condition, or a record that its table refuses, fails its own append. Any other
+        failure also fails those behind it.
         A file of more than 1 MiB is read as it is sent, so leave it alone until the outcome.
         """
         return self._submit(name, data, make_conditions(offset, check_registers, set_registers))

@@ -194,7 +194,8 @@ class JournalClient:
     ) -> asyncio.Future[Commit]:
         """Start an append without waiting. Those to one journal apply in the order of the calls.
 
-        A failed condition fails its own append. Any other failure also fails those behind it.
+        A failed condition, or a record that its table refuses, fails its own append. Any other
+        failure also fails those behind it.
         A file of more than 1 MiB is read as it is sent, so leave it alone until the outcome.
         """
         conditions = make_conditions(offset, check_registers, set_registers)
@@ -424,7 +425,7 @@ class JournalClient:
             )
         return head, None
 
-    def _new_writer(self, name: str) -> Writer:
+    def _new_writer(self, name: str, key: str = "") -> Writer:
         if self._closed:
             raise ClosedError("the client was closed. Connect again to go on.")
         check_journal_name(name)
@@ -434,7 +435,7 @@ class JournalClient:
             # Names that came to nothing, as a gateway's callers make up, must not pile up.
             self._writers = {key: one for key, one in self._writers.items() if not one.is_unused}
             self._tidy_at = max(_FIRST_TIDY, 2 * len(self._writers))
-        writer = self._writers[name] = Writer(self._source, name)
+        writer = self._writers[key or name] = Writer(self._source, name)
         return writer
 
 
@@ -455,6 +456,16 @@ def submit_content(
 ) -> asyncio.Future[Commit]:
     """As `submit`, with the content already taken and the conditions made."""
     return client._submit(name, data, conditions)
+
+
+def submit_apart(
+    client: JournalClient, name: str, data: bytes | FileRange, conditions: Conditions | None
+) -> asyncio.Future[Commit]:
+    """As `submit_content`, but out of order with the client's other appends, so none waits."""
+    key = f"{name} {client._env.token_hex(8)}"
+    sent = client._new_writer(name, key).submit(data, conditions)
+    sent.add_done_callback(lambda _: client._writers.pop(key, None))
+    return sent
 
 
 async def list_journals(

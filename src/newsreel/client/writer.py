@@ -1,7 +1,8 @@
 """One client's appends to one journal: batched, pipelined, and retried without duplicates.
 
 Appends made in one loop turn travel as one. Each batch has a sequence number and names the
-batch before it, so the broker can recognise a repeat and refuse to reorder.
+batch before it, so the broker can recognise a repeat and refuse to reorder. If a table
+refuses a batch, its appends go again one by one, so that each gets an answer of its own.
 """
 
 import asyncio
@@ -11,8 +12,11 @@ import io
 from collections.abc import Coroutine
 from typing import Any
 
+import msgspec
+
 from newsreel.client.content import FileRange
 from newsreel.client.router import Attempts, Router
+from newsreel.formats.errors import RecordError
 from newsreel.model.errors import (
     LimitExceededError,
     NewsreelError,
@@ -23,19 +27,34 @@ from newsreel.model.errors import (
     WrongOffsetError,
 )
 from newsreel.model.registers import Conditions
+from newsreel.model.table import TableRecord
 from newsreel.model.units import format_size
 from newsreel.model.values import Commit
 from newsreel.wire import messages as wire
-from newsreel.wire.errors import ForgottenError, InDoubtError, OutOfOrderError, for_caller
+from newsreel.wire.errors import (
+    ForgottenError,
+    InDoubtError,
+    JoinedError,
+    OutOfOrderError,
+    UncheckedError,
+    for_caller,
+)
 from newsreel.wire.link import Link
 
 # These fail their own append, and leave those behind it alone.
-_REFUSALS = (WrongOffsetError, RegisterMismatchError, LimitExceededError, TableChangedError)
+_REFUSALS = (
+    WrongOffsetError,
+    RegisterMismatchError,
+    LimitExceededError,
+    TableChangedError,
+    RecordError,
+)
 _STAGE_WINDOW = 4
 # While the window has room, larger batches would only fall out of the processor's cache.
 _BRISK_BATCH_BYTES = 256 << 10
 # A broker copies a staged append to its replicas before it answers; allow for a slow disk.
 _SLOWEST_COPY_BYTES_PER_SECOND = 5 << 20
+_SLOWEST_CHECK_BYTES_PER_SECOND = 100 << 10
 
 
 class _Batch:
@@ -49,6 +68,7 @@ class _Batch:
         "sequence",
         "settled",
         "size",
+        "verdict",
     )
 
     def __init__(self, sequence: int, conditions: Conditions | None, room: int) -> None:
@@ -62,6 +82,18 @@ class _Batch:
         # An earlier try went unanswered, so the journal may hold it already.
         self.in_doubt = False
         self.settled = False
+        self.verdict: wire.Verdict | None = None
+
+    @property
+    def is_raw(self) -> bool:
+        return self.size > 0 and not (self.conditions and self.conditions.table)
+
+    def apart(self) -> list["_Batch"]:
+        """A batch for each of its appends, to be numbered."""
+        batches = [_Batch(0, self.conditions, 0) for _ in self.parts]
+        for batch, part, future in zip(batches, self.parts, self.futures, strict=True):
+            batch.parts, batch.futures, batch.size = [part], [future], len(part)
+        return batches
 
     def commit(self, begin: int) -> None:
         self.settled = True
@@ -77,7 +109,7 @@ class _Batch:
             return False
         if self.file is None:
             self.parts = [p for p, f in zip(self.parts, self.futures, strict=True) if not f.done()]
-            self.size = sum(map(len, self.parts))
+            self.size, self.verdict = sum(map(len, self.parts)), None
         self.futures = [future for future in self.futures if not future.done()]
         return not self.futures
 
@@ -99,6 +131,11 @@ class Writer:
         self._since = 0
         self._batch_bytes = 1 << 10
         self._max_append = wire.MAX_APPEND_BYTES
+        self._in_table = False
+        # The journal's table, if its primary lacks the framing and leaves the check to this client.
+        self._table: TableRecord | None = None
+        # A batch whose appends must be sent one by one.
+        self._misfit: _Batch | None = None
         self._queue: collections.deque[_Batch] = collections.deque()
         # The last batch, for as long as more appends may join it.
         self._growing: _Batch | None = None
@@ -191,6 +228,9 @@ class Writer:
                 self._sent += 1
             elif batch.drop_cancelled():
                 self._discard(batch)
+            elif self._table and batch.is_raw and batch.verdict is None:
+                self._run(self._check(self._table, batch))
+                return
             elif batch.file is None:
                 self._send(self._link, batch, b"".join(batch.parts), 0)
             elif batch.size > self._max_append and not batch.in_doubt:
@@ -231,6 +271,8 @@ class Writer:
             data,
             batch.conditions,
             stage,
+            wire.pack_sizes(batch.parts) if len(batch.parts) > 1 and batch.is_raw else b"",
+            batch.verdict,
         )
         link.start(call, functools.partial(self._answered, batch))
         self._calls[batch] = call.id
@@ -246,6 +288,10 @@ class Writer:
         elif isinstance(answer, _REFUSALS):
             batch.fail(answer)
         else:
+            if isinstance(answer, JoinedError):
+                self._misfit = batch
+            elif isinstance(answer, UncheckedError):
+                self._table = msgspec.msgpack.decode(answer.table, type=TableRecord)
             batch.in_doubt |= isinstance(answer, InDoubtError | ProtocolError)
             if isinstance(answer, ForgottenError) and batch.in_doubt:
                 answer = NewsreelError(str(answer))
@@ -274,6 +320,13 @@ class Writer:
 
     async def _open(self) -> None:
         error, self._error, self._link, self._sent = self._error, None, None, 0
+        if self._misfit is not None:
+            self._take_apart(self._misfit)
+        if isinstance(error, JoinedError):
+            error = None
+        elif isinstance(error, UncheckedError):
+            for batch in self._queue:
+                batch.verdict = None
         attempts = self._attempts = self._attempts or Attempts(self._router, self._journal)
         while True:
             if error is not None:
@@ -286,8 +339,30 @@ class Writer:
                 error = failure
         if not any(batch.in_doubt for batch in self._queue):
             self._since = opened.position
-        self._link, self._max_append = link, opened.max_append
+        self._link, self._max_append, self._in_table = link, opened.max_append, opened.in_table
         self._batch_bytes = min(opened.batch_bytes, wire.MAX_INLINE_BYTES)
+
+    def _take_apart(self, misfit: _Batch) -> None:
+        """Neither it nor those behind it can land as they were sent, so all get new numbers."""
+        batches = list(self._queue)
+        at = batches.index(misfit)
+        batches[at : at + 1] = misfit.apart()
+        for batch in batches[at:]:
+            self._sequence += 1
+            batch.sequence, batch.in_doubt = self._sequence, False
+        self._queue, self._misfit = collections.deque(batches), None
+        self._progress_time = self._env.monotonic()
+
+    async def _check(self, table: TableRecord, batch: _Batch) -> None:
+        from newsreel.formats.checking import bytes_reader, verdict_on
+
+        if batch is self._growing:
+            self._growing = None
+        if batch.file is None:
+            read, sizes = bytes_reader(b"".join(batch.parts)), list(map(len, batch.parts))
+        else:
+            read, sizes = batch.file.read, [batch.size]
+        batch.verdict = await asyncio.to_thread(verdict_on, table, self._journal, read, sizes)
 
     async def _stage(self, link: Link, batch: _Batch, file: FileRange) -> None:
         await link.stages.acquire()
@@ -325,7 +400,10 @@ class Writer:
         self._watchdog = None
         if not self._queue:
             return
-        allowed = self._router.timeout + self._queue[0].size / _SLOWEST_COPY_BYTES_PER_SECOND
+        first = self._queue[0]
+        is_checked = self._in_table and first.is_raw
+        rate = _SLOWEST_CHECK_BYTES_PER_SECOND if is_checked else _SLOWEST_COPY_BYTES_PER_SECOND
+        allowed = self._router.timeout + first.size / rate
         left = self._progress_time + allowed - self._env.monotonic()
         if left > 0:
             self._watchdog = self._loop.call_later(left, self._check_progress)
@@ -351,4 +429,4 @@ class Writer:
         self._queue.clear()
         self._calls.clear()
         self._sent = 0
-        self._growing = self._link = self._error = self._attempts = self._task = None
+        self._growing = self._link = self._error = self._attempts = self._task = self._misfit = None

@@ -9,7 +9,12 @@ _MAX_REASON = 500
 
 
 class RecordError(InvalidInputError):
-    """A value does not fit its journal's framing or schema. Nothing of it was written."""
+    """A value does not fit its journal's framing or schema. Nothing of it was written.
+
+    For an append of bytes, `number` counts its records from 1 up to the one at fault.
+    """
+
+    number: int = 0
 
 
 class BadRecordError(RecordError):

@@ -67,6 +67,8 @@ class Framing(abc.ABC):
     content_type: ClassVar[str]
     # Whether numbers with a fraction in JSON text are read as Decimals, which lose no digit.
     exact = False
+    # Whether `decode` refuses what readers pass over, such as a field that the schema lacks.
+    _is_strict = False
 
     def __init__(
         self, schema: Schema | None = None, uuid_key: str = UUID_KEY, type: Any = None
@@ -98,6 +100,7 @@ class Framing(abc.ABC):
     def _strictly(self) -> Self:
         """For input that is yet to be written: it refuses what a reader would round or skip."""
         twin = self._exactly()
+        twin._is_strict = True
         twin._fit_to_read = {n: fitter(kind, writing=True, path=n) for n, kind in self._row.fields}
         return twin
 

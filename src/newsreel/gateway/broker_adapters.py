@@ -29,7 +29,13 @@ class Adapters:
     ) -> None:
         me, staging = broker.context.membership.member, broker.context.settings.staging
         self._doors = Doors(
-            security, loopback=loopback, url=me.url, zone=me.zone, native=native, staging=staging
+            security,
+            loopback=loopback,
+            url=me.url,
+            zone=me.zone,
+            native=native,
+            staging=staging,
+            table_of=broker.context.tables.of,
         )
         self.http = make_http_server(self._doors, readiness=readiness)
         self.grpc = make_grpc_server(self._doors, ProcessId(cluster, me.id, me.zone), self.http)

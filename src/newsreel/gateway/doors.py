@@ -23,6 +23,7 @@ from newsreel.model.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from newsreel.model.table import TableRecord
 from newsreel.wire.addresses import is_loopback
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.tokens import UNCHECKED, Capability, Claims
@@ -108,9 +109,12 @@ class Doors(Doorman):
         zone: str,
         native: Callable[[], asyncio.Protocol] | None,
         staging: Staging,
+        table_of: Callable[[str], TableRecord | None],
     ) -> None:
         super().__init__(security, loopback=loopback)
         self.staging = staging
+        # A journal's table, as this broker knows it. It pays no heed to a caller's rights.
+        self.table_of = table_of
         self._url = url
         self._zone = zone
         self._native = native

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import AsyncIterator
 
 from newsreel.broker.server.staging import Staging
-from newsreel.client.content import take_content
-from newsreel.client.journals import submit_content
+from newsreel.client.content import FileRange, take_content
+from newsreel.client.journals import submit_apart, submit_content
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Doors
 from newsreel.model.errors import DiskError, OutcomeUnknownError, UnauthenticatedError
@@ -46,13 +46,15 @@ class Upload:
 
     async def commit(self, name: str, conditions: Conditions | None = None) -> Commit:
         self._body.seek(0)
-        self.sent = submit_content(self.client, name, take_content(self._body), conditions)
+        content = take_content(self._body)
+        # Callers share the client, and must not wait while another's large append is checked.
+        submit = submit_apart if isinstance(content, FileRange) else submit_content
+        self.sent = submit(self.client, name, content, conditions)
         return await asyncio.shield(self.sent)
 
     def close(self) -> None:
         if self.sent is not None and not self.sent.done():
-            # The body must outlive a caller who leaves now: losing it midway would also fail
-            # other callers' appends that are queued behind this one.
+            # The body outlives a caller who leaves now, since it is still being read.
             self.sent.add_done_callback(lambda _: self.close())
             return
         self._room.close()

@@ -17,6 +17,19 @@ class OutOfOrderError(UnavailableError):
     """The append that this one must follow has not been applied."""
 
 
+class JoinedError(UnavailableError):
+    """Some of the appends that this one joins do not fit their table. Send each by itself.
+
+    Neither it nor any that must follow it will ever be applied.
+    """
+
+
+class UncheckedError(UnavailableError):
+    """The broker lacks the framing of this `table`, an encoded record, so its client must check."""
+
+    table: bytes
+
+
 class ForgottenError(UnavailableError):
     """The journal no longer remembers whether it applied this append."""
 

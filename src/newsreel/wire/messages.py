@@ -3,6 +3,7 @@
 A later release may add messages, and fields with defaults at the end of one.
 """
 
+import struct
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -159,6 +160,18 @@ class Opened(msgspec.Struct):
     position: int
     batch_bytes: int
     max_append: int = MAX_APPEND_BYTES
+    in_table: bool = False
+
+
+class Verdict(msgspec.Struct, array_like=True):
+    """What the check of an append that states no stamp found, by that version of its table.
+
+    `misfit` is empty if it fits. Otherwise it is the refusal of the record with this `number`.
+    """
+
+    table: Stamp
+    misfit: str = ""
+    number: int = 0
 
 
 class Append(Call, tag=21):
@@ -166,6 +179,7 @@ class Append(Call, tag=21):
 
     It applies only straight after the same writer's append numbered `after`, unless that is 0.
     `since` is a position of the append state from before it was first sent.
+    If `data` joins several callers' appends, `parts` has their sizes, as by `pack_sizes`.
     """
 
     journal: str
@@ -176,6 +190,22 @@ class Append(Call, tag=21):
     data: bytes
     conditions: Conditions | None = None
     stage: int = 0
+    parts: bytes = b""
+    verdict: Verdict | None = None
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether it has content, and states no stamp. A table must then have it checked."""
+        return bool(self.data or self.stage) and not (self.conditions and self.conditions.table)
+
+
+def pack_sizes(parts: list[bytes]) -> bytes:
+    """As bytes, they cost a broker nothing unless it looks at them."""
+    return struct.pack(f"<{len(parts)}I", *map(len, parts))
+
+
+def unpack_sizes(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack_from(f"<{len(packed) // 4}I", packed)
 
 
 class Appended(Message, tag=22):

@@ -254,3 +254,14 @@ def test_a_route_is_in_gazettes_order_and_form():
         'members:<zone:"z" suffix:"newsreel/b1" > primary:2 '
         'endpoints:"http://c" endpoints:"" endpoints:"http://b"'
     )
+
+
+def test_a_table_takes_whole_messages_that_fit_in_any_frames(stub, client, name):
+    client.apply(JournalSpec(name, {"table": name.split("/")[1]}, schema={"n": "int"}))
+    assert stub.append(name, b'{"n"', b":1}\n").commit.end == 8
+    for content in (b'{"n":2}', b'{"m":2}\n'):
+        with pytest.raises(grpc.RpcError) as refusal:
+            stub.append(name, b'{"n":1}\n', content)
+        assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+        assert refusal.value.details().startswith("record 2 ")
+    assert client.head(name).offset == 8

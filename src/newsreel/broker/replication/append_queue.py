@@ -30,11 +30,11 @@ class AppendQueue(collections.deque[tuple[Requester, wire.Append, StagedAppend |
     def __init__(self, context: Context) -> None:
         super().__init__()
         self._context = context
-        self._bytes = 0
+        self.bytes = 0
 
     def add(self, client: Requester, request: wire.Append, staged: StagedAppend | None) -> bool:
         """False if it is full. An empty one never is, however busy the other journals are."""
-        if self._bytes > MAX_QUEUED_BYTES_PER_JOURNAL or (
+        if self.bytes > MAX_QUEUED_BYTES_PER_JOURNAL or (
             self and self._context.queued_bytes > MAX_QUEUED_BYTES
         ):
             return False
@@ -42,7 +42,7 @@ class AppendQueue(collections.deque[tuple[Requester, wire.Append, StagedAppend |
         if request.conditions is not None and request.conditions.changes_registers:
             cost += MAX_REGISTER_BYTES
         self.append((client, request, staged, cost))
-        self._bytes += cost
+        self.bytes += cost
         self._context.queued_bytes += cost
         return True
 
@@ -58,11 +58,17 @@ class AppendQueue(collections.deque[tuple[Requester, wire.Append, StagedAppend |
 
     def take(self) -> tuple[Requester, wire.Append]:
         client, request, staged, cost = self.popleft()
-        self._bytes -= cost
+        self.bytes -= cost
         self._context.queued_bytes -= cost
         if staged is not None:
             staged.close()
         return client, request
+
+    def pass_on(self) -> tuple[Requester, wire.Append, StagedAppend | None]:
+        """As `take`, but what was staged is the caller's to close."""
+        client, request, staged, cost = self[0]
+        self[0] = client, request, None, cost
+        return *self.take(), staged
 
     def withdraw(self, client: Requester, call_id: int | None, *, keep_first: bool) -> None:
         kept = [self.popleft()] if keep_first else []

@@ -11,6 +11,7 @@ from newsreel.broker.replication.core import records
 from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.pacing import Pacing
 from newsreel.broker.replication.core.records import Record
+from newsreel.broker.server.check_queue import CheckQueue
 from newsreel.broker.server.staging import StagedAppend
 from newsreel.broker.spool.epoch import Spool
 from newsreel.model.errors import (
@@ -77,6 +78,7 @@ class Primary:
         self._acknowledger = journal.acknowledgers[spool.epoch]
         self._acknowledger.on_acked, self._acknowledger.on_fenced = self._acked, self.stop
         self._queue = AppendQueue(self._context)
+        self.checks = CheckQueue(self._context, journal.name, self.submit)
         self._on_stop = on_stop
         self._stopped = False
         self._read_only = False
@@ -109,7 +111,13 @@ class Primary:
         if self._queue or self._roll_is_due():
             self._schedule()
 
-    def submit(self, client: Requester, request: wire.Append, staged: StagedAppend | None) -> None:
+    def submit(
+        self,
+        client: Requester,
+        request: wire.Append,
+        staged: StagedAppend | None,
+        is_checked: bool = False,
+    ) -> None:
         refusal = self.refusal
         if (table := self._context.tables.of(self._journal.name)) and _must_wait(table, request):
             refusal = UnavailableError(
@@ -119,9 +127,14 @@ class Primary:
             refusal = NotAllowedError(
                 f"{self._journal.name!r} is read-only. Change `flags` in its spec to append to it."
             )
-        if refusal is None and self._queue.add(client, request, staged):
-            self._schedule()
-            return
+        if refusal is None:
+            checks = self.checks
+            if (table or checks.lanes) and not is_checked and checks.must_see(table, request):
+                if checks.add(client, request, staged):
+                    return
+            elif self._queue.add(client, request, staged):
+                self._schedule()
+                return
         too_fast = f"appends to {self._journal.name!r} arrive too fast."
         client.fail(request.id, refusal or UnavailableError(too_fast))
         if staged is not None:
@@ -130,6 +143,7 @@ class Primary:
     def withdraw(self, client: Requester, call_id: int | None = None) -> None:
         """Drop a client's queued request, or all of them: it must not land long after a timeout."""
         replica = self.spool.replica
+        self.checks.withdraw(client, call_id)
         # The first is past withdrawing once parts of it have gone to the replicas.
         self._queue.withdraw(client, call_id, keep_first=replica.written > replica.end)
 
@@ -198,6 +212,7 @@ class Primary:
         for client, call_id in self.state.abandon():
             client.fail(call_id, InDoubtError(moving))
         self._queue.refuse(UnavailableError(moving))
+        self.checks.refuse(UnavailableError(moving))
         journal.announce_change()
 
     def _schedule(self) -> None:

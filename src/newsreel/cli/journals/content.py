@@ -3,13 +3,12 @@
 import codecs
 import contextlib
 import os
-import shutil
 import stat
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
@@ -29,6 +28,9 @@ from newsreel.cli.common.output import (
 from newsreel.model.errors import DiskError
 from newsreel.model.names import check_journal_name
 from newsreel.model.units import parse_time
+
+if TYPE_CHECKING:
+    from newsreel.formats.lines import LineMender
 
 _MAX_BYTES_IN_MEMORY = 1 << 20
 
@@ -79,7 +81,8 @@ def append(
 ) -> None:
     """Append a file or standard input: all of it, or nothing.
 
-    Prints the offsets at which the append begins and ends.
+    Prints the offsets at which the append begins and ends. A table's partition takes only records
+    that fit it.
 
     With -l, --format, --key, --mapping or --transaction, the input is records. Each is checked,
     written in its journal's framing and published as it arrives. Prints how many there were.
@@ -122,10 +125,13 @@ def append(
         open_client(broker, data, create=False) as client,
         pointing_out_tables(client, name),
     ):
-        client.journal(name)  # Input from a pipe cannot be had again, so fail before taking it.
+        from newsreel.formats.lines import mender_for
+
+        # Input from a pipe cannot be had again, so fail before taking it.
+        lines = mender_for(client.journal(name).table)
         if source.isatty():
             note("Reading from the terminal. End with Ctrl-D.")
-        with _seekable(source) as content:
+        with _seekable(source, lines) as content:
             commit = client.append(name, content, offset=offset)
     print_json({"journal": name, "begin": commit.begin, "end": commit.end})
 
@@ -152,16 +158,19 @@ def _opened(file: str) -> contextlib.AbstractContextManager[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def _seekable(source: IO[bytes]) -> Iterator[IO[bytes]]:
+def _seekable(source: IO[bytes], lines: "LineMender | None") -> Iterator[IO[bytes]]:
     """`source`, or a copy of it that a retry can read again."""
     status = os.fstat(source.fileno())
     # Small files are copied too, because those under /proc and /sys misstate their size.
-    if stat.S_ISREG(status.st_mode) and status.st_size > _MAX_BYTES_IN_MEMORY and not source.tell():
+    is_large = stat.S_ISREG(status.st_mode) and status.st_size > _MAX_BYTES_IN_MEMORY
+    if is_large and not source.tell() and not _needs_mending(source, status.st_size, lines):
         yield source
         return
     with tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY) as copy:
         try:
-            shutil.copyfileobj(source, copy)
+            while piece := source.read(_MAX_BYTES_IN_MEMORY):
+                copy.write(lines.feed(piece) if lines else piece)
+            copy.write(lines.finish() if lines else b"")
             copy.seek(0)
         except OSError as error:
             raise DiskError(
@@ -169,6 +178,13 @@ def _seekable(source: IO[bytes]) -> Iterator[IO[bytes]]:
                 "Nothing was appended. Name a file, or set TMPDIR to a folder with room."
             ) from None
         yield copy
+
+
+def _needs_mending(file: IO[bytes], size: int, lines: "LineMender | None") -> bool:
+    if lines is None:
+        return False
+    first, last = os.pread(file.fileno(), 3, 0), os.pread(file.fileno(), 1, size - 1)
+    return lines.renames or first == codecs.BOM_UTF8 or last != b"\n"
 
 
 def read(

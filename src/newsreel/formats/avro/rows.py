@@ -118,6 +118,8 @@ class AvroFraming(Framing):
         padded = source.tell() - len(data)
         if padded > 0 and any(value is not None for value in list(row.values())[-padded:]):
             raise ValueError("it ends in the middle of a value")
+        if padded < 0 and self._is_strict:
+            raise ValueError("it has more fields than the schema has columns")
         if self._holds_json:
             row = _map_json(self._row, row, lambda text: loads(text, self.exact))
         return {name: fit(row[name]) for name, fit in self._fit_to_read.items()}

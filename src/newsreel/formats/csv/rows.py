@@ -140,6 +140,10 @@ def _field(value: Any, nested: bool) -> str:
     return '"' + text.replace('"', '""') + '"' if not text or _needs_quotes(text) else text
 
 
+def field_count(frame: bytes) -> int:
+    return len(_fields(frame.decode()))
+
+
 def _fields(line: str) -> list[str | None]:
     if '"' not in line:
         return [field or None for field in line.split(",")]

@@ -109,6 +109,8 @@ class ProtobufFraming(Framing):
                 raise ValueError(
                     f"field {field.field_number} does not hold {kind}, as {name!r} must"
                 )
+            if self._is_strict:
+                raise ValueError(f"the schema has no column for its field {field.field_number}")
             if not known:
                 raise ValueError("it has none of the schema's fields")
         return row

@@ -13,6 +13,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from newsreel.formats.errors import RecordError
 from newsreel.gateway import upload
 from newsreel.gateway.gazette.calls import MAX_MESSAGE_BYTES, Service
 from newsreel.gateway.gazette.http2 import Connection, Stream
@@ -26,6 +27,7 @@ class Code(enum.IntEnum):
 
     OK = 0
     UNKNOWN = 2
+    INVALID_ARGUMENT = 3
     DEADLINE_EXCEEDED = 4
     RESOURCE_EXHAUSTED = 8
     UNIMPLEMENTED = 12
@@ -39,6 +41,7 @@ _CODES: dict[type[errors.NewsreelError], Code] = {
     errors.UnauthenticatedError: Code.UNAUTHENTICATED,
     errors.ForbiddenError: Code.UNAUTHENTICATED,
     errors.LimitExceededError: Code.RESOURCE_EXHAUSTED,
+    RecordError: Code.INVALID_ARGUMENT,
     errors.GapError: Code.DATA_LOSS,
     errors.UnavailableError: Code.UNAVAILABLE,
     errors.ClosedError: Code.UNAVAILABLE,

@@ -11,6 +11,8 @@ from typing import Any
 
 from aiohttp import HttpVersion11, hdrs, web
 
+from newsreel.broker.scheduling import in_turns
+from newsreel.formats.lines import LineMender, mender_for
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette.reading import fragment_at, readable_head
@@ -19,7 +21,7 @@ from newsreel.gateway.gazette.statuses import journal_name, status_for
 from newsreel.gateway.http.replies import INERT, RefusedError, error_response, receive_piece
 from newsreel.gateway.http.server import HttpServer
 from newsreel.gateway.port import probes
-from newsreel.gateway.upload import uploading
+from newsreel.gateway.upload import Upload, uploading
 from newsreel.model import errors
 from newsreel.model.epoch import PRUNED
 from newsreel.model.fragment import LAST_OFFSET, Fragment, fragment_path
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 _BOOLEANS = {"true": True, "t": True, "1": True, "on": True, "": True}
 _BOOLEANS |= {"false": False, "f": False, "0": False, "off": False}
 _CLOSE_ERROR = "X-Close-Error"
+_RENAMED_BYTES = 4 << 10
 
 
 def make_http_server(doors: Doors, *, readiness: probes.Readiness) -> HttpServer:
@@ -79,8 +82,7 @@ class _Exchange:
             if request.version >= HttpVersion11 and hdrs.EXPECT in request.headers:
                 await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                 request.writer.output_size = 0
-            while piece := await receive_piece(request, " Nothing was appended."):
-                await upload.add(piece)
+            await _receive_body(request, upload, mender_for(self._doors.table_of(self._name)))
             commit = await upload.commit(self._name)
         headers = {
             "X-Commit-Begin": str(commit.begin),
@@ -190,6 +192,19 @@ class _Exchange:
         writer: Any = self._request.writer
         writer.chunked = False
         await writer.write(f"0\r\n{_CLOSE_ERROR}: {cause}\r\n\r\n".encode())
+
+
+async def _receive_body(request: web.BaseRequest, upload: Upload, lines: LineMender | None) -> None:
+    while piece := await receive_piece(request, " Nothing was appended."):
+        if lines is None:
+            await upload.add(piece)
+        elif not lines.renames:
+            await upload.add(lines.feed(piece))
+        else:
+            async for at in in_turns(range(0, len(piece), _RENAMED_BYTES)):
+                await upload.add(lines.feed(piece[at : at + _RENAMED_BYTES]))
+    if lines is not None:
+        await upload.add(lines.finish())
 
 
 def _fragment_headers(fragment: Fragment, location: Location) -> dict[str, str]:

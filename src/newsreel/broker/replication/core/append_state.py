@@ -15,6 +15,9 @@ WRONG_OFFSET = -1
 REGISTER_MISMATCH = -2
 REGISTERS_FULL = -3
 TABLE_CHANGED = -4
+MISFIT = -5
+# It joined several appends, of which one did not fit. No append may follow this outcome.
+JOINED_MISFIT = -6
 
 
 class Decision(msgspec.Struct, array_like=True, gc=False):

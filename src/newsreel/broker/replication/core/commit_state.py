@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
 from newsreel.broker.replication.core.append_state import (
+    JOINED_MISFIT,
+    MISFIT,
     REGISTER_MISMATCH,
     REGISTERS_FULL,
     TABLE_CHANGED,
@@ -13,12 +15,13 @@ from newsreel.broker.replication.core.append_state import (
 )
 from newsreel.broker.replication.core.records import HEADER, Kind, Record
 from newsreel.broker.replication.core.replica import Replica
+from newsreel.formats.errors import RecordError
 from newsreel.model.epoch import FilePlan
-from newsreel.model.errors import NewsreelError, WrongOffsetError
+from newsreel.model.errors import NewsreelError, UnavailableError, WrongOffsetError
 from newsreel.model.registers import MAX_REGISTER_BYTES, mismatch, register_bytes, registers_full
 from newsreel.model.table import TableRecord, table_changed
-from newsreel.wire.errors import ForgottenError, OutOfOrderError
-from newsreel.wire.messages import Append, Appended
+from newsreel.wire.errors import ForgottenError, JoinedError, OutOfOrderError
+from newsreel.wire.messages import Append, Appended, Verdict
 
 # Whatever tells the caller whom to answer.
 Ticket = TypeVar("Ticket")
@@ -142,9 +145,17 @@ class CommitState(Generic[Ticket]):
             return self._forgotten()
         if not outcomes and request.since < append_state.forgotten:
             return self._forgotten()
-        if request.after and request.after != last:
+        if request.after and (request.after != last or outcomes[-1][1] == JOINED_MISFIT):
             return OutOfOrderError("an earlier append of this client must be sent again first.")
         decision = Decision(request.writer, request.sequence, not request.after, head, end)
+        if self.table is not None and request.is_raw:
+            verdict = request.verdict
+            if verdict is None or not self.table.accepts(verdict.table):
+                # No decision, so its client sends it again, and it is checked anew.
+                return UnavailableError(f"table {self.table.name!r} has just changed.")
+            if verdict.misfit:
+                decision.begin, decision.end = JOINED_MISFIT if request.parts else MISFIT, head
+                return decision
         conditions = request.conditions
         if conditions is None:
             return decision
@@ -175,9 +186,23 @@ class CommitState(Generic[Ticket]):
             )
         if begin == TABLE_CHANGED:
             return table_changed(self.journal)
+        if begin == JOINED_MISFIT:
+            return JoinedError(f"an append to {self.journal!r} does not fit its table.")
+        if begin == MISFIT:
+            return self._misfit(request.verdict)
         if begin == REGISTERS_FULL:
             return registers_full(self.journal)
         return mismatch(self.journal, self.replica.append_state.registers)
+
+    def _misfit(self, verdict: Verdict | None) -> RecordError:
+        if verdict is not None and verdict.misfit:
+            return RecordError(verdict.misfit, journal=self.journal, number=verdict.number)
+        return RecordError(
+            f"this append to {self.journal!r} did not fit its table, which has changed since. "
+            "Nothing was appended. Send it again.",
+            journal=self.journal,
+            number=0,
+        )
 
     def _forgotten(self) -> ForgottenError:
         return ForgottenError(
