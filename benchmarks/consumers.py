@@ -31,6 +31,7 @@ from newsreel.consumer.spec import log_name
 from newsreel.testing import Cluster, wait_until
 from newsreel.testing.consumer import ConsumerProcess
 from newsreel.testing.postgres import PostgresServer
+from tests.support.journals import append_unchecked
 
 EMBEDDED = ("SQLite", "RocksDB", "JSONFile")
 _NUMBERS = itertools.count()
@@ -139,7 +140,7 @@ def rate(cluster, postgres, scale):
                 kept.count(db, decode(line)["key"])
         plain = count / (time.monotonic() - began)
         with Bench(cluster, postgres, store, "Count") as bench, file.open("rb") as lines:
-            bench.client.append(bench.source, lines)
+            append_unchecked(bench.client, bench.source, lines)
             process = bench.start()
             began = process.query("/began", shard=bench.shard().id, after="head", timeout=120)
             ours = count / (time.monotonic() - began)

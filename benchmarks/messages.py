@@ -26,6 +26,7 @@ from newsreel.messages.blocking import Publisher, Subscription
 from newsreel.messages.options import PublishOptions, SubscribeOptions
 from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess
+from tests.support.journals import append_unchecked
 
 TARGET = 0.5
 _RECORDS_PER_TRANSACTION = 1000
@@ -73,7 +74,7 @@ class _Bench:
 
     def subscribing(self, case: str, data: bytes) -> dict[str, Any]:
         table = self._new_table(None, "jsonl")
-        self._client.append(table.journal_names[0], data)
+        append_unchecked(self._client, table.journal_names[0], data)
         chunks = _whole_lines(data)
         decode = msgspec.json.Decoder().decode_lines
 

@@ -30,6 +30,7 @@ from newsreel.spark.sql.files import SETTING
 from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess
 from tests.spark.support import Stream, lines
+from tests.support.journals import append_unchecked
 
 FILES = 8
 TWO_COLUMNS = ["station", "seconds"]
@@ -65,7 +66,9 @@ def _fill(client: BlockingJournalClient, name: str, rows: int) -> list[newsreel.
     table = ensure_table(client, name, from_arrow_schema(_rows(0, 1).schema), fragment=plan)
     [journal] = table.journal_names
     for first in range(0, rows, rows // FILES):
-        client.append(journal, encode_batch(table.framing(), _rows(first, rows // FILES)))
+        append_unchecked(
+            client, journal, encode_batch(table.framing(), _rows(first, rows // FILES))
+        )
         client.flush(journal)
     return client.fragments(journal)
 
@@ -160,7 +163,7 @@ def planning(client: BlockingJournalClient, store: Path, lengths: list[int], tri
     for length in lengths:
         name = f"history{length}"
         [journal] = ensure_table(client, name, {"id": "bigint"}).journal_names
-        client.append(journal, b"\n" * length)
+        append_unchecked(client, journal, b"\n" * length)
         client.flush(journal)
         # Only the names of the history's files matter, since a stream at the head opens none.
         [whole] = (store / journal).iterdir()

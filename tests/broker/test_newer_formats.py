@@ -10,7 +10,13 @@ from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
 from newsreel.model.errors import NewerFormatError
 from newsreel.model.spec import JournalSpec
 from newsreel.testing import StartError, eventually
-from tests.support.journals import make_journal, read_all, spool_files, stored_bytes
+from tests.support.journals import (
+    append_unchecked,
+    make_journal,
+    read_all,
+    spool_files,
+    stored_bytes,
+)
 
 NEWER = b'{"version":99,"shaped":"otherwise"}'
 
@@ -58,9 +64,9 @@ async def test_a_newer_spool_stops_the_start_before_any_file_is_touched(broker, 
 async def test_a_newer_key_is_neither_absent_nor_overwritten(broker, own_client, table):
     client, name, other = own_client, "rides/part=000", "fares"
     await client.apply(JournalSpec(name, labels={"table": "rides"}), JournalSpec(other))
-    await client.append(name, b"stored ")
+    await append_unchecked(client, name, b"stored ")
     await client.flush(name)
-    await client.append(name, b"spooled")
+    await append_unchecked(client, name, b"spooled")
     await eventually(lambda: len(list(broker.store.glob(".newsreel/journals/*.json"))) == 2)
     broker.kill()
     ours = await swap(broker, f"{table}/{name}", NEWER)

@@ -6,6 +6,7 @@ import signal
 from newsreel.formats.mapping import partition_of
 from newsreel.tables.making import ensure_table
 from newsreel.testing import wait_until
+from tests.support.journals import append_unchecked
 
 SCHEMA = {"id": "bigint", "city": "string"}
 
@@ -50,7 +51,7 @@ def test_reading_resumes_from_its_position_file_and_keeps_every_digit(cli, clien
     wait_until(lambda: '"offset":0' not in saved.read_text(), 20, "the position to be saved")
     follower.send_signal(signal.SIGINT)
     follower.wait()
-    client.append(second, b"3\n{oops\n4\n")
+    append_unchecked(client, second, b"3\n{oops\n4\n")
     out, err = cli.run(*read, status=1)
     assert (out, f"offset 4 of '{second}'" in err) == (b"3\n", True)
     out, err = cli.run(*read, "--skip-bad")

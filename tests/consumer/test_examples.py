@@ -13,6 +13,7 @@ from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess, Runner, ShardFailedError, wait_until
 from newsreel.testing.postgres import PostgresServer
 from tests.consumer.conftest import shards_of
+from tests.support.journals import append_unchecked
 
 ROOT = Path(__file__).parents[2]
 
@@ -90,7 +91,7 @@ def test_a_view_in_postgres_waits_out_a_database_that_is_down(broker, example, a
             wait_until(lambda: [shard.state for shard in shards_of(app)] == ["running"] * 2, 60)
             app.catch_up()
             # Its `open` runs again, with a statement, and must not hide the bad record.
-            app.client.append("orders/part=000", b"not json\n")
+            append_unchecked(app.client, "orders/part=000", b"not json\n")
             for _ in range(2):
                 with pytest.raises(ShardFailedError, match="the record does not decode"):
                     app.catch_up()

@@ -21,6 +21,7 @@ from newsreel.store.urls import open_store
 from newsreel.tables.latest import latest_label
 from newsreel.tables.making import ensure_table
 from tests.lake.changes import alter
+from tests.support.journals import append_unchecked
 from tests.system.buckets.history import noted
 
 SCHEMA = {"id": "int", "city": "string"}
@@ -160,7 +161,7 @@ def test_no_loss_is_silent(run, local, name, out):
     local.append(journal, b'{"id":2}\n')
     local.flush(journal)
     local.prune(journal, end=18)
-    local.append(journal, b'{"id":"x"}\n{"id":3}\n')
+    append_unchecked(local, journal, b'{"id":"x"}\n{"id":3}\n')
     assert "offsets 9 to 18" in run(fails=True)
     assert "offset 18 of" in run("--skip-gaps", fails=True)
     assert "skipped 1 bad record" in run("--skip-gaps", "--skip-bad")

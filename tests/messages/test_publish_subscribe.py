@@ -38,6 +38,7 @@ from newsreel.model.spec import Flags
 from newsreel.store import notes
 from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess, wait_until
+from tests.support.journals import append_unchecked
 
 FRAMINGS = ["jsonl", "csv", "protobuf", "avro"]
 SCHEMA = {"id": "bigint", "city": "string"}
@@ -211,8 +212,8 @@ def test_starting_points(client, make_table):
     assert ids(client, table, start="head") == []
     with client.subscribe(table.selector, start="head") as messages:
         assert messages.poll(0.01) == []
-        client.append(name, b'{"id"')
-        client.append(name, b":3}\n")
+        append_unchecked(client, name, b'{"id"')
+        append_unchecked(client, name, b":3}\n")
         assert next(messages).value == {"id": 3}
     with pytest.raises(OffsetNotAvailableError):
         ids(client, table, start={name: 999})
@@ -283,7 +284,7 @@ def test_typed_messages(client, make_table, framing, kind):
 def test_a_bad_record_stops_the_reader_in_its_place_or_is_set_aside(client, make_table, arrow):
     table = make_table(SCHEMA)
     [name] = table.journal_names
-    client.append(name, b'{"id":1}\n\n{oops\n{"id":2}\n')
+    append_unchecked(client, name, b'{"id":1}\n\n{oops\n{"id":2}\n')
     subscription = client.subscribe(table.selector, follow=False)
     batches = subscription.arrow() if arrow else subscription.batches()
     assert len(next(batches)) == 1
@@ -299,8 +300,10 @@ def test_a_bad_record_that_was_rolled_back_troubles_nobody(client, make_table):
     table, producer = make_table(SCHEMA), uuids.Producer()
     rollback = producer.next(uuids.ACK_TXN)
     bad = b'{"_uuid":"%s",oops\n' % uuids.to_text(producer.next(uuids.CONTINUE_TXN)).encode()
-    client.append(
-        table.journal_names[0], bad + table.framing().acknowledgement(rollback) + b'{"id":1}\n'
+    append_unchecked(
+        client,
+        table.journal_names[0],
+        bad + table.framing().acknowledgement(rollback) + b'{"id":1}\n',
     )
     assert ids(client, table) == arrow_ids(client, table) == [1]
 
@@ -309,16 +312,16 @@ def test_a_bad_record_that_was_rolled_back_troubles_nobody(client, make_table):
 def test_an_avro_frame_of_a_later_version_is_never_skipped_as_bad(client, make_table, read):
     table, bad = make_table(SCHEMA, content_type="avro"), []
     [name], frame = table.journal_names, table.framing().encode({"id": 1})
-    client.append(name, frame + frame[:-1] + b"\2" + frame)
+    append_unchecked(client, name, frame + frame[:-1] + b"\2" + frame)
     assert (read(client, table, on_bad=bad.append), len(bad)) == ([1, 1], 1)
-    client.append(name, frame[:-2] + b"\1\2" + frame)
+    append_unchecked(client, name, frame[:-2] + b"\1\2" + frame)
     with pytest.raises(NewerFormatError, match=f"'{name}'.* Avro frame of format version 2"):
         read(client, table, on_bad=bad.append)
 
 
 def test_an_unterminated_last_line_is_an_error(client, make_table):
     table = make_table()
-    client.append(table.journal_names[0], b'{"id":1}\n{"id":2}')
+    append_unchecked(client, table.journal_names[0], b'{"id":1}\n{"id":2}')
     with pytest.raises(BadRecordError, match="does not end with a newline"):
         values(client, table)
 

@@ -16,6 +16,7 @@ from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.readers import BatchReader, StreamReader, load
 from newsreel.tables.altering import alter
 from newsreel.tables.making import ensure_table
+from tests.support.journals import append_unchecked
 
 WRONG_KEYS = {
     "AWS_ACCESS_KEY_ID": "nobody",
@@ -48,9 +49,9 @@ def publish(client, name, rows):
 
 
 def store(client, journal, *appends):
-    """Make a stored file of each append."""
+    """Make a stored file of each append, whether or not it fits."""
     for data in appends:
-        client.append(journal, data)
+        append_unchecked(client, journal, data)
         client.flush(journal)
     return client.fragments(journal)
 

@@ -15,6 +15,7 @@ from newsreel.spark import BatchWriter, SparkError, register
 from newsreel.spark.jvm.errors import plain_errors
 from newsreel.spark.workers import process
 from tests.spark.support import ids, lines, make_table, read_table
+from tests.support.journals import append_unchecked
 
 EVERY_TYPE = """
     SELECT true b, 1 i, 9007199254740993L l, 0.1F f, double('NaN') nan, -0.0D zero,
@@ -135,7 +136,7 @@ def test_an_empty_table_reads_and_writes(spark, client, name):
 
 def test_errors_in_workers_come_back_typed_and_short(spark, client, name):
     [journal] = make_table(client, name)
-    client.append(journal, lines([1]) + b'{"id": "two"}\n')
+    append_unchecked(client, journal, lines([1]) + b'{"id": "two"}\n')
     frame = spark.read.format("newsreel").load(name)
     with pytest.raises(BadRecordError, match=f"^cannot read .* 9 of '{journal}'"), plain_errors():
         frame.collect()

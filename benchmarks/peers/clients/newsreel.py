@@ -12,12 +12,17 @@ from newsreel.model.fragment import LAST_OFFSET
 TIMEOUT_SECONDS = 120
 
 
-def spec(venue: Venue, name: str, *, sync: bool = False) -> newsreel.JournalSpec:
-    """A partition of the table `venue.name`. Like the peers' logs: uncompressed, and unsynced."""
+def spec(
+    venue: Venue, name: str, *, sync: bool = False, in_table: bool = False
+) -> newsreel.JournalSpec:
+    """Like the peers' logs: uncompressed, unsynced, and of bytes that no broker checks.
+
+    With `in_table`, it is for publishers: a partition of the table `venue.name`.
+    """
     return newsreel.JournalSpec(
         name,
         replication=venue.replicas,
-        labels={"table": venue.name},
+        labels={"table": venue.name} if in_table else {},
         fragment=newsreel.FragmentSpec(compression_codec="NONE"),
         sync=sync,
     )

@@ -14,7 +14,7 @@ class Log(logs.Log):
     def __init__(self, venue: Venue, stack: contextlib.AsyncExitStack, sync: bool = False) -> None:
         super().__init__(venue, stack)
         self._spec = spec(venue, f"{venue.name}/part=000", sync=sync)
-        self._selector = f"table={venue.name}"
+        self._selector = f"name={self._spec.name}"
         self._publisher = None
 
     async def connect(self) -> None:

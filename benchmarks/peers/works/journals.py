@@ -75,7 +75,7 @@ def _newsreel(first: Venue) -> Iterator[_Round]:
     async def play(venue: Venue) -> Samples:
         each = venue.scaled(_RECORDS_EACH)
         async with newsreel.aio.connect(venue.address, timeout=_TIMEOUT_SECONDS) as client:
-            await client.apply(*(spec(first, name) for name in names))
+            await client.apply(*(spec(first, name, in_table=True) for name in names))
             heads = await asyncio.gather(*(client.append(name, b"") for name in names))
             async with client.publisher(f"table={first.name}", buffer_bytes=buffer_bytes) as out:
                 work, publish = _dealt(keys, each), out.publish

@@ -84,7 +84,7 @@ def _ours_in_arrow(venue: Venue) -> Samples:
 def _table(client: Any, venue: Venue, schema: Any, sync: bool = False) -> Iterator[str]:
     """Its journals have leaders, as a Kafka topic has before its clock starts."""
     names = [journal_name(venue.name, number) for number in range(_PARTITIONS)]
-    specs = (spec(venue, name, sync=sync) for name in names)
+    specs = (spec(venue, name, sync=sync, in_table=True) for name in names)
     client.apply(*(msgspec.structs.replace(one, schema=schema) for one in specs))
     for name in names:
         client.append(name, b"")

@@ -22,6 +22,7 @@ from newsreel.formats import undecoded
 from newsreel.testing import ShardFailedError, wait_until
 from tests.consumer.apps import Count, in_order, keys, running_counts
 from tests.consumer.conftest import shards_of
+from tests.support.journals import append_unchecked
 
 
 def raise_if_bad(self, shard, message):
@@ -107,7 +108,7 @@ def test_bad_messages_are_set_aside_once_and_leave_no_trace_in_the_state(setup, 
 def test_a_record_over_the_limit_is_set_aside(setup, monkeypatch):
     monkeypatch.setattr(undecoded, "MAX_FRAME_BYTES", 2 << 20)
     setup.table()
-    setup.client.append(setup.journal, b"{}\n" + b"x" * (3 << 20) + b"\n{}\n")
+    append_unchecked(setup.client, setup.journal, b"{}\n" + b"x" * (3 << 20) + b"\n{}\n")
     app = setup.run(InDict, store=JSONFile(), dead_letters=setup.dead)
     app.catch_up()
     [dead] = app.output(setup.dead)
@@ -133,7 +134,7 @@ def test_a_row_of_an_arrow_batch_is_set_aside(setup):
                 shard.publish(self.out, {"n": 6 // n})
 
     setup.table(schema={"n": "int"})
-    setup.client.append(setup.journal, b'{"n":1}\n{"n":0}\n{"n":"x"}\n{"n":3}\n')
+    append_unchecked(setup.client, setup.journal, b'{"n":1}\n{"n":0}\n{"n":"x"}\n{"n":3}\n')
     app = setup.run(Dividing, dead_letters=setup.dead)
     assert app.output(setup.out) == [{"n": 6}, {"n": 2}]
     assert [json.loads(row["record"]) for row in app.output(setup.dead)] == [{"n": 0}, {"n": "x"}]
@@ -157,7 +158,7 @@ def test_an_error_that_is_no_fault_of_the_message_is_retried_not_set_aside(setup
 
 def test_a_record_that_does_not_decode_is_named_and_min_offset_passes_it(setup):
     setup.table()
-    setup.client.append(setup.journal, b'{"key":"a"}\n{"key":\n{"key":"b"}\n')
+    append_unchecked(setup.client, setup.journal, b'{"key":"a"}\n{"key":\n{"key":"b"}\n')
     app = setup.run(Count)
     with pytest.raises(ShardFailedError, match="at offset 12: the record does not decode"):
         app.catch_up()
@@ -255,7 +256,7 @@ def test_open_may_write_again_after_a_bad_record_and_a_change_of_spec(setup, sto
             shard.publish(self.out, {})
 
     setup.table()
-    setup.client.append(setup.journal, b"not json\n{}\n")
+    append_unchecked(setup.client, setup.journal, b"not json\n{}\n")
     app = setup.run(Opening, store=store)
     for _ in range(2):
         with pytest.raises(ShardFailedError, match="at offset 0: the record does not decode"):

@@ -257,7 +257,7 @@ def test_a_route_is_in_gazettes_order_and_form():
 
 
 def test_a_table_takes_whole_messages_that_fit_in_any_frames(stub, client, name):
-    client.apply(JournalSpec(name, {"table": name.split("/")[1]}, schema={"n": "int"}))
+    client.apply(newsreel.JournalSpec(name, {"table": name.split("/")[1]}, schema={"n": "int"}))
     assert stub.append(name, b'{"n"', b":1}\n").commit.end == 8
     for content in (b'{"n":2}', b'{"m":2}\n'):
         with pytest.raises(grpc.RpcError) as refusal:

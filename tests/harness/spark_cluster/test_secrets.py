@@ -14,6 +14,7 @@ from newsreel.testing import BrokerProcess
 from newsreel.testing.security import Secrets
 from tests.harness.spark_cluster.servers import HOST, Master, Worker, environment
 from tests.spark.support import ids, lines, make_table, read_table, store
+from tests.support.journals import append_unchecked
 from tests.support.s3_server import S3Server
 
 # How every token begins, and what every signed URL has.
@@ -45,7 +46,7 @@ def test_no_secret_shows_in_logs_pages_events_errors_or_checkpoints(tmp_path):
         for table, last in (("rides", lines([3, 4])), ("broken", b"{\n")):
             [journal] = make_table(client, table)
             store(client, journal, lines([1, 2]))
-            client.append(journal, last)
+            append_unchecked(client, journal, last)
         variables = s3.environment | {
             "NEWSREEL_BROKER": broker.url,
             "NEWSREEL_AUTH_KEYS": secrets.key,

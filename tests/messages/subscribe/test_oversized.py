@@ -17,6 +17,7 @@ from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
 from newsreel.messages.subscribe.blocks import MessageBlocks
 from newsreel.messages.subscribe.cursor import Assembler
 from newsreel.model.values import Chunk
+from tests.support.journals import append_unchecked
 
 SCHEMA = {"id": "bigint", "text": "string"}
 LIMIT, KEPT = 300, 100
@@ -158,7 +159,9 @@ def test_it_is_bad_only_once_its_transaction_commits(client, make_table, monkeyp
     framing, kept, dropped = framing_for(journal.spec), Producer(), Producer()
     client.append(journal.name, framing.encode({"id": 0}))
     offsets = [
-        client.append(journal.name, framing.encode(row, producer.next(CONTINUE_TXN))).begin
+        append_unchecked(
+            client, journal.name, framing.encode(row, producer.next(CONTINUE_TXN))
+        ).begin
         for producer in (dropped, kept)
         for row in ({"id": 1, "text": "x" * (3 << 20)}, {"id": 2})
     ]

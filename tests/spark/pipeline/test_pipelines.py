@@ -18,6 +18,7 @@ from newsreel.spark.sink.commit_log import CommitLog
 from newsreel.tables.pipeline_status import pipeline_statuses
 from newsreel.testing import wait_until
 from tests.spark.support import ids, lines, make_table, read_table, store
+from tests.support.journals import append_unchecked
 
 
 def test_each_run_handles_only_new_input(run, client, name, tmp_path):
@@ -174,7 +175,7 @@ def test_follow_handles_new_rows_and_changed_static_tables(run, client, name, mo
 
 def test_a_bad_record_stops_a_run_and_is_named(run, client, name):
     [journal] = make_table(client, name)
-    client.append(journal, lines([1]) + b'{"id": "two"}\n')
+    append_unchecked(client, journal, lines([1]) + b'{"id": "two"}\n')
     refusal = run('"@out": {sql: SELECT * FROM @}', fails=True)
     assert refusal.startswith("error: p.yaml:2: tables.@out: cannot read the record at offset 9 of")
     assert read_table(client, f"{name}out") == []

@@ -8,6 +8,7 @@ from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
 from newsreel.spark.source import journal_plan, readers, summaries
 from newsreel.tables.latest import latest_label
 from tests.spark.support import Stream, batch_reader, lines, make_table, read_table, stamped
+from tests.support.journals import append_unchecked
 
 
 def bad(rows):
@@ -17,8 +18,8 @@ def bad(rows):
 def test_a_bad_record_comes_once_in_the_batch_where_it_commits(client, name):
     [journal] = make_table(client, name)
     misfit, dropped = stamped(1, 5, CONTINUE_TXN, "one"), stamped(2, 5, CONTINUE_TXN, "two")
-    client.append(journal, misfit + dropped + lines([7]))
-    broken = client.append(journal, b"{oops\n").begin
+    append_unchecked(client, journal, misfit + dropped + lines([7]))
+    broken = append_unchecked(client, journal, b"{oops\n").begin
     stream = Stream(client, name, badRecords="keep")
     first = stream.next_batch()
     assert bad(first) == [(None, broken, b"{oops\n")]
@@ -36,19 +37,19 @@ def test_a_bad_record_comes_once_in_the_batch_where_it_commits(client, name):
 
 def test_half_a_record_is_bad_in_a_batch_read_but_a_stream_waits_for_it(client, name):
     [journal] = make_table(client, name)
-    client.append(journal, b'{"id":')
+    append_unchecked(client, journal, b'{"id":')
     assert bad(read_table(client, name, badRecords="keep")) == [(None, 0, b'{"id":')]
     stream = Stream(client, name, badRecords="keep")
     stream.reader.prepareForTriggerAvailableNow()
     assert stream.drain() == []
-    client.append(journal, b"1}\n")
+    append_unchecked(client, journal, b"1}\n")
     stream.restart()
     assert [(row["id"], row["_reason"]) for row in stream.drain()] == [(1, None)]
 
 
 def test_no_bad_record_replaces_a_latest_row_and_a_long_one_is_cut(client, name):
     [journal] = make_table(client, name, labels=latest_label([]))
-    client.append(journal, lines([1, 2]) + b"\xff\n" + b"x" * 2**21 + b"\n")
+    append_unchecked(client, journal, lines([1, 2]) + b"\xff\n" + b"x" * 2**21 + b"\n")
     rows = read_table(client, name, badRecords="keep")
     assert rows[0]["id"] == 2
     assert bad(rows) == [(None, 18, b"\xff\n"), (None, 20, b"x" * 2**20)]
@@ -65,8 +66,10 @@ def small_limit(monkeypatch):
 def test_a_record_over_the_limit_is_bad_and_no_task_reads_it_all(client, name, small_limit, stored):
     [journal] = make_table(client, name)
     kept, dropped = (stamped(producer, 5, CONTINUE_TXN, "x" * (3 << 20)) for producer in (1, 2))
-    client.append(journal, lines([1]) + kept + dropped + stamped(1, 6, ACK_TXN) + lines([2]))
-    last = client.append(journal, b"y" * (3 << 20) + b"\n").begin
+    append_unchecked(
+        client, journal, lines([1]) + kept + dropped + stamped(1, 6, ACK_TXN) + lines([2])
+    )
+    last = append_unchecked(client, journal, b"y" * (3 << 20) + b"\n").begin
     if stored:
         client.flush(journal)
     rows = read_table(client, name, badRecords="keep")
@@ -86,7 +89,7 @@ def test_a_record_over_the_limit_is_bad_and_no_task_reads_it_all(client, name, s
 
 def test_a_stream_does_not_wait_for_the_end_of_a_record_over_the_limit(client, name, small_limit):
     [journal] = make_table(client, name)
-    client.append(journal, b"x" * (3 << 20))
+    append_unchecked(client, journal, b"x" * (3 << 20))
     with pytest.raises(BadRecordError, match=r"offset 0 .* over the limit"):
         Stream(client, name).drain()
     assert bad(read_table(client, name, badRecords="keep")) == [(None, 0, b"x" * (1 << 20))]

@@ -24,6 +24,7 @@ from tests.spark.support import (
     stamped,
     store,
 )
+from tests.support.journals import append_unchecked
 
 
 @pytest.fixture
@@ -133,7 +134,7 @@ def test_a_file_lost_after_it_was_summarised_can_be_skipped(client, name, newsre
 
 def test_half_a_record_is_looked_at_once_until_more_comes(client, name, monkeypatch):
     [journal] = make_table(client, name)
-    client.append(journal, b'{"id":')
+    append_unchecked(client, journal, b'{"id":')
     stream = Stream(client, name)
     assert stream.drain() == []
     with monkeypatch.context() as patch:
@@ -141,7 +142,7 @@ def test_half_a_record_is_looked_at_once_until_more_comes(client, name, monkeypa
         stream.reader._verified.add(journal)
         assert stream.drain() == []
     assert stream.reader.reportLatestOffset()["lagBytes"] == 6
-    client.append(journal, b"1}\n")
+    append_unchecked(client, journal, b"1}\n")
     assert ids(stream.drain()) == [1]
 
 

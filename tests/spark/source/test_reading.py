@@ -35,6 +35,7 @@ from tests.spark.support import (
     stamped,
     store,
 )
+from tests.support.journals import append_unchecked
 
 
 @pytest.mark.parametrize("codec", ["NONE", "GZIP", "ZSTANDARD", "SNAPPY"])
@@ -113,7 +114,7 @@ def test_records_may_lie_across_files(client, name, seed, monkeypatch):
 def test_a_bad_record_stops_the_query_and_is_named(client, name, record):
     [journal] = make_table(client, name)
     offset = client.append(journal, lines([1, 2])).end
-    client.append(journal, record)
+    append_unchecked(client, journal, record)
     stream = Stream(client, name)
     stream.reader.prepareForTriggerAvailableNow()
     for read in (lambda: read_table(client, name), stream.drain):
@@ -123,7 +124,7 @@ def test_a_bad_record_stops_the_query_and_is_named(client, name, record):
 
 def test_a_bad_record_that_never_commits_is_harmless(client, name):
     [journal] = make_table(client, name)
-    client.append(journal, stamped(1, 5, CONTINUE_TXN, "text") + lines([7]))
+    append_unchecked(client, journal, stamped(1, 5, CONTINUE_TXN, "text") + lines([7]))
     assert ids(read_table(client, name)) == [7]
 
 

@@ -18,13 +18,14 @@ from newsreel.spark.jvm.catalyst import parse
 from newsreel.spark.jvm.errors import explain, plain_errors
 from tests.spark.support import lines, make_table
 from tests.spark.test_format import EVERY_TYPE
+from tests.support.journals import append_unchecked
 
 
 def test_tables_are_found_by_name_and_only_when_needed(command, client, name):
     [journal] = make_table(client, f"{name}.x-y")
     client.append(journal, lines([1, 20]))
     [broken] = make_table(client, name)
-    client.append(broken, b"not JSON\n")
+    append_unchecked(client, broken, b"not JSON\n")
     done = command(
         "sql",
         f"WITH {name} AS (SELECT 'é\\t' AS text) SELECT id, text, int(null) nothing "

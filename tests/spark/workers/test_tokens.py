@@ -25,6 +25,7 @@ from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.scopes import table_terms
 from newsreel.wire.auth.tokens import CLIENT, Capability, Claims, Keys, unverified_claims
 from tests.spark.support import ids, lines, make_table, read_table
+from tests.support.journals import append_unchecked
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +118,7 @@ def test_a_pipelines_tasks_write_rows_and_dead_letters(
     own, run, secrets, secured, name, monkeypatch
 ):
     [journal] = make_table(secured, name)
-    secured.append(journal, lines([1]) + b"{\n")
+    append_unchecked(secured, journal, lines([1]) + b"{\n")
     covered = Selector((*table_terms(f"{name}out"), *table_terms(f"{name}dead")))
     token = Keys(secrets.key).sign(Claims(CLIENT, covered, time.time() + 3600, reads=(f"{name}/",)))
     for variable, value in {"NEWSREEL_BROKER": secured.url, **secrets.client_env(token)}.items():

@@ -20,12 +20,12 @@ from newsreel.wire import messages as wire
 from newsreel.wire.auth.scopes import table_terms
 from newsreel.wire.auth.tokens import CLIENT, Claims, Keys
 from newsreel.wire.link import Bearer, Link
-from tests.support.journals import read_all
+from tests.support.journals import append_unchecked, read_all
 
 # The capabilities of which each operation needs one.
 OPERATIONS = {
-    "append": ("append", lambda client, name: client.append(name, b"x")),
-    "stage": ("append", lambda client, name: client.append(name, bytes(1 << 20) + b"x")),
+    "append": ("append", lambda client, name: client.append(name, b"1\n")),
+    "stage": ("append", lambda client, name: client.append(name, b" " * (1 << 20) + b"1\n")),
     "read": ("read", lambda client, name: read_all(client, name)),
     "tail": ("read", lambda client, name: anext(client.read(name, 0, follow=True))),
     "fragments": ("read", lambda client, name: client.fragments(name, sign=60)),
@@ -44,7 +44,7 @@ OPERATIONS = {
 async def tables(admin, mine, theirs):
     for table in (mine, theirs):
         await admin.apply(JournalSpec(f"{table}/part=000", labels={"table": table}))
-        await admin.append(f"{table}/part=000", f"of {table}".encode())
+        await append_unchecked(admin, f"{table}/part=000", f"of {table}".encode())
     return f"{mine}/part=000", f"{theirs}/part=000"
 
 
@@ -133,7 +133,7 @@ async def test_a_narrow_token_cannot_widen_itself(
 ):
     own = {"table": mine}
     await admin.apply(JournalSpec(f"{mine}/gone", labels={"table": theirs}))
-    await admin.append(f"{mine}/gone", b"secret")
+    await append_unchecked(admin, f"{mine}/gone", b"secret")
     await admin.delete(f"{mine}/gone")
     lake, before = secured.lake.as_uri(), [one.spec for one in await admin.journals()]
 
@@ -166,12 +166,12 @@ async def test_a_narrow_token_cannot_widen_itself(
 
 
 async def test_relabelling_takes_effect_on_open_connections(by_label, admin, tables):
-    await by_label.append(tables[0], b" and more")
+    await append_unchecked(by_label, tables[0], b" and more")
     tail = by_label.read(tables[0], 0, follow=True)
     await anext(tail)
     waiting = asyncio.ensure_future(drain(tail))
     await admin.apply(JournalSpec(tables[0], labels={"table": "other"}))
-    await admin.append(tables[0], b"secret")
+    await append_unchecked(admin, tables[0], b"secret")
     with pytest.raises(JournalNotFoundError):
         await by_label.append(tables[0], b"late")
     assert b"secret" not in await waiting
