@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -6,10 +7,12 @@ import newsreel
 from newsreel.client.blocking import inner
 from newsreel.client.tables import find_table
 from newsreel.formats.mapping import partition_of
+from newsreel.model import envelope
 from newsreel.tables.deletion import erase, plan_deletion
 from newsreel.tables.making import ensure_table
 from newsreel.testing import BrokerProcess
 from newsreel.testing.security import Secrets
+from tests.tables.test_operations import overwrite_keys
 
 STATIONS = [f"station {n}" for n in range(12)]
 
@@ -59,6 +62,54 @@ def test_a_table_that_is_made_takes_records_by_its_key(cli, client, unique):
 def test_a_table_that_could_not_work_is_not_made(cli, client, unique, flags, expected):
     assert expected in cli.fails("tables", "create", unique, *flags, status=2)
     assert not client.journals(f"table={unique}")
+
+
+def test_a_table_is_altered_and_shows_its_history(cli, client, unique):
+    cli("tables", "create", unique, "--type", "a=int", "--type", "b=int", "--retention", "30d")
+    client.append(f"{unique}/part=000", b'{"a":1}\n')
+    alter = ("tables", "alter", unique, "--add", "c=date", "--widen", "a=double")
+    alter += ("--rename", "a=x", "--drop", "b", "--partitions", 2)
+    assert cli(*alter, "--dry-run") == f"Would alter {unique}.\n"
+    assert cli(*alter) == f"Altered {unique}.\n"
+    assert "no change is given" in cli.fails("tables", "alter", unique, status=2)
+    assert "--rename 'x' has no" in cli.fails("tables", "alter", unique, "--rename", "x", status=2)
+    shown = json.loads(cli("tables", "show", unique, "-o", "json"))
+    assert shown["columns"] == [
+        {"id": 1, "name": "x", "type": "double"},
+        {"id": 3, "name": "c", "type": "date"},
+    ]
+    assert [cut["offsets"] for cut in shown["cuts"]] == [{f"{unique}/part=000": 8}]
+    history = [event["change"] for event in shown["history"]]
+    assert history == [
+        "renamed a to x",
+        "widened x from int to double",
+        "dropped b",
+        "added c (date)",
+        f"cut from 1 to 2 partitions, at offset 8 of {unique}/part=000",
+    ]
+    text = cli("tables", "show", unique)
+    assert all(part in text for part in (*history, shown["id"], "720h", f"{unique}/part=001"))
+    file = cli("tables", "show", unique, "-o", "yaml")
+    assert "unchanged" in cli("tables", "apply", input=file.encode())
+
+
+def test_a_broken_table_is_listed_with_its_remedy(alone, tmp_path):
+    with BrokerProcess(tmp_path / "broker") as broker, newsreel.connect(broker.url) as client:
+        alone.env["NEWSREEL_BROKER"] = broker.url
+        client.create_table("good", schema={"n": "int"})
+        broker.terminate()
+        shared = newsreel.JournalSpec("shared", {"table": ["one", "two"]})
+        asyncio.run(overwrite_keys(broker, {"journals/shared": envelope.encode(shared)}))
+        broker.start()
+        out, err = alone.run("tables", "list")
+        assert [line.split()[-1] for line in out.decode().splitlines()[1:]] == [
+            "n",
+            "(broken)",
+            "(broken)",
+        ]
+        assert "'one' cannot be used" in err
+        assert "journals edit" in err
+        assert "also part of the table 'two'" in alone.fails("tables", "delete", "one", "--yes")
 
 
 def test_csv_records_go_by_the_tables_key(cli, client, unique):

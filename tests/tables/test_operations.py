@@ -198,12 +198,13 @@ async def test_the_asyncio_client_has_the_same_methods(newsreel_broker, name):
         assert (new.journals, new.id == old.id) == ((f"{name}/build=2/part=000",), False)
 
 
-def test_broken_tables_leave_the_others_listed(tmp_path):
-    async def overwrite(values):
-        keyspace = await SqliteKeyspace.open(broker.data / "keyspace.db")
-        await keyspace.transact({}, [Put(*pair) for pair in values.items()])
-        await keyspace.close()
+async def overwrite_keys(stopped_broker, values):
+    keyspace = await SqliteKeyspace.open(stopped_broker.data / "keyspace.db")
+    await keyspace.transact({}, [Put(*pair) for pair in values.items()])
+    await keyspace.close()
 
+
+def test_broken_tables_leave_the_others_listed(tmp_path):
     odd = JournalSpec("odd/a", {"table": "odd"}, schema={"n": "int"})
     with BrokerProcess(tmp_path / "data") as broker, newsreel.connect(broker.url) as client:
         for name in ("damaged", "good", "newer", "torn"):
@@ -216,7 +217,7 @@ def test_broken_tables_leave_the_others_listed(tmp_path):
             "journals/odd/a": envelope.encode(odd),
             "journals/odd/b": envelope.encode(replace(odd, name="odd/b", schema={"n": "date"})),
         }
-        asyncio.run(overwrite(values))
+        asyncio.run(overwrite_keys(broker, values))
         broker.start()
         problems = {table.name: table.problem for table in client.tables()}
         assert problems.pop("good") == ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import decimal
+import random
 
 import pytest
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from newsreel import InvalidInputError
 from newsreel.client.tables import find_table
 from newsreel.formats import uuids
+from newsreel.messages.inference import schema_of
 from newsreel.tables.making import ensure_table
 from newsreel.tables.stored_rows import RowCheck
 from tests.support.journals import append_unchecked
@@ -117,6 +119,21 @@ def test_a_first_schema_must_fit_the_rows(client, name, change):
     change(client, name, {"v": "double", "w": "bigint"})
     assert client.table(name).schema == {"v": "double", "w": "bigint"}
     assert not find_table(client, name).record.paused
+
+
+def test_the_schema_that_is_inferred_from_rows_fits_them(client, name):
+    choose = random.Random(1).choice
+    values = ["1", "0.1", "1e22", "1.50", "-0.0", "1e-7", "NaN", '"NaN"', "null", "true", '"x"']
+    values += [str(LONG), "1" * 30, "0.12345678901234567890", "1e400", "0.30000000000000004"]
+    shapes = ["%s", "[%s]", '{"a":%s}']
+    kinds = [(choose(shapes), [choose(values), choose(values)]) for _ in range(200)]
+    [journal] = client.create_table(name).journals
+    for row in range(2):
+        fields = (f'"c{n}":{shape % pair[row]}' for n, (shape, pair) in enumerate(kinds))
+        append_unchecked(client, journal, f"{{{','.join(fields)}}}\n".encode())
+    schema = schema_of(client, find_table(client, name))
+    assert client.alter_table(name, add=schema).schema == schema
+    assert {"double", "json", "array<double>"} <= set(schema.values())
 
 
 def test_a_first_schema_for_csv_must_fit_the_rows(client, name):

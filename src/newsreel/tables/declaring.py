@@ -155,7 +155,7 @@ def _parse(node: Node) -> Declared:
 
 
 def _parse_schema(node: Node) -> Schema:
-    schema = {}
+    schema: Schema = {}
     for name, kind in node.mapping().items():
         text = kind.text()
         with _at(kind):

@@ -99,6 +99,7 @@ async def find_or_make(client: JournalClient, specs: Sequence[JournalSpec]) -> t
 
 async def make_or_extend(
     client: JournalClient,
+    /,
     name: str,
     schema: Schema | None,
     *,

@@ -24,8 +24,6 @@ from newsreel.model.table import TableRecord
 from newsreel.model.table_changes import rounded
 from newsreel.model.values import Chunk
 
-# Integers up to these are exact.
-_WHOLE = {"float": 2**24, "double": 2**53}
 # The last rows are read while writers wait, so it first catches up to within this.
 _NEAR_BYTES = 1 << 20
 _MAX_ROUNDS = 5
@@ -155,21 +153,18 @@ def _changed_numbers(value: Any, kind: DataType, was: DataType | None = None) ->
     elif kind.element and isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _changed_numbers(item, kind.element, was and was.element)
-    elif kind.kind in _WHOLE and isinstance(value, int | float | decimal.Decimal):
-        if was is not None and was.kind == "bigint":
-            is_changed = abs(value) > _WHOLE[kind.kind]
-        else:
-            is_changed = was is None and _is_rounded(value, kind.kind)
-        if is_changed:
+    elif kind.kind in ("float", "double") and isinstance(value, int | float | decimal.Decimal):
+        if (was is None or was.kind == "bigint") and _is_rounded(value, kind.kind):
             yield value
 
 
 def _is_rounded(number: float | decimal.Decimal, kind: str) -> bool:
-    if isinstance(number, int):
-        return abs(number) > _WHOLE[kind]
     if not math.isfinite(number):
         return False
     near = struct.unpack("f", struct.pack("f", number))[0] if kind == "float" else float(number)
+    if isinstance(number, int):
+        return bool(near != number)
+    # No binary number is 0.1, so a fraction is kept if the nearest one has its digits.
     written = decimal.Decimal(str(number))
     digits = len("".join(map(str, written.as_tuple().digits)).rstrip("0")) or 1
     return written not in (decimal.Decimal(f"{near:.{digits}g}"), decimal.Decimal(repr(near)))

@@ -321,7 +321,7 @@ def _rows_of(batch: pa.RecordBatch, indices: np.ndarray) -> pa.RecordBatch:
 
 def _partitions(deal: Load | Deal, batch: pa.RecordBatch, rows: np.ndarray) -> np.ndarray:
     if deal.key is None or not len(rows):
-        return rows % len(deal.journals)
+        return np.asarray(rows % len(deal.journals))
     return partitions_of(batch[deal.key] if deal.key else pa.nulls(len(rows)), deal.journals)
 
 
