@@ -2,16 +2,19 @@
 
 import contextlib
 import decimal
+import functools
 import random
 
 import pytest
 from msgspec.structs import replace
 
 from newsreel import InvalidInputError
+from newsreel.client.blocking import inner
 from newsreel.client.tables import find_table
 from newsreel.formats import uuids
 from newsreel.messages.inference import schema_of
 from newsreel.tables.making import ensure_table
+from newsreel.tables.operations import alter_table
 from newsreel.tables.stored_rows import RowCheck
 from tests.support.journals import append_unchecked
 
@@ -80,10 +83,10 @@ def test_nested_and_renamed_values_are_checked(client, name, kind, value, rounds
 
 def test_a_row_that_may_yet_commit_is_checked_and_a_bad_record_is_not(client, name):
     [journal] = client.create_table(name, schema={"v": "bigint"}).journals
-    append_unchecked(client, journal, b"oops\n")
+    append_unchecked(client, journal, b'oops\n{"v":%d}\n' % 10**400)
     uuid = uuids.Producer().next(uuids.CONTINUE_TXN)
     client.append(journal, find_table(client, name).framing().encode({"v": LONG}, uuid))
-    with pytest.raises(InvalidInputError, match=f"{LONG} at offset 5"):
+    with pytest.raises(InvalidInputError, match=f"{LONG} at offset 413"):
         client.alter_table(name, widen={"v": "double"})
 
 
@@ -144,6 +147,15 @@ def test_a_first_schema_for_csv_must_fit_the_rows(client, name):
             client.alter_table(name, add=schema)
     client.alter_table(name, add={"v": "int", "w": "string"})
     assert column(client, name) == [1]
+
+
+def test_a_dry_run_refuses_a_type_that_would_move_a_key(client, name):
+    client.create_table(name, schema={"v": "float"}, key="v", partitions=2)
+    widen = functools.partial(inner(client).call, alter_table, name, widen={"v": "double"})
+    widen(dry_run=True)
+    publish(client, name, {"v": 0.1})
+    with pytest.raises(InvalidInputError, match="'v'"):
+        widen(dry_run=True)
 
 
 def test_a_spec_that_is_refused_widens_nothing(client, name):

@@ -14,7 +14,7 @@ from newsreel.model.errors import ConflictError, InvalidInputError, NewsreelErro
 from newsreel.model.schema import Schema, check_schema, merge_schemas
 from newsreel.model.spec import Change
 from newsreel.model.table import TableRecord
-from newsreel.model.table_changes import Alteration, altered, extension
+from newsreel.model.table_changes import Alteration, altered, check_keys_stay, extension
 from newsreel.tables.names import builds_of, check_partitions, journal_name
 from newsreel.tables.stored_rows import RowCheck
 from newsreel.wire.messages import ChangeTable
@@ -68,6 +68,7 @@ async def alter(
                 await client.apply(*growth, dry_run=True)
             if changed != record:
                 _check_framing(table, changed)
+                await _check_keys(client, table, changed)
                 await rows.begin(table, changed)
             if dry_run:
                 return table
@@ -111,6 +112,17 @@ async def _with_record(client: JournalClient, table: Table) -> Table:
 def _check_framing(table: Table, changed: TableRecord) -> None:
     journal = table.journals[0]
     framing_of(replace(journal, spec=changed.applied_to(journal.spec), table=changed))
+
+
+async def _check_keys(client: JournalClient, table: Table, changed: TableRecord) -> None:
+    """The broker checks this too, but not in a dry run, nor before the rows have been read."""
+    assert table.record is not None
+    try:
+        check_keys_stay(table.record, changed)
+    except InvalidInputError:
+        for journal in table.journals:
+            if (await client.head(journal.name)).offset > journal.first:
+                raise
 
 
 async def _change_columns(

@@ -154,7 +154,9 @@ def _changed_numbers(value: Any, kind: DataType, was: DataType | None = None) ->
         for item in value.values() if isinstance(value, dict) else value:
             yield from _changed_numbers(item, kind.element, was and was.element)
     elif kind.kind in ("float", "double") and isinstance(value, int | float | decimal.Decimal):
-        if (was is None or was.kind == "bigint") and _is_rounded(value, kind.kind):
+        # A number beyond a bigint is in a bad record already.
+        counts = was is None or (was.kind == "bigint" and -(2**63) <= value < 2**63)
+        if counts and _is_rounded(value, kind.kind):
             yield value
 
 
