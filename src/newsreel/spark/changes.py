@@ -64,8 +64,8 @@ def describe(record: TableRecord, moved: dict[str, str]) -> str:
     return f"the column {name!r} of {record.name!r} {fate}{rest}"
 
 
-def difference(loaded: Table, now: Table, names: Collection[str]) -> str:
-    """Why a DataFrame with these columns of `loaded` does not fit the table now; or ""."""
+def displacement(loaded: Table, now: Table, names: Collection[str]) -> str:
+    """Why these names do not mean the columns of `loaded` any more; or ""."""
     earlier = stamps_of(loaded)
     for name, record in records_of(now).items():
         stamp = earlier.get(name, UNKNOWN)
@@ -73,6 +73,13 @@ def difference(loaded: Table, now: Table, names: Collection[str]) -> str:
             return f"the table {name!r} was deleted and made again"
         if name in earlier and (moved := among(moved_names(record, stamp[1]), names)):
             return describe(record, moved)
+    return ""
+
+
+def difference(loaded: Table, now: Table, names: Collection[str]) -> str:
+    """Why a DataFrame with these columns of `loaded` cannot hold the table's rows; or ""."""
+    if cause := displacement(loaded, now, names):
+        return cause
     before, after = loaded.schema or {}, now.schema or {}
     for name in names:
         if name in before and (kind := after.get(name, before[name])) != before[name]:

@@ -84,7 +84,9 @@ class SinkOptions:
     framing: str | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "broker", for_tasks(self.broker, Capability.APPEND, self.selector))
+        # A task looks the table up again if that changes under it.
+        broker = for_tasks(self.broker, Capability.LIST | Capability.APPEND, self.selector)
+        object.__setattr__(self, "broker", broker)
 
     @classmethod
     def parse(cls, options: Mapping[str, object], broker: str) -> Self:

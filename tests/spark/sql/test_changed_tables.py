@@ -1,11 +1,22 @@
 """SQL, sessions and the format over tables that change, in a real Spark."""
 
+import asyncio
+
 import pytest
+from msgspec.structs import replace
 from pyspark.errors import PySparkException, StreamingQueryException
 
 import newsreel.spark
-from newsreel.spark.sql import frames
+from newsreel.cli.sql.shell import completions
+from newsreel.client.blocking import BlockingJournalClient
+from newsreel.cluster.keyspace.base import Put
+from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
+from newsreel.model import envelope
+from newsreel.model.errors import InvalidInputError
+from newsreel.model.spec import JournalSpec
+from newsreel.spark.sql import catalog, frames
 from newsreel.tables.latest import latest_label
+from newsreel.testing import BrokerProcess
 from tests.spark.support import alter_table, make_table, publish, remake
 
 
@@ -67,3 +78,33 @@ def test_a_stream_stops_at_a_new_column_and_has_it_once_loaded_again(spark, clie
         run(stream)
     run(spark.readStream.format("newsreel").load(name))
     assert seen == [(1, "Oslo")]
+
+
+def test_a_broken_table_leaves_the_others_to_sql(spark, tmp_path):
+    async def overwrite(values):
+        keyspace = await SqliteKeyspace.open(broker.data / "keyspace.db")
+        await keyspace.transact({}, [Put(*pair) for pair in values.items()])
+        await keyspace.close()
+
+    def sql(text):
+        return rows(catalog.query(spark, client, text))
+
+    odd = JournalSpec("odd/a", {"table": "odd"}, schema={"n": "int"})
+    values = {
+        "journals/odd/a": envelope.encode(odd),
+        "journals/odd/b": envelope.encode(replace(odd, name="odd/b", schema={"n": "date"})),
+        "tables/newer": b'{"version":99}',
+    }
+    with BrokerProcess(tmp_path / "data") as broker, BlockingJournalClient(broker.url) as client:
+        for table in ("good", "newer"):
+            make_table(client, table)
+        broker.terminate()
+        asyncio.run(overwrite(values))
+        broker.start()
+        publish(client, "good", [{"id": 1}])
+        assert {"good", "newer", "odd"} <= {row[1] for row in sql("SHOW TABLES")}
+        assert sql("SELECT id AS odd, 2 AS newer FROM good") == [(1, 2)]
+        assert completions(client, "SELECT * FROM odd JOIN newer JOIN ", "g") == ["good"]
+        for table, remedy in (("odd", "journals edit"), ("newer", "Upgrade newsreel")):
+            with pytest.raises(InvalidInputError, match=remedy):
+                sql(f"SELECT * FROM {table}")

@@ -80,7 +80,7 @@ def test_tasks_carry_only_a_short_token_for_their_own_table(own, secrets, secure
         assert ids(frame.collect()) == [1, 2]
 
     options = SinkOptions.parse({"table": name}, url)
-    rows = ("append", f"table={name}")
+    rows = ("list,append", f"table={name}")
     logs = ("apply,append", f"name:prefix=newsreel-spark/sinks/{name}/queries/")
     assert rights_in(pickle.dumps(FrameWriter(options, frame.schema, False))) == {rows}
     assert rights_in(pickle.dumps(StreamWriter(options, frame.schema, False))) == {rows, logs}

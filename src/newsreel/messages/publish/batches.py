@@ -45,7 +45,7 @@ def encode_partitions(
     partitions: Partitions, batch: Any, key: str | None, producer: Producer | None
 ) -> Iterator[Piece]:
     """Runs of whole frames with their journals. With a `producer`, they are a transaction's."""
-    key = _key_column(partitions, key, batch.schema.names)
+    key = key_column(partitions, key, batch.schema.names)
     rows_tell = partitions.rule is not None and partitions.rule.kind is not None
     for first in range(0, batch.num_rows, _ROWS_AT_A_TIME):
         rows = batch.slice(first, _ROWS_AT_A_TIME)
@@ -61,7 +61,7 @@ def encode_partitions(
                     at += size
 
 
-def _key_column(partitions: Partitions, key: str | None, names: list[str]) -> str | None:
+def key_column(partitions: Partitions, key: str | None, names: list[str]) -> str | None:
     rule = partitions.rule
     if isinstance(rule, LatestKey):
         if key is not None and key not in rule.columns:
@@ -85,7 +85,7 @@ def _split(
 
     Encoding them together costs the same however many partitions there are.
     """
-    if (chosen := _chosen(partitions, batch, key)) is None:
+    if (chosen := chosen_partitions(partitions, batch, key)) is None:
         journal, framing = partitions.choose_any()
         yield framing, batch, {journal: batch.num_rows}
         return
@@ -99,7 +99,7 @@ def _split(
         yield framing, batch.take(np.concatenate(list(share.values()))), counts
 
 
-def _chosen(partitions: Partitions, batch: Any, key: str | None) -> Numbers | None:
+def chosen_partitions(partitions: Partitions, batch: Any, key: str | None) -> Numbers | None:
     """Each row's partition, or None if any one will do for all."""
     rule, names = partitions.rule, partitions.names
     if len(rule.partitions if rule else names) == 1:

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import msgspec
 
 from newsreel.client.blocking import BlockingJournalClient, inner
+from newsreel.messages.publish.acks import Dealing, append_acks
 from newsreel.model import envelope
 from newsreel.model.errors import (
     ConflictError,
@@ -22,11 +23,13 @@ from newsreel.model.errors import (
     JournalNotFoundError,
     NewerFormatError,
     RegisterMismatchError,
+    TableChangedError,
     WrongOffsetError,
 )
 from newsreel.model.formats import COMMIT_LOG
 from newsreel.model.registers import RESET
 from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.table import ANY_VERSION
 from newsreel.model.values import Head
 from newsreel.spark.errors import CheckpointError
 from newsreel.tables.pipeline_status import (
@@ -53,6 +56,7 @@ class Written(msgspec.Struct, frozen=True):
     journal: str
     commit: bytes
     rollback: bytes
+    dealing: Dealing | None = None
 
 
 class Batch(msgspec.Struct, frozen=True):
@@ -61,11 +65,15 @@ class Batch(msgspec.Struct, frozen=True):
 
 
 class Announcement(msgspec.Struct, frozen=True):
-    """A task of this batch may write to these journals. `rollback` undoes that."""
+    """A task of this batch may write to these journals. `rollback` undoes that.
+
+    `tables` has the id of each journal's table.
+    """
 
     batch: int
     journals: list[str]
     rollback: bytes
+    tables: dict[str, str] = {}
 
 
 class _Record(msgspec.Struct, omit_defaults=True):
@@ -74,6 +82,7 @@ class _Record(msgspec.Struct, omit_defaults=True):
     registers: dict[str, str | None] = {}
     progress: Progress | None = None
     task: Announcement | None = None
+    dealings: dict[str, Dealing] = {}
 
 
 class CommitLog:
@@ -136,7 +145,8 @@ class CommitLog:
             if batch and self._has_committed(head, batch, written):
                 roll_back(self._client, written)
                 return False
-            acks = [(each.journal, each.commit) for each in written] + abandoned
+            self._check_tables(written)
+            acks, dealings = _by_journal([*written, *reversed(abandoned)])
             registers = {_PENDING: str(head.offset)}
             if batch:
                 registers |= {
@@ -144,10 +154,29 @@ class CommitLog:
                     BATCH: str(batch.number),
                     _SWEPT: str(head.offset),
                 }
-            record = _Record(batch, _by_journal(acks), progress=progress)
+            record = _Record(batch, acks, progress=progress, dealings=dealings)
             if self._append(head, record, registers):
                 self._acknowledge(head.offset, record)
                 return True
+
+    def _check_tables(self, written: Sequence[Written]) -> None:
+        """A batch whose rows have gone with their table must not count as written."""
+        by_table: dict[str, set[str]] = {}
+        for each in written:
+            if each.dealing is not None:
+                by_table.setdefault(each.dealing.id, set()).add(each.journal)
+        for id, journals in by_table.items():
+            record = None
+            with contextlib.suppress(JournalNotFoundError):
+                record = self._client.journal(min(journals)).table
+            members = record.partitions if record and record.id == id else ()
+            if gone := sorted(journals.difference(members)):
+                roll_back(self._client, written)
+                raise TableChangedError(
+                    f"{gone[0]!r} was deleted, or taken out of its table, while rows were being "
+                    "written, so none of them was committed. Run the query again.",
+                    journal=gone[0],
+                )
 
     def _append(self, head: Head, record: _Record, registers: Mapping[str, str | None]) -> bool:
         """Append, unless anyone has since the look at `head`. Says whether it did."""
@@ -162,10 +191,8 @@ class CommitLog:
             return False
         return True
 
-    def _abandoned(
-        self, head: Head, batch: Batch, written: Sequence[Written]
-    ) -> list[tuple[str, bytes]]:
-        """The rollbacks of the tasks that can never commit once `batch` has."""
+    def _abandoned(self, head: Head, batch: Batch, written: Sequence[Written]) -> list[Written]:
+        """The tasks that can never commit once `batch` has, with a rollback for their ACK."""
         swept = int(str(head.registers.get(_SWEPT, 0)))
         try:
             chunks = list(self._client.read(self.journal, swept, end=head.offset))
@@ -175,7 +202,7 @@ class CommitLog:
         tasks = filter(None, (self._decode(line).task for line in lines))
         kept = {each.rollback for each in written}
         return [
-            (journal, task.rollback)
+            _undone(journal, task.rollback, task.tables.get(journal))
             for task in tasks
             if task.batch <= batch.number and task.rollback not in kept
             for journal in task.journals
@@ -252,7 +279,7 @@ class CommitLog:
         return envelope.decode(line, _Record, f"a record of the journal {self.journal!r}")
 
     def _acknowledge(self, offset: int, record: _Record) -> None:
-        _send(self._client, record.acks)
+        _send(self._client, record.acks, record.dealings)
         done = {_PENDING: None}
         # A mismatch means that another writer has sent them too, and moved on.
         with contextlib.suppress(RegisterMismatchError):
@@ -266,21 +293,37 @@ class CommitLog:
 
 def roll_back(client: BlockingJournalClient, written: Iterable[Written]) -> None:
     """Tell readers that these rows will never commit, so that they stop waiting for them."""
-    _send(client, _by_journal((each.journal, each.rollback) for each in written))
+    undone = (_undone(e.journal, e.rollback, e.dealing.id if e.dealing else None) for e in written)
+    _send(client, *_by_journal(undone))
 
 
-def _send(client: BlockingJournalClient, acks: Mapping[str, bytes]) -> None:
-    for sent in [client.submit(journal, frames) for journal, frames in acks.items()]:
-        # Nobody reads a deleted journal, and it must not hold up later commits for good.
-        with contextlib.suppress(JournalNotFoundError):
-            sent.result()
+def _undone(journal: str, rollback: bytes, table: str | None) -> Written:
+    """A rollback orders nothing, so any version of the table takes it, and no cut follows."""
+    return Written(journal, rollback, rollback, Dealing(table, ANY_VERSION, 0) if table else None)
 
 
-def _by_journal(frames: Iterable[tuple[str, bytes]]) -> dict[str, bytes]:
+def _send(
+    client: BlockingJournalClient, acks: Mapping[str, bytes], dealings: Mapping[str, Dealing]
+) -> None:
+    inner(client).call(append_acks, acks, dealings)
+
+
+def _by_journal(written: Iterable[Written]) -> tuple[dict[str, bytes], dict[str, Dealing]]:
+    """Each journal's ACKs, and the earliest version by which rows that they commit were dealt.
+
+    The first ACK for a journal says which table it is of. Any for another table are left out.
+    """
     grouped: dict[str, list[bytes]] = {}
-    for journal, frame in frames:
-        grouped.setdefault(journal, []).append(frame)
-    return {journal: b"".join(group) for journal, group in grouped.items()}
+    dealings: dict[str, Dealing] = {}
+    for each in written:
+        if (own := each.dealing) is not None:
+            known = dealings.setdefault(each.journal, own)
+            if own.id != known.id:
+                continue
+            if ANY_VERSION < own.version < known.version:
+                dealings[each.journal] = own
+        grouped.setdefault(each.journal, []).append(each.commit)
+    return {journal: b"".join(group) for journal, group in grouped.items()}, dealings
 
 
 def _line(record: _Record) -> bytes:

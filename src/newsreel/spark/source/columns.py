@@ -20,6 +20,7 @@ _PATH_MARK = "newsreel.path"
 
 
 def source_columns(table: Table, options: SourceOptions, run_job: RunJob | None) -> StructType:
+    check_readable(table)
     own = spark_schema(table.schema or _inferred(table, options.broker, run_job))
     taken = {name.casefold() for name in own.names}
     for field in options.added_fields:
@@ -35,6 +36,7 @@ def source_columns(table: Table, options: SourceOptions, run_job: RunJob | None)
 
 def framing_for(table: Table, options: SourceOptions, columns: StructType) -> Framing:
     """The framing that reads `columns`, which the user may have chosen."""
+    check_readable(table)
     added = {field.name for field in options.added_fields}
     if table.schema and options.path_columns:
         added.update(path_keys(table, table.schema))
@@ -45,6 +47,17 @@ def framing_for(table: Table, options: SourceOptions, columns: StructType) -> Fr
         hint = suggestion(name, table.schema)
         raise InvalidInputError(f"{table.name!r} has no column {name!r}.{hint}")
     return table.framing()
+
+
+def check_readable(table: Table) -> None:
+    """Journals that disagree on their columns, or whose record is unreadable, could be misread."""
+    try:
+        is_readable = not any(one.problem for one in table.journals)
+        _ = table.schema
+    except InvalidInputError:
+        is_readable = False
+    if not is_readable:
+        raise InvalidInputError(table.problem)
 
 
 def is_path(field: StructField) -> bool:

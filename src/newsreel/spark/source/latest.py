@@ -13,13 +13,18 @@ from typing import Any, NoReturn
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec.structs import replace
 
 from newsreel.client.tables import Table
 from newsreel.formats.arrow.buffers import Numbers
-from newsreel.formats.arrow.keys import partitions_of, table_partitions
+from newsreel.formats.arrow.keys import (
+    identities,
+    latest_partitions,
+    partitions_of,
+    table_partitions,
+)
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
+from newsreel.formats.latest_key import LatestKey
 from newsreel.formats.table_key import TableKey
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
@@ -28,12 +33,11 @@ from newsreel.model.table import TableRecord
 from newsreel.model.table_changes import from_specs
 from newsreel.model.values import Journal
 from newsreel.spark.options import SourceOptions
-from newsreel.spark.schemas import TRANSACTIONAL
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.journal_plan import committed_steps
 from newsreel.spark.source.path_columns import path_keys
 from newsreel.spark.source.tasks import POSITION, REASON, Step, Task
-from newsreel.tables.latest import identities, keep_latest, latest_per
+from newsreel.tables.latest import keep_latest, latest_per
 
 # A task that reads all of a table keeps a share of its keys, so that they fit its memory.
 _SHARE_BYTES = 1 << 30
@@ -41,35 +45,32 @@ _SHARE_BYTES = 1 << 30
 
 @dataclasses.dataclass(frozen=True)
 class LatestTable:
-    """`homes` is the record by whose key writers put all rows of one key in one journal.
-
-    If it has no key they go by `identities`, as the sink's do. It is None if they cannot be
-    expected to. It only ever saves work, since tasks check it.
-    """
+    """`journals` are those that are read, and `columns` those of `latest-per`."""
 
     record: TableRecord
     journals: list[str]
     columns: list[str]
-    homes: TableRecord | None
 
     def is_divisible(self, spans: Iterable[JournalSpan]) -> bool:
-        """Whether each journal can have a task, as none has rows from before a cut."""
-        cuts = self.record.cuts
-        is_cut = any(
-            span.begin < cut.offsets.get(span.journal, 0) for span in spans for cut in cuts
+        """Whether each journal can have a task, as writers should have kept each key in one."""
+        record = self.record
+        if len(self.journals) == 1:
+            return True
+        if record.next_cut or record.key not in (None, *self.columns):
+            return False
+        return not any(
+            s.begin < cut.offsets.get(s.journal, 0) for s in spans for cut in record.cuts
         )
-        return len(self.journals) == 1 or not (self.homes is None or is_cut or self.record.next_cut)
 
     def are_strays(self, journal: str, rows: Any) -> Numbers:
-        """Which of a journal's rows belong in another."""
-        homes = self.homes
-        assert homes is not None
+        """Which of a journal's rows today's writers would have put in another."""
+        record = self.record
         with contextlib.suppress(RecordError, InvalidInputError):
-            if homes.key is None:
-                found = partitions_of(identities(rows, self.columns), homes.partitions)
+            if record.key is None:
+                found = latest_partitions(LatestKey(record), rows)
             else:
-                found = table_partitions(TableKey(homes), rows)
-            return np.asarray(found != homes.partitions.index(journal))
+                found = table_partitions(TableKey(record), rows)
+            return np.asarray(found != record.partitions.index(journal))
         return np.ones(rows.num_rows, bool)
 
     def refuse(self, row: Any, journals: Iterable[str]) -> NoReturn:
@@ -99,11 +100,7 @@ def latest_tables(table: Table) -> list[LatestTable]:
 def _latest_table(name: str, journals: list[Journal]) -> LatestTable:
     record = journals[0].table or from_specs(name, [one.spec for one in journals])
     columns = [column_named(column, record.schema) for column in record.latest_per or ()]
-    homes = record if record.key is None or record.key in columns else None
-    is_sparks = TRANSACTIONAL.keys() <= journals[0].spec.labels.keys()
-    if record.key is None and len(columns) == 1 and not is_sparks:
-        homes = replace(record, key=columns[0])
-    return LatestTable(record, [one.name for one in journals], columns, homes)
+    return LatestTable(record, [one.name for one in journals], columns)
 
 
 def latest_tasks(

@@ -113,7 +113,7 @@ class QueryOutput:
         """Refuse to write, unless the table is the build's and has the columns that it had."""
         name, stamps = self._table.name, self._build.stamps
         table = table_named(self._client, name)
-        record = table and table.record
+        record = table.record if table else None
         if table is None or (record and is_remade(record, stamps.get(name, UNKNOWN))):
             raise CheckpointError(
                 f"the table {name!r} was deleted while the pipeline ran. Run it again, to compute "
