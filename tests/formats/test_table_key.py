@@ -205,9 +205,17 @@ def test_with_no_schema_a_key_is_what_json_holds():
                 assert found == expected
     for one in (7, "7", 1.5, Decimal("1.50"), DAYS[0], uuid.UUID(int=1), (1, "a"), True, None):
         assert key.partition_of({"k": one}) == partition_of(one, JOURNALS)
-    for odd in (b'{"k": {}}', b'{"k": [{}]}', b'{"k": [1e999999999]}', b"[1]"):
+    for odd in (b'{"k": {}}', b'{"k": [{}]}', b"[1]"):
         with pytest.raises(RecordError, match="'k'"):
             key.partition_of(loads(odd))
+
+
+def test_a_json_key_is_hashed_as_its_text_where_it_has_no_plainer_form():
+    key, texts = TableKey(table(JSON_LINES, "json")), ['{"a":[1.5]}', "[1E+999999999]"]
+    expected = [partition_of(text, JOURNALS) for text in texts]
+    spaced = ['{"a": [1.50]}', "[1e999999999]"]
+    assert [key.partition_of({"k": loads(text, exact=True)}) for text in spaced] == expected
+    assert table_partitions(key, pa.table({"k": spaced})).tolist() == expected
 
 
 def test_a_time_with_nanoseconds_is_stored_as_it_is_hashed():

@@ -69,7 +69,7 @@ class TableKey:
         try:
             if self.kind is not None:
                 fit = fitter(self.kind, writing=False, path=self.column)
-                value = _as_held(self.kind, fit(value))
+                value = _as_held(self.kind, fit(value), self.has_schema)
             return key_bytes(value)
         except RecordError:
             raise
@@ -113,26 +113,26 @@ class TableKey:
         return self.column
 
 
-def _as_held(kind: DataType, value: Any) -> Any:
+def _as_held(kind: DataType, value: Any, has_schema: bool) -> Any:
     """A value that fits its type, as every reader of the table gets it back."""
     if value is None:
         return None
     if kind.kind == "array":
-        return [_as_held(kind.item, item) for item in value]
+        return [_as_held(kind.item, item, has_schema) for item in value]
     if kind.kind == "float":
         return _shortest_float(value)
     if kind.kind == "json" and type(value) not in (str, int, bool):
         value = loads(dumps(value))
-        if _is_beyond_doubles(value):
-            raise InvalidInputError("the number is too large.")
+        # Only a number beyond doubles is parsed as a Decimal. Its digits could fill the memory.
+        if _holds(value, (decimal.Decimal, dict) if has_schema else (decimal.Decimal,)):
+            return dumps(value)
     return value
 
 
-def _is_beyond_doubles(value: Any) -> bool:
-    """Only such a number is parsed as a Decimal, and its digits could fill the memory."""
+def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
     if isinstance(value, list):
-        return any(map(_is_beyond_doubles, value))
-    return isinstance(value, decimal.Decimal)
+        return any(_holds(item, kinds) for item in value)
+    return isinstance(value, kinds)
 
 
 def _shortest_float(number: float) -> float:

@@ -19,9 +19,10 @@ from msgspec.structs import replace
 from newsreel.client.blocking import BlockingJournalClient, submit_on
 from newsreel.client.tables import Table, framing_of
 from newsreel.formats.arrow.codec import encode_frames, join_frames
-from newsreel.formats.arrow.keys import partitions_of, split_by_partition
+from newsreel.formats.arrow.keys import partitions_of, split_by_partition, table_partitions
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
+from newsreel.formats.table_key import TableKey
 from newsreel.ingest.load.following import is_dealt_as, key_today, names_today, table_now
 from newsreel.ingest.load.ledger import Deal, Ledger, Load
 from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows
@@ -36,6 +37,8 @@ from newsreel.model.errors import (
     TableChangedError,
 )
 from newsreel.model.registers import RESET, make_conditions
+from newsreel.model.spec import JournalSpec
+from newsreel.model.table_changes import from_specs
 from newsreel.model.values import Commit, Journal
 from newsreel.tables import dead_letters
 
@@ -223,7 +226,10 @@ class Delivery:
             table=table.record.id if table.record else "",
             named_at=load.versions_in(table)[0],
             dealt_at=table.record.version if table.record else 1,
-            earlier=(*load.earlier, Deal(load.journals, load.key, list(reached.values()))),
+            earlier=(
+                *load.earlier,
+                Deal(load.journals, load.key, list(reached.values()), load.by_value),
+            ),
         )
 
     def _destination(self, journal: Journal, load: Load) -> _Destination:
@@ -289,7 +295,7 @@ def _shares(
     """Each partition's part of `rows`, with their frames. The batch begins at the row `first`."""
     for deal in load.earlier:
         keys = _rows_of(batch, rows - first)
-        rows = rows[rows >= np.array(deal.reached)[_partitions(deal, keys, rows)]]
+        rows = rows[rows >= np.array(deal.reached)[_partitions(load, deal, keys, rows)]]
     if not len(rows):
         return
     batch = _rows_of(batch, rows - first)
@@ -310,7 +316,7 @@ def _shares(
     if len(load.journals) == 1:
         yield 0, rows, frames
         return
-    for index, chosen in split_by_partition(_partitions(load, batch, rows)):
+    for index, chosen in split_by_partition(_partitions(load, load, batch, rows)):
         yield index, rows[chosen], frames.take(chosen)
 
 
@@ -319,9 +325,15 @@ def _rows_of(batch: pa.RecordBatch, indices: np.ndarray) -> pa.RecordBatch:
     return batch if is_whole else batch.take(indices)
 
 
-def _partitions(deal: Load | Deal, batch: pa.RecordBatch, rows: np.ndarray) -> np.ndarray:
+def _partitions(
+    load: Load, deal: Load | Deal, batch: pa.RecordBatch, rows: np.ndarray
+) -> np.ndarray:
     if deal.key is None or not len(rows):
         return np.asarray(rows % len(deal.journals))
+    if deal.key and deal.by_value:
+        spec = JournalSpec(deal.journals[0], schema={c.name: c.type for c in load.columns})
+        record = replace(from_specs("", [spec]), key=deal.key, partitions=tuple(deal.journals))
+        return table_partitions(TableKey(record), batch)
     return partitions_of(batch[deal.key] if deal.key else pa.nulls(len(rows)), deal.journals)
 
 

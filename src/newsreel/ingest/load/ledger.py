@@ -43,6 +43,7 @@ class Deal(msgspec.Struct, frozen=True):
     journals: list[str]
     key: str | None
     reached: list[int]
+    by_value: bool = False
 
 
 class Load(Entry, frozen=True, tag="load"):
@@ -73,6 +74,11 @@ class Load(Entry, frozen=True, tag="load"):
     named_at: int = 1
     dealt_at: int = 1
     earlier: tuple[Deal, ...] = ()
+
+    @property
+    def by_value(self) -> bool:
+        """Release 0.1.0 dealt a key of type json by its text, and its loads must end that way."""
+        return bool(self.table)
 
     def is_of(self, table: Table) -> bool:
         """Whether its rows went to this table, and not to an earlier one of the name.
