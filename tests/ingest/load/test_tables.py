@@ -1,6 +1,7 @@
 """Ingest into a table that has a schema, a framing and partitions of its own."""
 
 import decimal
+import io
 import json
 
 import pyarrow as pa
@@ -62,19 +63,20 @@ def test_a_value_that_does_not_fit_is_refused(table, kind, name, content):
 @pytest.mark.parametrize(("name", "text"), [("a.csv", "v\n%s\n"), ("a.jsonl", '{"v": %s}\n')])
 def test_rounding_to_the_table_s_double_is_reported(table, name, text, digits):
     ensure_table(table.client, table.name, {"v": "double"})
-    assert "rounds" in table.load(text % ("1" * digits), name).files[0].warnings[0]
+    assert "rounds" in table.load(text % ("1" * digits + ".0"), name).files[0].warnings[0]
+    assert "would round the integer" in str(table.refuse(text % ("1" * digits), f"b{name}"))
+    assert table.load(text % 2**62, f"c{name}").added == 1
 
 
 @pytest.mark.parametrize(
     ("kind", "value", "rounds"),
     [
-        ("double", LONG, True),
         ("double", 12345, False),
         ("float", 1234567.89, True),
         ("float", 0.123456789, True),
         ("float", 0.25, False),
-        ("array<double>", [1, LONG], True),
-        ("struct<a:double,b:bigint>", {"a": LONG, "b": 1}, True),
+        ("array<float>", [1.0, 0.123456789], True),
+        ("struct<a:float,b:bigint>", {"a": 0.123456789, "b": 1}, True),
         ("struct<a:double,b:bigint>", {"a": 1, "b": LONG}, False),
     ],
 )
@@ -87,6 +89,27 @@ def test_rounding_is_reported_in_any_format_and_at_any_depth(table, name, kind, 
     report = table.ingest(path)
     assert report.added == 1
     assert any("rounds" in warning for warning in report.files[0].warnings) == rounds
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("double", LONG),
+        ("float", 2**24 + 1),
+        ("array<double>", [1, LONG]),
+        ("struct<a:double>", {"a": LONG}),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_an_integer_is_never_rounded(table, name, kind, value):
+    ensure_table(
+        table.client, table.name, {"v": kind}, content_type="avro"
+    )  # So that it cannot widen.
+    content = io.BytesIO()
+    if name == "a.parquet":
+        pyarrow.parquet.write_table(pa.table({"v": [value]}), content)
+    error = table.refuse(content.getvalue() or json.dumps({"v": value}), name)
+    assert (error.line, error.column) == (1, "v")
 
 
 @pytest.mark.parametrize(

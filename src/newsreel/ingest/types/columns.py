@@ -17,10 +17,10 @@ from newsreel.formats.json.columns_in import read_lines
 from newsreel.formats.json.inference import JSON
 from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.number_range import NUMBER_KINDS
-from newsreel.formats.values import fitter
+from newsreel.formats.values import EXACT_INTEGERS, fitter
 from newsreel.ingest.read.blocks import Cells, Fault, RawRows
 from newsreel.ingest.report import shown
-from newsreel.ingest.types.spellings import SPELLINGS, as_lines, each_or_null, only
+from newsreel.ingest.types.spellings import SPELLINGS, as_lines, each_or_null, matches, only
 from newsreel.model.schema import DataType, parse_type
 
 _HINTS = {
@@ -94,6 +94,11 @@ def _misfit(value: pa.Scalar, kind: DataType) -> str:
         text = value.cast(pa.string()).as_py()
     except (ValueError, pa.ArrowException):
         text = f"a value of type {value.type}"
+    if kind.kind in EXACT_INTEGERS and re.fullmatch(r"\s*-?\d+\s*", text):
+        return (
+            f"the column's type, {kind}, would round the integer {shown(text)}. Write it with a "
+            "decimal point to allow that, or use a table with a bigint or decimal column."
+        )
     return (
         f"{shown(text)} does not fit the column's type, {kind}{_HINTS.get(kind.kind, '')}. "
         "Correct it, name a marker of missing values with --null, or use another table."
@@ -134,7 +139,17 @@ def _read(texts: pa.Array, spelling: str, kind: DataType) -> pa.Array:
         return values
     if kind.kind in ("int", "bigint") and pc.match_substring(values, ".").true_count:
         values = pc.replace_substring_regex(values, r"\.0+$", "")
+    if kind.kind in EXACT_INTEGERS:
+        values = _without_rounded_integers(values, kind)
     return each_or_null(lambda part: cast_exactly(part, kind), values, arrow_type(kind))
+
+
+def _without_rounded_integers(numbers: pa.Array, kind: DataType) -> pa.Array:
+    """No writer may round an integer, so those do not fit."""
+    digits = len(str(EXACT_INTEGERS[kind.kind]))
+    long = numbers.filter(matches(numbers, rf"^-?\d{{{digits},}}$")).to_pylist()
+    rounded = [text for text in long if _fitted(re.sub("^(-?)0+(?=.)", r"\1", text), kind) is None]
+    return only(numbers, pc.invert(pc.is_in(numbers, pa.array(rounded, pa.string()))))
 
 
 def from_json(texts: pa.Array, kind: DataType) -> pa.Array:
