@@ -423,7 +423,7 @@ def test_an_abandoned_subscription_stops_reading(client, make_table):
     client.append(table.journal_names[0], b"1\n2\n")
 
     async def pumps():
-        return sum("_pump" in repr(task) for task in asyncio.all_tasks())
+        return sum("Feed._follow" in repr(task) for task in asyncio.all_tasks())
 
     gc.collect()
     for _ in client.subscribe(table.selector):

@@ -137,6 +137,7 @@ def _define(cls: type[Application]) -> Definition:
         raise InvalidInputError(f"batch_size is from 1 to {_MAX_BATCH}, not {size!r}.")
     durations = (cls.max_txn_duration, cls.min_txn_duration)
     spec = ShardSpec("defaults", (), {}, cls.hot_standbys, *durations)  # type: ignore[arg-type]
+    queries = queries_of(cls)
     record = ApplicationRecord(
         f"{cls.__module__}:{cls.__qualname__}",
         cls.sources.strip(),
@@ -144,8 +145,9 @@ def _define(cls: type[Application]) -> Definition:
         spec.hot_standbys or 0,
         spec.max_txn_duration or 1.0,
         spec.min_txn_duration or 0.0,
+        any(query.key for query in queries),
     )
-    return Definition(cls, name, record, arrow, size, queries_of(cls))
+    return Definition(cls, name, record, arrow, size, queries)
 
 
 def _check_hook(cls: type[Application], name: str) -> None:

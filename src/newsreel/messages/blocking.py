@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.formats.errors import RecordError
-from newsreel.messages.inference import readable_framing
+from newsreel.messages.inference import infer_if_needed
 from newsreel.messages.options import PublishOptions, SubscribeOptions
 from newsreel.messages.position import Position
 from newsreel.messages.publish.publishing import Publishing, rows_of
@@ -167,8 +167,8 @@ class Subscription:
 
     def arrow(self, columns: Sequence[str] | None = None) -> Iterator[Any]:
         """Arrow record batches, each from one journal, with the table's schema."""
-        framing = inner(self._client).call(readable_framing, self._poller.table)
-        self._poller.use_arrow(framing, columns)
+        inferred = inner(self._client).call(infer_if_needed, self._poller.table)
+        self._poller.use_arrow(inferred, columns)
         while (batch := self._next_batch(arrow=True)) is not END:
             yield batch
 

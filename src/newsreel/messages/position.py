@@ -1,5 +1,6 @@
 """Where a subscription has got to, in a form that can be saved and resumed."""
 
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Self
 
 import msgspec
@@ -7,6 +8,8 @@ import msgspec
 from newsreel.messages.sequencer import ProducerState, Replay
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.formats import POSITION
+from newsreel.model.table import TableRecord
+from newsreel.model.values import Journal
 
 
 class Reread(msgspec.Struct, tag="reread"):
@@ -31,6 +34,8 @@ class Position(msgspec.Struct, forbid_unknown_fields=True):
 
     _journals: dict[str, JournalPosition] = msgspec.field(name="journals")
     _version: int = msgspec.field(name="version", default=POSITION.version)
+    # The id of each table that was read, by its name. Version 1 has none.
+    _tables: dict[str, str] = msgspec.field(name="tables", default={})
 
     @property
     def offsets(self) -> dict[str, int]:
@@ -51,6 +56,21 @@ class Position(msgspec.Struct, forbid_unknown_fields=True):
             raise InvalidInputError(
                 f"this is not a saved position: {error}. Pass what Position.to_json() returned."
             ) from None
+
+
+def holds_rows_read(journals: Iterable[Journal], offsets: Mapping[str, int]) -> bool:
+    """Whether these still have rows from before the offsets that a reader has reached.
+
+    A table that does is the one that was read, even under a new id: its label was put back, or
+    its keyspace was lost. A deleted table's rows never show up in the next.
+    """
+    return any(journal.first < offsets.get(journal.name, 0) for journal in journals)
+
+
+def is_of_earlier_build(record: TableRecord, read: Iterable[str]) -> bool:
+    """For what was saved with no table's id, and so has only its journals' names to go by."""
+    named = {journal for journal in read if journal.startswith(f"{record.name}/")}
+    return bool(named) and named.isdisjoint(record.partitions + record.former)
 
 
 class _Versioned(msgspec.Struct):

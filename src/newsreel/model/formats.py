@@ -37,7 +37,7 @@ WRITE_AHEAD_LOG = Format("a write-ahead log", 1)
 
 # Messages and ingest
 AVRO_FRAME = Format("an Avro frame", 1)
-POSITION = Format("a subscription's position", 1)
+POSITION = Format("a subscription's position", 2)
 # Only the entry of a load whose rows were dealt anew is of version 2.
 INGEST_LEDGER = Format("an ingest ledger", 2)
 
@@ -49,6 +49,7 @@ COMMIT_LOG = Format("a sink's commit log", 1)
 PIPELINE_CHECKPOINT = Format("a pipeline's checkpoint", 1)
 
 # Consumers
+CHECKPOINT = Format("a shard's checkpoint", 2)
 RECOVERY_LOG = Format("a recovery log", 1)
 # A value's first byte. Pickles, which begin with 0x80, are read as well.
 ROCKSDB_VALUE = Format("a RocksDB value", 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 import secrets
 import socket
@@ -26,6 +27,7 @@ from newsreel.cluster.membership import Member
 from newsreel.gateway.broker_port import broker_port, import_adapters
 from newsreel.gateway.port.listener import bind
 from newsreel.model.errors import DiskError, InvalidInputError, StoreError, UnavailableError
+from newsreel.model.table import TableRecord
 from newsreel.server.config import BrokerConfig, addresses_of, host_and_port
 from newsreel.server.folder.generation import Generation, KeyspaceWitness, StoreWitness, Witness
 from newsreel.server.folder.identity import (
@@ -117,6 +119,7 @@ async def _run(
     me = _member(config, identity, url)
     mirror = Mirror(keyspace)
     broker = Broker(mirror, me, wal, _settings(config, tenant.hold, staging))
+    broker.catalog.layout_checks.append(functools.partial(_check_consumers, keyspace, broker))
     upkeep = Upkeep(broker)
     tasks = Tasks(stack)
     tasks.start(tenant.keep_recorded(mirror))
@@ -156,6 +159,16 @@ async def _run(
         deadline = time.monotonic() + config.drain_seconds
         await broker.drain(config.drain_seconds)
         await upkeep.finish(deadline - time.monotonic())
+
+
+async def _check_consumers(
+    keyspace: Keyspace, broker: Broker, old: TableRecord, new: TableRecord
+) -> None:
+    # Few brokers ever need these, and a command is waiting for an embedded one to start.
+    from newsreel.consumer.coordination.keys import consumer_keys
+    from newsreel.consumer.coordination.layout import check_consumers_follow
+
+    await check_consumers_follow(consumer_keys(keyspace), broker.catalog.tables.heads, old, new)
 
 
 async def _enter(

@@ -10,6 +10,8 @@ from newsreel.blocking import Client, connect
 from newsreel.client.blocking import inner
 from newsreel.client.loop_thread import LoopThread
 from newsreel.consumer.coordination.records import Role
+from newsreel.consumer.queries import QueryError
+from newsreel.consumer.runtime.progress import Goal, ShardMovedError
 from newsreel.model.errors import JournalNotFoundError, NewsreelError
 from newsreel.testing.consumer import ask
 from newsreel.testing.waiting import eventually
@@ -133,35 +135,37 @@ class Runner:
                 f"{host.name} has no shard, as no journal matches its sources, "
                 f"{self._definition.cls.sources!r}. Publish there first, or correct them."
             )
-        heads: dict[str, dict[str, int]] = {}
-        for id, row in list(host.specs.items()):
-            if not row.value.disable:
-                heads[id] = {}
-                for name in row.value.journals:
-                    try:
-                        heads[id][name] = (await host.client.head(name)).offset
-                    except JournalNotFoundError as error:
-                        raise ShardFailedError(
-                            f"the shard {id!r} lacks a source: {error}"
-                        ) from None
-        since = {id: host.back_offs[id].count for id in heads}
+        ids = [id for id, row in host.specs.items() if not row.value.disable]
+        for id in ids:
+            for name in host.specs[id].value.journals:
+                try:
+                    await host.client.journal(name)
+                except JournalNotFoundError as error:
+                    raise ShardFailedError(f"the shard {id!r} lacks a source: {error}") from None
+        since = {id: host.back_offs[id].count for id in ids}
+        goals: dict[str, Goal] = {}
 
-        def is_done(id: str) -> bool:
+        async def is_done(id: str) -> bool:
             count, failure = host.back_offs[id].count, host.back_offs[id].failure
             # An old failure may have been mended since, so only one more try can tell.
             if failure is not None and count > since[id]:
                 raise ShardFailedError(f"the shard {id!r} failed: {failure}")
             local = host.local_shards.get(id)
-            return (
-                local is not None
-                and local.role is Role.PRIMARY
-                and all(local.read_through.get(name, 0) >= at for name, at in heads[id].items())
-            )
+            if local is None or local.role is not Role.PRIMARY:
+                return False
+            if id not in goals:
+                try:
+                    goals[id] = await local.admit([None])
+                except (ShardMovedError, QueryError):
+                    return False
+            return local.committed.has_reached(goals[id])
 
-        for id in heads:
+        async def all_are_done() -> Any:
+            return all([await is_done(id) for id in ids])
+
+        for id in ids:
             host.retry(id)
-        what = f"{host.name} to consume its input"
-        await eventually(lambda: sum(map(is_done, heads)) == len(heads), self._timeout, what)
+        await eventually(all_are_done, self._timeout, f"{host.name} to consume its input")
 
 
 def _field(value: Any, name: str) -> Any:

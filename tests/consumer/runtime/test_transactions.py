@@ -43,7 +43,8 @@ def stamped(value, producer, clock, flags):
 
 def test_state_and_offsets_outlive_the_disk_and_partitions_may_join(setup):
     setup.table(partitions=2)
-    app = setup.run(Count)
+    # With a query by key, the table could not grow.
+    app = setup.run(Count, count=None)
     app.publish(setup.source, keys(*"abcab"), key="key")
     assert in_order(app.output(setup.out)) == in_order(running_counts("abcab"))
     app.restart()
@@ -215,12 +216,12 @@ def test_the_last_acknowledgement_is_never_skipped(setup):
 
 
 def test_a_newer_checkpoint_stops_the_shard_and_says_why(setup):
-    newer = Meddling(lambda commit, _, after: commit(b'{"version":2}', after))
+    newer = Meddling(lambda commit, _, after: commit(b'{"version":99}', after))
     app = setup.run(Count, store=newer)
     app.publish(setup.source, keys("a"))
     app.catch_up()
     app.restart()
-    with pytest.raises(ShardFailedError, match=r"the checkpoint of the shard .* version 2"):
+    with pytest.raises(ShardFailedError, match=r"the checkpoint of the shard .* version 99"):
         app.catch_up()
     assert setup.committed() == running_counts("a")
 

@@ -17,7 +17,7 @@ CONFIRM_VARIABLE = "NEWSREEL_CONFIRM"
 # A server's settings belong in its environment, and its standard error is a log.
 _SERVERS = ("serve", "consume")
 # These remove data or history. A forgotten `export` must not decide what, or consent to it.
-_DESTRUCTIVE_COMMANDS = ("delete", "prune", "reset-head", "restore")
+_DESTRUCTIVE_COMMANDS = ("delete", "forget", "prune", "reset-head", "restore")
 _DESTRUCTIVE_FLAGS = (
     "--accept-loss",
     "--force",

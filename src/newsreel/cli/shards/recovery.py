@@ -1,4 +1,4 @@
-"""`newsreel shards retry`, `prune` and `restore`: failed shards, and their recovery logs."""
+"""`newsreel shards retry`, `forget`, `prune` and `restore`: failed shards, and their state."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -98,6 +98,29 @@ def _rebuilding(access: ShardAccess, shard: "ShardStatus") -> str:
     if record.store == "Postgres":
         return "rebuilding only if its row in newsreel_checkpoints was deleted"
     return "rebuilding, unless its store still holds a checkpoint"
+
+
+@etcd_options
+def forget(
+    etcd_config: EtcdConfig | None,
+    app: Annotated[str, typer.Option("--app", metavar="NAME", help="The application.")],
+    yes: YesOption = False,
+    broker: BrokerOption = None,
+    data: DataOption = None,
+) -> None:
+    """Remove an application that has stopped, with its shards and their state.
+
+    If it is started again, it consumes and publishes everything again. It asks first.
+    """
+    from newsreel.consumer.coordination.catalog import forget_application
+
+    with open_shards(broker, data, etcd_config) as access:
+        chosen = access.choose(None, app, None, allow_none=True)
+        if chosen and not yes:
+            confirm("forget", "shards", (f"{app} {shard.id}" for shard in chosen))
+        access.run(forget_application(access.keys, access.client, app))
+    print_table(("APP", "ID", "OUTCOME"), [(app, shard.id, "forgotten") for shard in chosen])
+    note("State in a database of your own, as with Postgres, is left as it is.")
 
 
 @etcd_options

@@ -282,6 +282,23 @@ async def retry_shards(
         await keys.transact({}, puts[first : first + MAX_TRANSACTION_OPERATIONS])
 
 
+async def forget_application(keys: Keyspace, client: JournalClient, application: str) -> None:
+    """Discard its shards with their state, and all else that the keyspace has of it."""
+    from newsreel.consumer import recovery
+
+    own = application_keys(keys, application)
+    if members := (await own.range(records.MEMBERS)).changed:
+        raise ConflictError(
+            f"{application!r} is running, as {records.decode(members[0], Member).id!r}. Stop its "
+            "processes first. One that was killed counts until its lease ends."
+        )
+    for shard in await list_shards(keys, application):
+        await recovery.discard(recovery.RecoveryLog(client, own, log_name(shard.spec, application)))
+    deletes = [Delete(entry.key) for entry in (await own.range("")).changed]
+    for first in range(0, len(deletes), MAX_TRANSACTION_OPERATIONS):
+        await own.transact({}, deletes[first : first + MAX_TRANSACTION_OPERATIONS])
+
+
 def no_shard(id: str, known: Iterable[str]) -> ShardNotFoundError:
     hint = suggestion(id, known) or " See `newsreel shards list`."
     return ShardNotFoundError(f"there is no shard {id[:200]!r}.{hint}")

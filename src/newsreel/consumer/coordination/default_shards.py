@@ -1,25 +1,33 @@
-"""A shard for each source journal that no spec reads, also for those that come later."""
+"""A shard for each source journal that no spec reads, also for those that come later.
+
+A shard that has all of a table's keys gets the table's new partitions instead.
+"""
 
 import asyncio
 import contextlib
 import logging
 
+from msgspec.structs import replace
+
 from newsreel.client.journals import JournalClient
-from newsreel.client.tables import matching
+from newsreel.client.tables import Table, matching
 from newsreel.client.watcher import REFRESH_SECONDS, Watcher
 from newsreel.cluster.keyspace.base import MAX_TRANSACTION_OPERATIONS, Put
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Membership
 from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.catalog import ShardNotFoundError
+from newsreel.consumer.coordination.layout import whole_readers
 from newsreel.consumer.definition import Definition
 from newsreel.consumer.recovery.log import LABEL as RECOVERY_LOG_LABEL
 from newsreel.consumer.spec import ShardSpec, Source, default_id
-from newsreel.formats.key_column import key_parser, mapping_for
+from newsreel.formats.key_column import mapping_for
 from newsreel.formats.mapping import partition_of
+from newsreel.formats.table_key import TableKey
 from newsreel.model import envelope
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
 from newsreel.model.spec import Flags
+from newsreel.model.table import TableRecord
 from newsreel.model.values import Journal
 
 log = logging.getLogger(__name__)
@@ -34,12 +42,15 @@ class DefaultShards:
         self, definition: Definition, client: JournalClient, mirror: Mirror, membership: Membership
     ) -> None:
         self._selector = definition.record.sources
+        self._routes_by_key = definition.record.routes_by_key
         self._mapping = definition.cls.mapping
         self._client = client
         self._mirror = mirror
         self._membership = membership
         self._specs = mirror.key_range(records.SPECS, ShardSpec)
-        self._journals: list[str] = []
+        self._journals: list[Journal] = []
+        # If the sources are partitions of one keyed table.
+        self._key: TableKey | None = None
         self._writable: list[Journal] = []
         self._readers: dict[str, list[str]] | None = None
         self._complaint = ""
@@ -83,7 +94,8 @@ class DefaultShards:
         if not self._selector:
             return
         journals = await self._sources()
-        self._journals = [one.name for one in journals]
+        self._journals, record = journals, Table(self._selector, journals, self._selector).record
+        self._key = TableKey(record) if record and record.key is not None else None
         self._writable = [one for one in journals if one.spec.flags != Flags.O_RDONLY]
         async with self._making:
             while (
@@ -93,22 +105,18 @@ class DefaultShards:
 
     async def complete(self) -> None:
         """Wait until every journal that is a source by now has its shard."""
-        with contextlib.suppress(TableNotFoundError):
-            await self.refresh()
-        while not self._all_are_read():
+        while True:
+            with contextlib.suppress(TableNotFoundError):
+                await self.refresh()
+            if self._all_are_read():
+                return
             await asyncio.sleep(_WAITING_REFRESH_SECONDS)
 
     async def shard_of(self, key: object) -> str:
         """The shard that reads the journal which a publisher would choose for this key."""
         if not self._writable:
             await self.refresh()
-        writable = self._writable
-        journals = [one.name for one in writable] if self._selector else sorted(self._by_journal())
-        if not journals:
-            raise TableNotFoundError("the application has no source to publish to, so no keys.")
-        if parse := key_parser([one.spec for one in writable]):
-            key = parse(key)
-        journal = journals[partition_of(key, journals, mapping_for(writable, self._mapping))]
+        journal = self._journal_of(key)
         if journal not in self._by_journal():
             await self.complete()
         readers = self._by_journal().get(journal, [])
@@ -120,6 +128,15 @@ class DefaultShards:
                 f"Name one, as in ?shard={readers[0]}"
             )
         return readers[0]
+
+    def _journal_of(self, key: object) -> str:
+        if self._key is not None:
+            return self._key.partitions[self._key.partition_for(key)]
+        writable = self._writable
+        journals = [one.name for one in writable] if self._selector else sorted(self._by_journal())
+        if not journals:
+            raise TableNotFoundError("the application has no source to publish to, so no keys.")
+        return journals[partition_of(key, journals, mapping_for(writable, self._mapping))]
 
     async def _sources(self) -> list[Journal]:
         matched = await matching(self._client, self._selector)
@@ -146,19 +163,37 @@ class DefaultShards:
         return self._readers
 
     def _all_are_read(self) -> bool:
-        return all(name in self._by_journal() for name in self._journals)
+        return all(one.name in self._by_journal() for one in self._journals)
 
     async def _make_some(self) -> bool:
         if self._all_are_read():
             return False
         # Specs that were applied a moment ago may read these.
         await self._mirror.catch_up()
-        unread = [name for name in self._journals if name not in self._by_journal()]
-        taken, puts = set(self._specs), []
-        for name in unread[:MAX_TRANSACTION_OPERATIONS]:
-            spec = ShardSpec(default_id(name, taken), (Source(name),), {records.DEFAULT_LABEL: ""})
-            taken.add(spec.id)
-            puts.append(Put(self._specs.key(spec.id), envelope.encode(spec)))
-        revision = await self._mirror.keyspace.transact({put.key: 0 for put in puts}, puts)
-        await self._mirror.reach(revision or 0)
+        unread = [one for one in self._journals if one.name not in self._by_journal()]
+        tables = {one.table.name: one.table for one in unread if one.table}
+        heirs = {name: self._heirs(record) for name, record in tables.items()}
+        taken, specs = set(self._specs), dict[str, ShardSpec]()
+        for journal in unread:
+            source, record = Source(journal.name), journal.table
+            if record and record.next_cut:
+                continue
+            for id in heirs[record.name] if record else ():
+                spec = specs.get(id) or self._specs[id].value
+                specs[id] = replace(spec, sources=(*spec.sources, source))
+            if not (record and heirs[record.name]):
+                id = default_id(journal.name, taken)
+                specs[id] = ShardSpec(id, (source,), {records.DEFAULT_LABEL: ""})
+                taken.add(id)
+        some = list(specs.values())[:MAX_TRANSACTION_OPERATIONS]
+        puts = [Put(self._specs.key(spec.id), envelope.encode(spec)) for spec in some]
+        expect = {self._specs.key(spec.id): self._specs.revision(spec.id) for spec in some}
+        if puts:
+            await self._mirror.reach(await self._mirror.keyspace.transact(expect, puts) or 0)
         return bool(puts)
+
+    def _heirs(self, record: TableRecord) -> list[str]:
+        """The shards that are to read the table's new partitions, in place of new shards."""
+        if not record.cuts or (record.key is None and not self._routes_by_key):
+            return []
+        return whole_readers(record, [row.value for row in self._specs.values()])

@@ -30,6 +30,7 @@ class ApplicationRecord(msgspec.Struct, frozen=True):
     """What commands must know of an application without its code. The last process started wins.
 
     `target` is its MODULE:CLASS, and `store` the name of its state store's class.
+    `routes_by_key` says that a query declares its key, which release 0.1.0 did not record.
     """
 
     target: str
@@ -38,6 +39,7 @@ class ApplicationRecord(msgspec.Struct, frozen=True):
     hot_standbys: int
     max_txn_duration: float
     min_txn_duration: float
+    routes_by_key: bool = True
 
 
 class Claim(msgspec.Struct, frozen=True):

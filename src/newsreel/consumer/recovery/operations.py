@@ -9,7 +9,7 @@ import msgspec
 
 from newsreel.consumer.recovery import records
 from newsreel.consumer.recovery.errors import RecoveryError
-from newsreel.consumer.recovery.log import AUTHOR, BASE, RecoveryLog
+from newsreel.consumer.recovery.log import AUTHOR, BASE, RecoveryLog, base_of
 from newsreel.consumer.recovery.player import Player
 from newsreel.model.errors import (
     GapError,
@@ -92,3 +92,11 @@ async def start_over(log: RecoveryLog) -> None:
                 await log.client.append(log.name, mark, offset=at, set_registers=registers)
                 break
     await log.drop_hint()
+
+
+async def discard(log: RecoveryLog) -> None:
+    """As `start_over`, for a shard that will not run and so would never prune its old files."""
+    await start_over(log)
+    with contextlib.suppress(JournalNotFoundError):
+        await log.client.flush(log.name)
+        await log.client.prune(log.name, end=base_of(await log.client.head(log.name)))

@@ -1,27 +1,27 @@
 """A shard's sources, as batches of committed messages."""
 
-import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from newsreel import extras
-from newsreel.client.tables import Table, framing_of
+from newsreel.client.tables import Table
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import Poison, PoisonSearch
 from newsreel.consumer.runtime.progress import Checkpoint
-from newsreel.consumer.spec import ShardSpec, Source
+from newsreel.consumer.runtime.shares import unsifted
+from newsreel.consumer.runtime.sifting import Sieve
+from newsreel.consumer.runtime.sources import Sources
+from newsreel.consumer.spec import ShardSpec
 from newsreel.formats.errors import BadRecordError, OnBad
-from newsreel.formats.framing import Framing
-from newsreel.messages.inference import readable_framing
+from newsreel.messages.inference import infer_if_needed
 from newsreel.messages.position import JournalPosition, Reread
 from newsreel.messages.sequencer import Replay
-from newsreel.messages.subscribe.blocks import Blocks, MessageBlocks
+from newsreel.messages.subscribe.blocks import Blocks
+from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder, group_of
 from newsreel.messages.subscribe.feed import Ports
-from newsreel.messages.subscribe.reader import WAIT, CommittedReader
-from newsreel.model.errors import JournalNotFoundError, OffsetNotAvailableError
-from newsreel.model.values import Journal
+from newsreel.messages.subscribe.reader import CommittedReader, Track
+from newsreel.model.values import Chunk, Journal
 
 _OPEN_TRANSACTION_BYTES = 16 << 20
 
@@ -35,12 +35,16 @@ class BadMessageError(Exception):
 
 
 class Inputs(CommittedReader):
-    """It belongs to the shard's thread, where it also decodes. `wake` says to `poll` again."""
+    """It belongs to the shard's thread, where it also decodes. `wake` says to `poll` again.
+
+    Besides the spec's journals, it reads those that its `shares` have yet to sift.
+    """
 
     def __init__(
         self,
         process: ProcessContext,
         spec: ShardSpec,
+        sources: Sources,
         checkpoint: Checkpoint,
         search: PoisonSearch,
         wake: Callable[[], object],
@@ -48,15 +52,20 @@ class Inputs(CommittedReader):
         on_bad: OnBad,
     ) -> None:
         ports = Ports(process.client, process.loop.call_soon_threadsafe, wake, False)
-        super().__init__(ports, _OPEN_TRANSACTION_BYTES)
+        super().__init__(ports, _OPEN_TRANSACTION_BYTES, follow=True)
+        self.shares = checkpoint.shares
         # Of the last batch.
         self.journal = ""
         self._items: list[Any] = []
-        self._process = process
         self._definition = process.definition
-        self._sources = {source.journal: source for source in spec.sources}
-        self._framings: dict[str, Framing] = {}
-        self._checkpoint = checkpoint
+        self._spec = spec
+        self._sources = sources
+        self._own = set(spec.journals)
+        self._floors: dict[str, int] = {}
+        self._unsifted: dict[str, int] = {}
+        # By table, or by journal for one that is in none.
+        self._decoders: dict[tuple[bool, str], Decoder] = {}
+        self._saved = dict(checkpoint.sources)
         self._search = search
         self._set_aside = set_aside
         self._on_bad = on_bad
@@ -81,81 +90,109 @@ class Inputs(CommittedReader):
                 self._read_through[name] = offset
         return dict(self._read_through)
 
+    def has_moved_from(self, checkpoint: Checkpoint) -> bool:
+        return self.read_through() != checkpoint.read_through or self.shares != checkpoint.shares
+
     def positions(self) -> dict[str, JournalPosition]:
         """Sources that the spec has dropped keep theirs, in case they come back."""
         for cursor in self._cursors.values():
             cursor.thin_producers()
         own = {name: cursor.position() for name, cursor in self._cursors.items()}
         self._read_through.update((name, at.offset) for name, at in own.items() if not at.owed)
-        return self._checkpoint.sources | own
+        return self._saved | own
 
     def close(self) -> None:
         self._steps.close()
         self._stop_feeds()
 
     def _run(self) -> Generator[Any]:
-        described = self._process.start(self._describe_all())
-        described.add_done_callback(lambda _: self._ports.wake())
-        while not described.done():
-            yield WAIT
-        self._framings = {journal.name: framing for journal, framing in described.result()}
-        yield from self._read([journal for journal, _ in described.result()])
+        journals = yield from self._judge()
+        yield from self._wait_for(self._sources.check_heads(self._spec, self._offsets()))
+        yield from self._prepare(journals)
+        yield from self._read(journals)
 
     @property
     def _is_arrow(self) -> bool:
         return self._definition.arrow
 
     def _start(self, journal: Journal) -> JournalPosition:
-        return _start(
-            self._sources[journal.name], journal, self._checkpoint.sources.get(journal.name)
-        )
+        return _start(self._floors[journal.name], journal, self._saved.get(journal.name))
 
-    def _framing(self, journal: Journal) -> Framing:
-        framing = self._cursors[journal.name].blocks.framing
-        return framing._with_schema(journal.spec.schema) if journal.spec.schema else framing
+    def _end(self, name: str) -> int | None:
+        """Another shard's partition is read to the cut, and on while a transaction spans that."""
+        if name in self._own:
+            return None
+        track, cut = self._tracks[name], self._unsifted[name]
+        if track.fetched < cut:
+            return cut
+        return None if _is_open_before(track, cut) else track.fetched
 
-    def _ended(self, name: str) -> None:
-        raise _missing(name)
+    def _decoder(self, journal: Journal) -> Decoder:
+        return self._decoders[group_of(journal)]
 
-    def _describe(self, name: str) -> Generator[None, None, Journal]:
-        try:
-            return (yield from super()._describe(name))
-        except JournalNotFoundError:
-            raise _missing(name) from None
+    def _deleted(self, name: str) -> Generator[Any]:
+        # It raises, unless the journal is back already.
+        yield from self._take_up((yield from self._list_again()))
 
-    async def _describe_all(self) -> list[tuple[Journal, Framing]]:
-        return await asyncio.gather(*map(self._describe_source, self._sources.values()))
+    def _list_again(self) -> Generator[None, None, Sequence[Journal]]:
+        journals = yield from self._judge()
+        yield from self._prepare(journals)
+        return journals
 
-    async def _describe_source(self, source: Source) -> tuple[Journal, Framing]:
-        client, name = self._process.client, source.journal
-        try:
-            journal = await client.journal(name)
-        except JournalNotFoundError:
-            raise _missing(name) from None
-        saved = self._checkpoint.sources.get(name)
-        # A read that follows would wait there without a word, and then begin inside a record.
-        if saved and saved.offset > source.min_offset:
-            head = (await client.head(name)).offset
-            if saved.offset > head:
-                raise OffsetNotAvailableError(
-                    f"the shard has read {name!r} up to {saved.offset}, but it ends at {head}, so "
-                    "it is another journal now. Restore the old one, or run "
-                    "`newsreel shards retry --rebuild`."
-                )
-        if self._is_arrow:
-            return journal, await readable_framing(client, Table(name, [journal], f"name={name}"))
-        return journal, framing_of(journal, self._definition.cls.message_type)
+    def _judge(self) -> Generator[None, None, list[Journal]]:
+        judging = self._sources.judge(self._spec, self.shares, self._offsets())
+        found, self.shares = yield from self._wait_for(judging)
+        self._unsifted = unsifted(self.shares)
+        self._floors = {source.journal: source.min_offset for source, _ in found}
+        return [journal for _, journal in found]
 
-    def _blocks(self, journal: Journal) -> Blocks:
-        name, framing = journal.name, self._framings[journal.name]
-        if not self._definition.arrow:
-            return MessageBlocks(name, framing, self._on_bad)
-        extras.ARROW.require()
-        from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
+    def _offsets(self) -> dict[str, int]:
+        saved = {name: position.offset for name, position in self._saved.items()}
+        return saved | {name: cursor.offset for name, cursor in self._cursors.items()}
 
-        columns = self._definition.cls.columns
-        wanted = list((framing.schema or {}) if columns is None else columns)
-        return ArrowBlocks(name, framing, self._on_bad, wanted)
+    def _prepare(self, journals: Sequence[Journal]) -> Generator[None]:
+        cls, on_bad = self._definition.cls, self._on_bad
+        for journal in journals:
+            if (group := group_of(journal)) in self._decoders:
+                continue
+            if not self._is_arrow:
+                self._decoders[group] = RowDecoder(on_bad, cls.message_type)
+                continue
+            name = group[1]
+            table = Table(name, [one for one in journals if group_of(one) == group], name)
+            inferred = yield from self._wait_for(infer_if_needed(self._ports.client, table))
+            self._decoders[group] = ArrowDecoder(on_bad, cls.columns, name, inferred)
+
+    def _learn(self, listed: Sequence[Journal]) -> None:
+        super()._learn(listed)
+        for name, track in self._running.items():
+            if (cut := self._unsifted.get(name)) is not None:
+                track.cursor.blocks.sieve = Sieve(self._records[track.table], name, cut, self._own)
+
+    def _take(self, track: Track, chunk: Chunk) -> Generator[Any]:
+        yield from super()._take(track, chunk)
+        name = track.journal.name
+        cut = self._unsifted.get(name)
+        if cut is None or track.cursor.offset < cut or _is_open_before(track, cut):
+            return
+        if name in self._own:
+            self._sifted(track)
+        else:
+            yield from self._finish(name)
+
+    def _finish(self, name: str) -> Generator[Any]:
+        track = self._running[name]
+        yield from super()._finish(name)
+        self._sifted(track)
+        for known in (self._tracks, self._cursors, self._saved, self._read_through):
+            known.pop(name, None)
+
+    def _sifted(self, track: Track) -> None:
+        share, name = self.shares[track.table], track.journal.name
+        left = {other: cut for other, cut in share.unsifted.items() if other != name}
+        self.shares = self.shares | {track.table: replace(share, unsifted=left)}
+        del self._unsifted[name]
+        track.cursor.blocks.sieve = None
 
     def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
         journal, items = blocks.journal, owed[: self._definition.batch_size]
@@ -181,8 +218,7 @@ class Inputs(CommittedReader):
         return [], 1
 
 
-def _start(source: Source, journal: Journal, saved: JournalPosition | None) -> JournalPosition:
-    floor = source.min_offset
+def _start(floor: int, journal: Journal, saved: JournalPosition | None) -> JournalPosition:
     if saved is None:
         return JournalPosition(max(floor, journal.first))
     owed: list[Reread | Replay] = []
@@ -202,9 +238,5 @@ def undecodable(error: BadRecordError) -> str:
     return f"the record does not decode: {error.reason}"
 
 
-def _missing(name: str) -> JournalNotFoundError:
-    return JournalNotFoundError(
-        f"the source {name!r} does not exist. Create it, or give the shard `delete: true` with "
-        "`newsreel shards edit`.",
-        journal=name,
-    )
+def _is_open_before(track: Track, offset: int) -> bool:
+    return any(begin < offset for begin in track.cursor.open_begins())

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -15,8 +15,9 @@ from newsreel.consumer.recovery import RecoveryLog
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import BackOff, describe, trace
 from newsreel.consumer.runtime.outputs import OutdatedOutputError
-from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters, moved
+from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters, Goal, moved
 from newsreel.consumer.runtime.shard_loop import Mailbox, ShardLoop
+from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec, log_name
@@ -49,6 +50,7 @@ class LocalShard:
         self.role = Role.RECOVERING
         self.ended = False
         self.committed = Committed(spec.id)
+        self._sources = Sources(process)
         self._process = process
         self._back_off = back_off
         self._on_change = on_change
@@ -107,10 +109,30 @@ class LocalShard:
             self._interrupt()
         self._stop_timer = self._process.loop.call_later(STOP_SECONDS, self._abandon)
 
-    async def reach(self, offsets: Mapping[str, int]) -> None:
-        """Wait until it has committed up to these offsets. Journals not its own are ignored."""
-        own = self.spec.journals
-        await self.committed.reach({name: at for name, at in offsets.items() if name in own})
+    async def admit(self, after: Sequence[tuple[str, int] | None], key: object = None) -> Goal:
+        """What a query must wait for. None is for the heads; journals not its own are ignored.
+
+        It raises if the state is not of the sources as they are, or of the `key` that led here.
+        """
+        spec, failure = self.spec, self.failure
+        # The caller's write may be in a partition that this shard has yet to hear of.
+        is_beyond = any(one is None or one[0] not in spec.journals for one in after)
+        # A shard that has failed reads nothing, so it hears of no change.
+        finding = await self._sources.for_query(spec, look=is_beyond or failure is not None)
+        if finding is None:
+            if failure is not None and self._sources.finding is not None:
+                self._back_off.hurry()
+                self.wake()
+            raise moved(self.id)
+        if key is not None:
+            finding.check_key(key)
+        if not after:
+            return Goal({}, {}, {})
+        offsets = [one for one in after if one and one[0] in spec.journals]
+        if None in after:
+            offsets += (await self._heads(spec.journals)).items()
+        heads = await self._heads(self.committed.unsifted(finding.shares))
+        return Goal(dict(sorted(offsets)), finding.shares, heads)
 
     async def ask(self, question: Callable[[Any, Shard], T]) -> T:
         """Call `question` with the application and its committed state."""
@@ -124,6 +146,10 @@ class LocalShard:
         self._mailbox.questions.append((question, answer))
         self.wake()
         return await asyncio.wrap_future(answer)
+
+    async def _heads(self, names: Collection[str]) -> dict[str, int]:
+        heads = await asyncio.gather(*map(self._process.client.head, names))
+        return {name: head.offset for name, head in zip(names, heads, strict=True)}
 
     def _interrupt(self) -> None:
         if self._state is not None:
@@ -232,6 +258,7 @@ class LocalShard:
         ShardLoop(
             process,
             transactions,
+            self._sources,
             mailbox,
             self._back_off,
             lambda: self._tell(self._become, Role.PRIMARY),

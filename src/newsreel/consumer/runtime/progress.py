@@ -3,13 +3,16 @@
 import asyncio
 import dataclasses
 from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
 
 import msgspec
 
+from newsreel.consumer.runtime.shares import Share, unsifted
 from newsreel.messages.position import JournalPosition
 from newsreel.messages.publish.acks import Dealing
 from newsreel.model import envelope
 from newsreel.model.errors import UnavailableError
+from newsreel.model.formats import CHECKPOINT
 
 
 class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -19,7 +22,10 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     `landed_acks` are of earlier transactions, and only serve to roll back what came after. All that
     was committed before a source's `read_through` offset has been consumed. `timers` are in unix
     seconds. `dealings` has, for each table that took the last output, the version that it went by.
+    `shares` has one for each table that it reads.
     """
+
+    _format: ClassVar = CHECKPOINT
 
     sources: dict[str, JournalPosition] = {}
     read_through: dict[str, int] = {}
@@ -27,6 +33,12 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     timers: dict[str, float] = {}
     landed_acks: dict[str, bytes] = {}
     dealings: dict[str, Dealing] = {}
+    shares: dict[str, Share] = {}
+
+    @property
+    def _record_version(self) -> int:
+        # Version 1 would go on with every row of the shard's own sources.
+        return CHECKPOINT.version if unsifted(self.shares) else 1
 
     def encode(self) -> bytes:
         return envelope.encode(self)
@@ -59,12 +71,21 @@ class ShardMovedError(UnavailableError):
     """This process has stopped being the shard's primary. Ask again."""
 
 
+class Goal(NamedTuple):
+    """`offsets` are to be read through, and `heads` where these `shares` are still being sifted."""
+
+    offsets: Mapping[str, int]
+    shares: Mapping[str, Share]
+    heads: Mapping[str, int]
+
+
 class Committed:
     """Offsets of the transactions whose output is visible. It belongs to the loop."""
 
     def __init__(self, shard: str) -> None:
         self.read_through: dict[str, int] = {}
         self.publish_at: dict[str, int] = {}
+        self.shares: dict[str, Share] = {}
         self.counters = Counters()
         self._shard = shard
         self._advanced = asyncio.Event()
@@ -80,8 +101,21 @@ class Committed:
         self._ended = True
         self._advanced.set()
 
-    async def reach(self, offsets: Mapping[str, int]) -> None:
-        while any(self.read_through.get(name, 0) < offset for name, offset in offsets.items()):
+    def unsifted(self, shares: Mapping[str, Share]) -> dict[str, int]:
+        """What is left of these, which may not have been committed at all yet."""
+        latest = dict(shares)
+        for table, share in shares.items():
+            if (done := self.shares.get(table)) and done.deal == share.deal:
+                latest[table] = done
+        return unsifted(latest)
+
+    def has_reached(self, goal: Goal) -> bool:
+        heads = {name: goal.heads.get(name, 0) for name in self.unsifted(goal.shares)}
+        offsets = (*goal.offsets.items(), *heads.items())
+        return all(self.read_through.get(name, 0) >= offset for name, offset in offsets)
+
+    async def reach(self, goal: Goal) -> None:
+        while not self.has_reached(goal):
             if self._ended:
                 raise moved(self._shard)
             await self._advanced.wait()

@@ -15,6 +15,8 @@ from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import BackOff, Poison, PoisonSearch, describe, trace
 from newsreel.consumer.runtime.inputs import BadMessageError, Inputs
 from newsreel.consumer.runtime.progress import moved
+from newsreel.consumer.runtime.shares import unsifted
+from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
@@ -52,12 +54,14 @@ class ShardLoop:
         self,
         process: ProcessContext,
         transactions: Transactions,
+        sources: Sources,
         mailbox: Mailbox,
         back_off: BackOff,
         on_change: Callable[[], object],
     ) -> None:
         self._process = process
         self._transactions = transactions
+        self._sources = sources
         self._mailbox = mailbox
         self._back_off = back_off
         self._on_change = on_change
@@ -101,6 +105,7 @@ class ShardLoop:
         inputs = Inputs(
             process,
             self._spec,
+            self._sources,
             transactions.checkpoint,
             self._search,
             self._mailbox.wake.set,
@@ -153,7 +158,7 @@ class ShardLoop:
                     quiet_since = None
                     continue
                 pauses.append(left if left > 0 else None)
-            elif inputs.read_through() != transactions.checkpoint.read_through:
+            elif inputs.has_moved_from(transactions.checkpoint):
                 quiet_since = quiet_since or now
                 if now >= quiet_since + _QUIET_SECONDS:
                     transactions.begin()
@@ -165,7 +170,7 @@ class ShardLoop:
             self._commit(inputs)
 
     def _commit(self, inputs: Inputs) -> None:
-        self._transactions.commit(inputs.positions(), inputs.read_through())
+        self._transactions.commit(inputs.positions(), inputs.read_through(), inputs.shares)
         self._search.committed(self._transactions.checkpoint.read_through)
 
     def _fire_timers(self) -> float | None:
@@ -182,7 +187,7 @@ class ShardLoop:
         failure, transactions = self._back_off.failure, self._transactions
         if failure is None:
             return None
-        if failure.journal in self._spec.journals:
+        if failure.journal in (*self._spec.journals, *unsifted(transactions.checkpoint.shares)):
             if transactions.checkpoint.read_through.get(failure.journal, 0) <= failure.offset:
                 return None
         elif (left := self._started + _HEALED_SECONDS - time.monotonic()) > 0:
@@ -220,8 +225,10 @@ class ShardLoop:
             self._search.retry(error.journal, error.offset)
             self._fail(Failure(error.reason, error.journal, error.offset))
         elif isinstance(error, GapError):
+            whose = "" if error.journal in self._spec.journals else ", in the shard that has it"
             remedy = (
-                f"they were {error.reason}. To go on, set this source's min_offset to {error.end}."
+                f"they were {error.reason}. To go on, set this source's min_offset to "
+                f"{error.end}{whose}."
             )
             reason = f"the bytes from here to {error.end} are gone: {remedy}"
             self._fail(Failure(reason, error.journal, error.begin))

@@ -20,6 +20,7 @@ from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.inputs import undecodable
 from newsreel.consumer.runtime.outputs import Acks, Outputs
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters
+from newsreel.consumer.runtime.shares import Share
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.consumer.state import ShardStore
@@ -98,7 +99,7 @@ class Transactions:
             raise
         self._state.begin()
         self.began = time.monotonic()
-        self.commit(checkpoint.sources, checkpoint.read_through)
+        self.commit(checkpoint.sources, checkpoint.read_through, checkpoint.shares)
         self.previous.result()
 
     def close(self) -> None:
@@ -144,7 +145,12 @@ class Transactions:
                 with _calling("on_timer"):
                     self._application.on_timer(shard, name)
 
-    def commit(self, sources: dict[str, JournalPosition], read_through: dict[str, int]) -> None:
+    def commit(
+        self,
+        sources: dict[str, JournalPosition],
+        read_through: dict[str, int],
+        shares: dict[str, Share],
+    ) -> None:
         assert self.began is not None
         self.previous.result()
         shard, counters = self._shard, self._counters
@@ -153,7 +159,9 @@ class Transactions:
         written, acks, landed, dealings = self._outputs.end()
         before = self.checkpoint.read_through
         timers = dict(shard._timers)
-        checkpoint = Checkpoint(sources, read_through, acks.frames, timers, landed, dealings)
+        checkpoint = Checkpoint(
+            sources, read_through, acks.frames, timers, landed, dealings, shares
+        )
         now = time.monotonic()
         counters.transactions, counters.consuming_seconds = 1, now - self.began
         counters.dead_letters, shard._set_aside = shard._set_aside, 0
@@ -161,7 +169,7 @@ class Transactions:
         self.began, self._counters = None, Counters()
         durable = self._state.commit(checkpoint.encode(), written)
         self.checkpoint = checkpoint
-        finishing = self._finish(durable, acks, read_through, counters, now)
+        finishing = self._finish(durable, acks, checkpoint, counters, now)
         self.previous = self._process.start(finishing)
         self.previous.add_done_callback(lambda _: self._wake())
 
@@ -186,7 +194,7 @@ class Transactions:
         self,
         durable: Future[None],
         acks: Acks,
-        read_through: dict[str, int],
+        checkpoint: Checkpoint,
         counters: Counters,
         since: float,
     ) -> None:
@@ -196,7 +204,8 @@ class Transactions:
         ends = await append_acks(self._process.client, *acks)
         counters.committing_seconds = time.monotonic() - since
         self._committed.counters.add(counters)
-        self._committed.advance(read_through, ends)
+        self._committed.shares = checkpoint.shares
+        self._committed.advance(checkpoint.read_through, ends)
 
 
 async def _resend_acks(process: ProcessContext, checkpoint: Checkpoint) -> dict[str, int]:

@@ -133,7 +133,7 @@ class QueryServer:
                     await self._host.defaults.complete()
                 if call.shard == ALL_SHARDS:
                     return await self._ask_all(self._visible(claims), call)
-                return await self._ask(await self._choose(call.shard, call.key, claims), call)
+                return await self._ask(await self._choose(call, claims), call)
         except TimeoutError:
             reasons = call.unreached.values() if call else ()
             reason = next(iter(reasons), "See the lag in `newsreel shards list`.")
@@ -147,10 +147,10 @@ class QueryServer:
             if claims.covers(labels_with_id(row.value)) and not row.value.disable
         )
 
-    async def _choose(self, id: str | None, key: object, claims: Claims) -> str:
-        host = self._host
-        if id is None and key is not None:
-            id = await host.defaults.shard_of(key)
+    async def _choose(self, call: QueryRequest, claims: Claims) -> str:
+        host, id = self._host, call.shard
+        if id is None and call.key is not None:
+            id = await host.defaults.shard_of(call.key)
         elif id is None:
             ids = self._visible(claims)
             if not ids:
@@ -201,12 +201,9 @@ class QueryServer:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _ask_here(self, local: LocalShard, call: QueryRequest) -> QueryResult:
-        goals = list(filter(None, call.after))
-        if None in call.after:
-            names = local.spec.journals
-            heads = await asyncio.gather(*map(self._host.client.head, names))
-            goals += zip(names, (head.offset for head in heads), strict=True)
-        await local.reach(dict(sorted(goals)))
+        # How far a shard has got can be said whatever its state is of.
+        if call.query is not STAT or call.after:
+            await local.committed.reach(await local.admit(call.after, call.key))
         if call.query is STAT:
             return QueryResult(
                 200, msgspec.json.encode(_Stat(local.read_through, local.publish_at))

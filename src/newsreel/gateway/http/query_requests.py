@@ -25,7 +25,8 @@ FORWARDED_TO = "X-Newsreel-Forwarded-Application"
 class QueryRequest:
     """`target` is the path and query string as they came. `after` has None for "the heads".
 
-    `unreached` says, for each shard, why the last try at passing the call on failed.
+    `key` is None if the caller named a shard. `unreached` says, for each shard, why the last try
+    at passing the call on failed.
     """
 
     query: Query
@@ -59,7 +60,7 @@ async def read_call(request: web.BaseRequest, queries: Sequence[Query]) -> Query
         request.headers.get(hdrs.AUTHORIZATION),
         FORWARDED in request.headers,
         urllib.parse.unquote(request.headers.get(FORWARDED, "")) or given.get("shard"),
-        arguments.get(query.key or "", given.get("key")),
+        None if "shard" in given else arguments.get(query.key or "", given.get("key")),
     )
 
 

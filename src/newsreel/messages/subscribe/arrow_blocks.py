@@ -1,5 +1,6 @@
 """Blocks for a subscription that yields Arrow batches. An item is a row's offset."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -11,7 +12,7 @@ from newsreel.formats.arrow.codec import Rows, decode_batch, decode_checking_all
 from newsreel.formats.errors import OnBad
 from newsreel.formats.framing import Framing
 from newsreel.formats.undecoded import Undecoded
-from newsreel.formats.uuids import CONTINUE_TXN
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
 from newsreel.messages.sequencer import Stamps
 from newsreel.messages.subscribe.blocks import LONG_RUN, Block, Blocks
 
@@ -37,10 +38,11 @@ class ArrowBlocks(Blocks):
         )
         offsets = rows.offsets.tolist()
         if offsets:
-            # These may have been decoded once already, by an older schema.
+            # These are decoded again after a look for a newer schema.
             if self._stored and np.array_equal(self._stored[-1].offsets, rows.offsets):
                 self._stored.pop()
-            self._stored.append(rows)
+            hidden = self.sieve(undecoded, final) if self.sieve else None
+            self._stored.append(_without(rows, hidden) if hidden else rows)
         if not rows.clocks.any():
             return Block(offsets, None, rows.end, not rows.bad)
         sizes = np.diff(rows.offsets, append=rows.end).tolist()
@@ -79,11 +81,7 @@ class ArrowBlocks(Blocks):
             places.append(here[np.isin(indices[here], kept)] if rows.bad else here)
             if not unfound.any():
                 break
-        # Rows that were held while a column was widened take the newer type.
-        newest = batches[0].schema
-        batch = pa.concat_batches(
-            [b if b.schema == newest else b.cast(newest) for b in batches[::-1]]
-        )
+        batch = pa.concat_batches(batches[::-1])
         order = np.concatenate(places[::-1])
         if (np.diff(order) < 0).any() and batch.num_columns:
             batch = batch.take(np.argsort(order))
@@ -97,3 +95,10 @@ class ArrowBlocks(Blocks):
             rows.subset(np.flatnonzero(np.isin(rows.offsets, wanted))) for rows in self._stored
         )
         self._stored = [rows for rows in subsets if len(rows)]
+
+
+def _without(rows: Rows, offsets: set[int]) -> Rows:
+    """These pass for ACKs, which are never taken."""
+    hidden = np.isin(rows.offsets, list(offsets))
+    bad = {index: error for index, error in rows.bad.items() if not hidden[index]}
+    return dataclasses.replace(rows, flags=np.where(hidden, ACK_TXN, rows.flags), bad=bad)

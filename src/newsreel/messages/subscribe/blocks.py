@@ -40,7 +40,12 @@ class Block(NamedTuple):
 
 
 class Blocks(abc.ABC):
-    """One journal's items, in the form that the subscriber asked for."""
+    """One journal's items, in the form that the subscriber asked for.
+
+    A `sieve` is given what `decode` is, and names by offset the records that are never delivered.
+    """
+
+    sieve: Callable[[Undecoded, bool], set[int]] | None = None
 
     def __init__(self, journal: str, framing: Framing, on_bad: OnBad) -> None:
         self.journal = journal
@@ -110,6 +115,9 @@ class MessageBlocks(Blocks):
             sizes, offset, clean = [large.end - large.offset, *sizes], large.offset, False
         offsets = list(accumulate(sizes, initial=offset))
         end = offsets.pop()
+        if self.sieve and (hidden := self.sieve(undecoded, final)):
+            pairs = zip(offsets, values, strict=True)
+            values, clean = [NOTHING if at in hidden else value for at, value in pairs], False
         items = list(map(Message, values, repeat(self.journal), offsets))
         self._saw_unreadable |= not clean
         readable = clean or Unreadable not in map(type, values)

@@ -25,12 +25,12 @@ class Assembler:
 
     def __init__(self, blocks: Blocks, offset: int) -> None:
         self.offset = offset
-        self._blocks = blocks
+        self.blocks = blocks
         self._left = Undecoded(blocks.journal, offset)
 
     def add(self, chunk: Chunk | None, only_if_readable: bool = False) -> Block:
         """None is the end of the input."""
-        blocks, left = self._blocks, self._left
+        blocks, left = self.blocks, self._left
         if chunk is not None and chunk.offset != left.end:
             # A gap was skipped, and with it the rest of any frame that it cut.
             left = Undecoded(blocks.journal, chunk.offset)
@@ -81,6 +81,21 @@ class Cursor:
     def drained_offset(self) -> int:
         """Every message that was committed before it has been handed over. -1 if none is known."""
         return self._last_drained if self._owed else self.offset
+
+    @property
+    def owes(self) -> bool:
+        return bool(self._owed)
+
+    def open_begins(self) -> list[int]:
+        """Where the transactions begin whose messages it may yet hand over."""
+        replays = [due.begin for due in self._owed if isinstance(due, Replay)]
+        return replays + self._sequencer.open_begins()
+
+    def decode_with(self, blocks: Blocks) -> None:
+        """Call it only when drained. Open transactions are read again when they commit."""
+        blocks.sieve = self.blocks.sieve
+        self.blocks = self._assembler.blocks = blocks
+        self._sequencer.spill(0)
 
     def pieces(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk in parts, each of which must be added before the next is asked for."""
@@ -179,15 +194,11 @@ class Cursor:
         self, begin: int, end: int, skips: Iterable[tuple[int, int]] = ()
     ) -> Generator[Block | None]:
         assembler = Assembler(self.blocks, begin)
-        chunks = self._rereader.chunks(begin, end, skips, self.offset, self._open_begins)
+        chunks = self._rereader.chunks(begin, end, skips, self.offset, self.open_begins)
         with contextlib.closing(chunks):
             for chunk in chunks:
                 yield None if chunk is None else assembler.add(chunk)
         yield assembler.add(None)
-
-    def _open_begins(self) -> list[int]:
-        replays = [due.begin for due in self._owed if isinstance(due, Replay)]
-        return replays + self._sequencer.open_begins()
 
     def _needed(self) -> list[Any]:
         owed = [item for due in self._owed if isinstance(due, list) for item in due]

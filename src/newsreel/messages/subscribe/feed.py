@@ -3,21 +3,22 @@
 import asyncio
 import collections
 import contextlib
-import logging
-from collections.abc import Callable, Coroutine
+import dataclasses
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any, NamedTuple
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, read_known
 from newsreel.client.watcher import listings
-from newsreel.model.errors import ClosedError, JournalNotFoundError
+from newsreel.model.errors import ClosedError, JournalNotFoundError, TableChangedError
+from newsreel.model.table import Stamp
 from newsreel.model.values import Chunk, Journal
-
-log = logging.getLogger(__name__)
 
 MAX_QUEUED_BYTES = 2 << 20
 # Each decoding to Arrow costs about a millisecond. Much more than this outgrows the cache.
 JOINED_BYTES = 768 << 10
 MAX_QUEUED_BYTES_TO_JOIN = 4 << 20
+# Before a read states a version that was refused already, as one broker's listings may lag.
+_STALE_SECONDS = 0.1
 
 
 class Ports(NamedTuple):
@@ -29,9 +30,19 @@ class Ports(NamedTuple):
     skip_gaps: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class Interruption:
+    """A journal that was followed `was_deleted`, or else its table is no longer at `stamp`."""
+
+    journal: str
+    stamp: Stamp
+    was_deleted: bool
+
+
 class Feed:
-    """`events` holds a journal's name with its next chunk, or None at its end; or a new listing;
-    or an error. With `join`, a chunk is taken with those of its journal that wait behind it."""
+    """`events` holds a journal's name with its next chunk, or None at its end; or an interruption,
+    a new listing or an error. With `join`, a chunk is taken with those of its journal that wait
+    behind it."""
 
     def __init__(self, ports: Ports, join: bool = False) -> None:
         self._ports = ports
@@ -39,6 +50,7 @@ class Feed:
         self._max_queued_bytes = MAX_QUEUED_BYTES_TO_JOIN if join else MAX_QUEUED_BYTES
         self._events: collections.deque[Any] = collections.deque()
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._refused: dict[str, Stamp] = {}
         self._room = asyncio.Event()
         # Each counter is written by one thread only, so they need no lock.
         self._queued_bytes = 0
@@ -47,21 +59,43 @@ class Feed:
         self._closed = False
 
     def read(self, name: str, offset: int, end: int | None) -> None:
-        """With no `end`, it follows the journal for ever."""
-        self._ports.call_soon(lambda: self._start(name, self._pump(name, offset, end)))
+        """Bytes that the journal has already."""
+        client, _, _, skip_gaps = self._ports
+        chunks = client.read(name, offset, end=end, skip_gaps=skip_gaps)
+        self._ports.call_soon(lambda: self._start(name, self._pump(name, chunks)))
+
+    def follow(self, name: str, offset: int, end: int | None, stamp: Stamp) -> None:
+        """Bytes as they come, for as long as the journal's table is at `stamp`."""
+        self._ports.call_soon(lambda: self._start(name, self._follow(name, offset, end, stamp)))
+
+    def stop(self, name: str) -> None:
+        """Some of its events may still come."""
+
+        def stop() -> None:
+            if task := self._tasks.pop(name, None):
+                task.remove_done_callback(self._finished)
+                task.cancel()
+
+        self._ports.call_soon(stop)
 
     def watch(self, selector: str, seconds: float) -> None:
         self._ports.call_soon(lambda: self._start("", self._list(selector, seconds)))
 
-    def describe(self, name: str) -> None:
-        """Fetch a listing of one journal."""
+    def call(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Its result comes as a list of one."""
 
-        async def describe() -> None:
-            self._put([await self._ports.client.journal(name)])
+        def put(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled() and task.exception() is None:
+                self._put([task.result()])
 
-        self._ports.call_soon(lambda: self._start(name, describe()))
+        def start() -> None:
+            self._start("", work)
+            if not self._closed:
+                self._tasks[""].add_done_callback(put)
 
-    def take(self) -> tuple[str, Chunk | None] | list[Journal] | None:
+        self._ports.call_soon(start)
+
+    def take(self) -> tuple[str, Chunk | None] | Interruption | list[Journal] | None:
         """The next event, if there is one yet. Raises a reader's error in its turn."""
         if not self._events:
             return None
@@ -75,7 +109,7 @@ class Feed:
             if self._full:
                 self._full = False
                 self._ports.call_soon(self._room.set)
-        taken: tuple[str, Chunk | None] | list[Journal] = event
+        taken: tuple[str, Chunk | None] | Interruption | list[Journal] = event
         return taken
 
     def close(self) -> None:
@@ -115,18 +149,18 @@ class Feed:
         self._events.append(event)
         self._ports.wake()
 
-    async def _pump(self, name: str, offset: int, end: int | None) -> None:
-        try:
-            await self._pump_from(name, offset, end)
-        except JournalNotFoundError:
-            if end is not None:
-                raise
-            log.warning("Journal %r was deleted; the subscription goes on without it.", name)
-        self._put((name, None))
-
-    async def _pump_from(self, name: str, offset: int, end: int | None) -> None:
+    async def _follow(self, name: str, offset: int, end: int | None, stamp: Stamp) -> None:
         client, _, _, skip_gaps = self._ports
-        chunks = client.read(name, offset, end=end, follow=end is None, skip_gaps=skip_gaps)
+        if self._refused.get(name) == stamp:
+            await asyncio.sleep(_STALE_SECONDS)
+        chunks = read_known(client, name, offset, stamp, end=end, follow=True, skip_gaps=skip_gaps)
+        try:
+            await self._pump(name, chunks)
+        except (JournalNotFoundError, TableChangedError) as error:
+            self._refused[name] = stamp
+            self._put(Interruption(name, stamp, isinstance(error, JournalNotFoundError)))
+
+    async def _pump(self, name: str, chunks: AsyncGenerator[Chunk]) -> None:
         async with contextlib.aclosing(chunks):
             async for chunk in chunks:
                 self._queued_bytes += len(chunk.data)
@@ -137,6 +171,7 @@ class Feed:
                     # The reader may have taken everything before it could see the flag.
                     if self._is_full():
                         await self._room.wait()
+        self._put((name, None))
 
     def _is_full(self) -> bool:
         return self._queued_bytes - self._taken_bytes > self._max_queued_bytes

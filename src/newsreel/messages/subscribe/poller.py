@@ -1,23 +1,34 @@
 """What the asyncio and the blocking subscription share. It never waits: it asks to be polled."""
 
 import asyncio
+import contextlib
 import datetime
 import logging
 import operator
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-from newsreel import extras
-from newsreel.client.tables import Table, framing_of, matching
+from newsreel.client.tables import Table, matching
 from newsreel.formats.bad_records import Skipper, skips
-from newsreel.formats.framing import Framing
+from newsreel.messages.inference import InferredSchema
 from newsreel.messages.options import SubscribeOptions
-from newsreel.messages.position import JournalPosition, Position
-from newsreel.messages.subscribe.blocks import Blocks, Message, MessageBlocks
+from newsreel.messages.position import (
+    JournalPosition,
+    Position,
+    holds_rows_read,
+    is_of_earlier_build,
+)
+from newsreel.messages.subscribe.blocks import Blocks, Message
+from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.reader import CommittedReader
-from newsreel.model.errors import ClosedError, InvalidInputError, suggestion
-from newsreel.model.schema import merge_schemas
+from newsreel.model.errors import (
+    ClosedError,
+    InvalidInputError,
+    JournalNotFoundError,
+    TableChangedError,
+    suggestion,
+)
 from newsreel.model.values import Journal
 
 log = logging.getLogger(__name__)
@@ -28,7 +39,7 @@ END: Any = object()
 
 class Poller(CommittedReader):
     def __init__(self, ports: Ports, selector: str, options: SubscribeOptions) -> None:
-        super().__init__(ports, options.buffer_bytes)
+        super().__init__(ports, options.buffer_bytes, options.follow)
         self.journals: list[Journal] = []
         # The messages of the last batch that one-by-one iteration has not reached.
         self.unseen: Iterator[Message] = iter(())
@@ -42,21 +53,25 @@ class Poller(CommittedReader):
         self._error: BaseException | None = None
         self._closed = False
         self._last: tuple[str, Any] = ("", ())
-        self._arrow: tuple[Framing, Sequence[str] | None] | None = None
+        self._decoding: Decoder = RowDecoder(self._skipper, options.type, options.exact)
+        # The id of each table that it has met, by name.
+        self._tables: dict[str, str] = {}
+        # The journals of a saved position that is too old to have those.
+        self._unidentified: Collection[str] = ()
 
     async def open(self) -> None:
         """Find the journals, and fix where reading starts and stops."""
         client, start = self._ports.client, self._options.start
         journals = await matching(client, self._selector)
-        names = [journal.name for journal in journals]
-        for journal in journals:
-            framing_of(journal, self._options.type)
-        heads = {}
+        heads: dict[str, int] = {}
         if start == "head" or not self._options.follow:
-            found = await asyncio.gather(*map(client.head, names))
-            heads = {name: head.offset for name, head in zip(names, found, strict=True)}
+            journals, heads = await self._with_heads(journals)
+        names = [journal.name for journal in journals]
         if isinstance(start, Position):
+            self._tables = dict(start._tables)
+            self._unidentified = start._journals if start._version == 1 else ()
             self._starts = dict(start._journals)
+            self._admit(journals)
             if start._journals and start._journals.keys().isdisjoint(names):
                 log.warning(
                     "The saved position has none of the journals of %r, so all are read from "
@@ -75,6 +90,9 @@ class Poller(CommittedReader):
                 )
             self._starts = {name: JournalPosition(offset) for name, offset in offsets.items()}
         self._ends = {} if self._options.follow else heads
+        self._admit(journals)
+        for journal in journals:
+            self._decoding.note(journal)
         self.journals = journals
 
     @property
@@ -85,14 +103,16 @@ class Poller(CommittedReader):
     def skipped(self) -> int:
         return self._skipper.count if self._skipper else 0
 
-    def use_arrow(self, framing: Framing, columns: Sequence[str] | None) -> None:
-        if self._steps is not None and self._arrow is None:
+    def use_arrow(self, inferred: InferredSchema | None, columns: Sequence[str] | None) -> None:
+        if self._is_arrow:
+            return
+        if self._steps is not None:
             raise InvalidInputError("this subscription yields messages. Make another for Arrow.")
-        self._arrow = self._arrow or (framing, columns)
+        self._decoding = ArrowDecoder(self._skipper, columns, self._selector, inferred)
 
     def poll(self, arrow: bool = False) -> Any:
         """The next batch, WAIT or END. After an error it raises that error again."""
-        if self._arrow and not arrow:
+        if self._is_arrow and not arrow:
             raise InvalidInputError("this subscription yields Arrow. Make another for messages.")
         if self._closed:
             return END
@@ -118,7 +138,7 @@ class Poller(CommittedReader):
         journals = {one.name: JournalPosition(one.first) for one in self.journals} | self._starts
         for name, cursor in self._cursors.items():
             journals[name] = cursor.position(batch[-left:] if left and name == last_name else ())
-        return Position(journals)
+        return Position(journals, _tables=dict(self._tables))
 
     def close(self) -> None:
         self._closed = True
@@ -127,7 +147,7 @@ class Poller(CommittedReader):
 
     @property
     def _is_arrow(self) -> bool:
-        return self._arrow is not None
+        return type(self._decoding) is ArrowDecoder
 
     def _start(self, journal: Journal) -> JournalPosition:
         return self._starts.get(journal.name, JournalPosition(journal.first))
@@ -135,8 +155,8 @@ class Poller(CommittedReader):
     def _end(self, name: str) -> int | None:
         return self._ends.get(name)
 
-    def _framing(self, journal: Journal) -> Framing:
-        return self._blocks(journal).framing
+    def _decoder(self, journal: Journal) -> Decoder:
+        return self._decoding
 
     def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
         batch, used = super()._deliver(blocks, owed)
@@ -144,18 +164,52 @@ class Poller(CommittedReader):
             self._last = (blocks.journal, batch)
         return batch, used
 
-    def _blocks(self, journal: Journal) -> Blocks:
-        options = self._options
-        if self._arrow is None:
-            framing = framing_of(journal, options.type)
-            framing = framing._exactly() if options.exact else framing
-            return MessageBlocks(journal.name, framing, self._skipper)
-        extras.ARROW.require()
-        from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
+    def _list_again(self) -> Generator[None, None, Sequence[Journal]]:
+        return self._wait_for(self._list(set(self._running)))
 
-        framing, columns = self._arrow
-        first, own = framing.schema or {}, framing_of(journal)
-        own = own._with_schema(merge_schemas(first, own.schema or first))
-        # Every batch has the columns that the table had when the subscription began.
-        columns = list(first) if columns is None else columns
-        return ArrowBlocks(journal.name, own, self._skipper, columns)
+    async def _list(self, followed: set[str]) -> list[Journal]:
+        client = self._ports.client
+        journals = await client.journals(self._selector)
+        for name in sorted(followed - {journal.name for journal in journals}):
+            with contextlib.suppress(JournalNotFoundError):
+                journals.append(await client.journal(name))
+        return journals
+
+    async def _with_heads(self, journals: list[Journal]) -> tuple[list[Journal], dict[str, int]]:
+        """Heads that all lie between the same two cuts, and a listing that is no older."""
+        client = self._ports.client
+        while True:
+            found = await asyncio.gather(*(client.head(journal.name) for journal in journals))
+            heads = {one.name: head.offset for one, head in zip(journals, found, strict=True)}
+            before, journals = journals, await matching(client, self._selector)
+            if _layouts(before) == _layouts(journals):
+                kept = [journal for journal in journals if journal.name in heads]
+                return kept or before, {one.name: heads[one.name] for one in kept or before}
+
+    def _learn(self, listed: Sequence[Journal]) -> None:
+        self._admit(listed)
+        super()._learn(listed)
+
+    def _admit(self, journals: Sequence[Journal]) -> None:
+        """Refuse a table that has only its name in common with one that was read."""
+        records = {one.table.name: one.table for one in journals if one.table and one.table.id}
+        for name, record in records.items():
+            if self._tables.get(name) == record.id:
+                continue
+            if name in self._tables:
+                own = (one for one in journals if one.table and one.table.name == name)
+                is_remade = not holds_rows_read(own, self.position().offsets)
+            else:
+                is_remade = is_of_earlier_build(record, self._unidentified)
+            if is_remade:
+                raise TableChangedError(
+                    f"table {name!r} was deleted and made again, or rebuilt, so its rows do not "
+                    "follow those that were read. To start over, discard what was made of the old "
+                    "rows and any saved position, and subscribe again.",
+                    journal=record.partitions[0],
+                )
+            self._tables[name] = record.id
+
+
+def _layouts(journals: Sequence[Journal]) -> set[tuple[str, int, int]]:
+    return {(one.table.id, one.table.layout, len(one.table.cuts)) for one in journals if one.table}

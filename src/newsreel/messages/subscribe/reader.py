@@ -1,35 +1,75 @@
 """The one loop that reads committed messages, for subscriptions and for consumers' shards."""
 
 import abc
+import dataclasses
+import logging
 import weakref
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Coroutine, Generator, Iterable, Sequence
+from typing import Any, TypeVar, cast
 
-from newsreel.formats.framing import Framing
+from newsreel.client.journals import source_of
+from newsreel.client.router import Router
 from newsreel.messages.position import JournalPosition
 from newsreel.messages.subscribe.blocks import Blocks
 from newsreel.messages.subscribe.cursor import Cursor
-from newsreel.messages.subscribe.feed import Feed, Ports
+from newsreel.messages.subscribe.decoding import Decoder
+from newsreel.messages.subscribe.feed import Feed, Interruption, Ports
+from newsreel.messages.subscribe.order import Place, next_cut
+from newsreel.model.table import Stamp, TableRecord
 from newsreel.model.values import Chunk, Journal
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 # What the loop yields when there is no batch yet.
 WAIT: Any = None
 
 _MAX_BATCH = 1 << 16
+# No table has it, so a read that states it ends when its journal gets one.
+_NO_TABLE: Stamp = ("", 0)
+
+
+@dataclasses.dataclass(eq=False)
+class Track:
+    """One journal. Its bytes have come up to `fetched`, and a cut holds it at `limit`.
+
+    While it `is_fetching`, the read under way stops at `until`.
+    """
+
+    journal: Journal
+    cursor: Cursor
+    fetched: int
+    limit: int | None = None
+    until: int | None = None
+    is_fetching: bool = False
+
+    @property
+    def table(self) -> str:
+        return self.journal.table.name if self.journal.table else ""
 
 
 class CommittedReader(abc.ABC):
     """Decodes on the thread that steps it, and never waits: `ports.wake` says to step again.
 
-    A subclass says where each journal starts and what its records are decoded to.
+    A subclass says where each journal starts and what its records are decoded to. A reader that
+    follows states its tables' versions, so it hears of a change before any byte that came after.
     """
 
-    def __init__(self, ports: Ports, buffer_bytes: int) -> None:
+    def __init__(self, ports: Ports, buffer_bytes: int, follow: bool) -> None:
         self._ports = ports
         self._buffer_bytes = buffer_bytes
+        self._follow = follow
+        self._has_brokers = isinstance(source_of(ports.client), Router)
         self._cursors: dict[str, Cursor] = {}
-        self._running: set[str] = set()
+        self._tracks: dict[str, Track] = {}
+        # Those that have not ended, in the order in which they began.
+        self._running: dict[str, Track] = {}
+        self._records: dict[str, TableRecord] = {}
+        # By table, the partitions that the others wait for at a cut.
+        self._awaited: dict[str, set[str]] = {}
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._feed: Feed
 
     @property
     @abc.abstractmethod
@@ -43,19 +83,22 @@ class CommittedReader(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def _blocks(self, journal: Journal) -> Blocks: ...
+    def _decoder(self, journal: Journal) -> Decoder: ...
+
+    def _blocks(self, journal: Journal) -> Blocks:
+        return self._decoder(journal).blocks(journal)
 
     @abc.abstractmethod
-    def _framing(self, journal: Journal) -> Framing:
-        """How to go on decoding a journal that is being read, given a newer description of it."""
+    def _list_again(self) -> Generator[None, None, Sequence[Journal]]:
+        """Describe all that is to be read, as it is now."""
 
     def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
         """The next batch, and how many of the `owed` items it used."""
         return blocks.deliver(owed[:_MAX_BATCH])
 
-    def _ended(self, name: str) -> None:
-        """The journal was read up to its `_end`, or was deleted."""
-        self._running.discard(name)
+    def _deleted(self, name: str) -> Generator[Any]:
+        log.warning("Journal %r was deleted; the subscription goes on without it.", name)
+        yield from self._finish(name)
 
     def _read(
         self, journals: Sequence[Journal], watch: tuple[str, float] | None = None
@@ -64,59 +107,175 @@ class CommittedReader(abc.ABC):
 
         `watch` is a selector whose later journals are read too, and the seconds between listings.
         """
-        feed = self._new_feed()
+        feed = self._feed = self._new_feed()
         if watch:
             feed.watch(*watch)
-        yield from self._take_up(feed, journals)
+        yield from self._take_up(journals)
         while watch or self._running:
             event = feed.take()
             if event is None:
                 yield WAIT
             elif isinstance(event, list):
-                yield from self._take_up(feed, event)
+                yield from self._take_up(event)
+            elif isinstance(event, Interruption):
+                if track := self._running.get(event.journal):
+                    yield from self._resume(track, event)
+            elif (track := self._running.get(event[0])) is None:
+                continue
             elif (chunk := event[1]) is None:
-                self._ended(event[0])
-                yield from self._add(self._cursors[event[0]], None)
+                yield from self._arrive(track)
             else:
-                cursor = self._cursors[event[0]]
-                for piece in [chunk] if self._is_arrow else cursor.pieces(chunk):
-                    yield from self._add(cursor, piece)
+                yield from self._take(track, chunk)
 
-    def _take_up(self, feed: Feed, journals: Sequence[Journal]) -> Generator[Any]:
-        """Begin the journals of a listing that are not being read, and update the others."""
-        begun = []
+    def _take(self, track: Track, chunk: Chunk) -> Generator[Any]:
+        if self._decoder(track.journal).scan(track.journal.name, chunk):
+            self._decode_anew()
+        cursor, has_listed = track.cursor, False
+        # Where no broker checks a table's version, a record may follow a change not yet listed.
+        is_wary = self._follow and not (track.table and self._has_brokers)
+        for piece in [chunk] if self._is_arrow else cursor.pieces(chunk):
+            if not cursor.add(piece, is_wary and bool(cursor.blocks.framing.schema)):
+                self._learn((yield from self._list_again()))
+                cursor.add(piece)
+                has_listed = True
+            yield from cursor.drain()
+        track.fetched = chunk.end
+        if has_listed:
+            yield from self._plan()
+        # This read began before its cut was known.
+        if track.limit is not None and track.until is None and chunk.end >= track.limit:
+            yield from self._stop_awaiting(track)
+
+    def _arrive(self, track: Track) -> Generator[Any]:
+        """Its read has reached a cut, or the end."""
+        assert track.until is not None
+        track.fetched, track.is_fetching = max(track.fetched, track.until), False
+        end = self._end(track.journal.name)
+        if end is not None and track.fetched >= end:
+            yield from self._finish(track.journal.name)
+        else:
+            self._fetch(track)
+            yield from self._stop_awaiting(track)
+
+    def _resume(self, track: Track, interruption: Interruption) -> Generator[Any]:
+        track.is_fetching = False
+        if interruption.was_deleted:
+            yield from self._deleted(interruption.journal)
+            return
+        # Every partition's read is refused, and one listing serves them all.
+        if self._stamp(track) == interruption.stamp:
+            yield from self._take_up((yield from self._list_again()))
+        self._fetch(track)
+
+    def _finish(self, name: str) -> Generator[Any]:
+        track = self._running.pop(name)
+        if track.is_fetching:
+            self._feed.stop(name)
+            track.is_fetching = False
+        track.cursor.add(None)
+        yield from track.cursor.drain()
+        yield from self._stop_awaiting(track)
+
+    def _take_up(self, journals: Sequence[Journal]) -> Generator[Any]:
+        self._learn(journals)
+        yield from self._plan()
+
+    def _learn(self, listed: Sequence[Journal]) -> None:
+        """Add the journals of a listing that are not being read, and update the others."""
+        journals = [journal for journal in listed if not self._is_outdated(journal)]
+        for journal in sorted(journals, key=lambda one: one.table.version if one.table else 0):
+            self._decoder(journal).note(journal)
+            if journal.table is not None:
+                self._records[journal.table.name] = journal.table
         for journal in journals:
             name = journal.name
-            if cursor := self._cursors.get(name):
-                cursor.blocks.framing = self._framing(journal)
-            else:
+            if (track := self._tracks.get(name)) is None:
                 blocks, start = self._blocks(journal), self._start(journal)
                 cursor = self._cursors[name] = Cursor(
                     blocks, start, self._buffer_bytes, self._new_feed, self._deliver
                 )
-            if name not in self._running:
-                self._running.add(name)
-                offset, end = cursor.offset, self._end(name)
-                # Past the head, the read itself says what is wrong.
-                feed.read(name, offset, end if end is None or end >= offset else offset + 1)
-                begun.append(cursor)
-        for cursor in begun:
-            yield from cursor.drain()
+                track = self._tracks[name] = Track(journal, cursor, start.offset)
+            # Once it has left its table, only that table's record says how its rows are stored.
+            elif journal.table is not None or track.journal.table is None:
+                track.journal = journal
+            self._running[name] = track
+        self._decode_anew()
 
-    def _add(self, cursor: Cursor, chunk: Chunk | None) -> Generator[Any]:
-        blocks = cursor.blocks
-        if not cursor.add(chunk, only_if_readable=bool(chunk and blocks.framing.schema)):
-            # The record may follow a change of schema that no listing has shown yet.
-            blocks.framing = self._framing((yield from self._describe(blocks.journal)))
-            cursor.add(chunk)
-        yield from cursor.drain()
+    def _is_outdated(self, journal: Journal) -> bool:
+        """Listings that were asked for by different ways may come out of order."""
+        given = journal.table
+        known = given and self._records.get(given.name)
+        return bool(given and known and known.id == given.id and known.version > given.version)
 
-    def _describe(self, name: str) -> Generator[None, None, Journal]:
+    def _decode_anew(self) -> None:
+        for track in self._running.values():
+            journal = track.journal
+            if self._decoder(journal).framing(journal) is not track.cursor.blocks.framing:
+                track.cursor.decode_with(self._blocks(journal))
+
+    def _plan(self) -> Generator[Any]:
+        tables: dict[str, list[Track]] = {}
+        for track in self._running.values():
+            tables.setdefault(track.table, []).append(track)
+        for table, tracks in tables.items():
+            yield from self._advance(table, tracks)
+
+    def _stop_awaiting(self, track: Track) -> Generator[Any]:
+        table, name = track.table, track.journal.name
+        if name in (awaited := self._awaited.get(table, set())):
+            awaited.remove(name)
+            if not awaited:
+                tracks = [one for one in self._running.values() if one.table == table]
+                yield from self._advance(table, tracks)
+
+    def _advance(self, table: str, tracks: Sequence[Track]) -> Generator[Any]:
+        """Let a table's partitions go as far as the first cut that not all have reached."""
+        cuts = self._records[table].cuts if table else ()
+        while True:
+            cut, self._awaited[table] = next_cut(cuts, dict(self._places(tracks if cuts else ())))
+            for track in tracks:
+                track.limit = None if cut is None else cut.offsets.get(track.journal.name, 0)
+                self._fetch(track)
+            # What a saved position owes.
+            owing = [
+                track.cursor
+                for track in tracks
+                if track.cursor.owes and (track.limit is None or track.fetched <= track.limit)
+            ]
+            if not owing:
+                return
+            for cursor in owing:
+                yield from cursor.drain()
+
+    def _places(self, tracks: Iterable[Track]) -> Iterable[tuple[str, Place]]:
+        for track in tracks:
+            name = track.journal.name
+            yield name, Place(track.fetched, self._end(name), track.cursor.owes)
+
+    def _fetch(self, track: Track) -> None:
+        name, offset, limit = track.journal.name, track.fetched, track.limit
+        if track.is_fetching or (limit is not None and offset >= limit):
+            return
+        end = self._end(name)
+        if end is not None and end < offset:
+            end = offset + 1  # Past the head, the read itself says what is wrong.
+        track.until = min((one for one in (end, limit) if one is not None), default=None)
+        track.is_fetching = True
+        if self._follow:
+            self._feed.follow(name, offset, track.until, self._stamp(track))
+        else:
+            self._feed.read(name, offset, track.until)
+
+    def _stamp(self, track: Track) -> Stamp:
+        return (self._records[track.table].stamp if track.table else None) or _NO_TABLE
+
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> Generator[None, None, T]:
+        """Run something on the client's loop."""
         lookup = self._new_feed()
-        lookup.describe(name)
-        while not isinstance(described := lookup.take(), list):
+        lookup.call(work)
+        while not isinstance(result := lookup.take(), list):
             yield WAIT
-        return described[0]
+        return cast(T, result[0])
 
     def _new_feed(self) -> Feed:
         feed = Feed(self._ports, join=self._is_arrow)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any, Self
 
 from newsreel.client.journals import JournalClient
-from newsreel.messages.inference import readable_framing
+from newsreel.messages.inference import infer_if_needed
 from newsreel.messages.options import SubscribeOptions
 from newsreel.messages.position import Position
 from newsreel.messages.subscribe.blocks import Message
@@ -66,7 +66,7 @@ class Subscription:
     async def arrow(self, columns: Sequence[str] | None = None) -> AsyncIterator[Any]:
         """Arrow record batches, each from one journal, with the table's schema."""
         await self._open()
-        self._poller.use_arrow(await readable_framing(self._client, self._poller.table), columns)
+        self._poller.use_arrow(await infer_if_needed(self._client, self._poller.table), columns)
         while (batch := await self._next_batch(arrow=True)) is not END:
             yield batch
 

@@ -1,0 +1,133 @@
+"""Which of a table's keys a shard's state is made of, and whether it can follow the table."""
+
+import hashlib
+from collections.abc import Collection, Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from newsreel.formats.table_key import TableKey
+from newsreel.model.errors import TableChangedError
+from newsreel.model.table import TableRecord
+
+REBUILD = "`newsreel shards retry --rebuild --app NAME` makes the state again from the table"
+
+
+class Share(msgspec.Struct, frozen=True, omit_defaults=True):
+    """State was begun at the version `since` of the table `id`, whose keys were dealt as `deal`.
+
+    With no `deal`, a key's rows have gone to several shards. A shard that is `whole` reads every
+    partition. One that `sifts` began after a cut: it takes its keys' rows from every partition
+    before that. `unsifted` has the partitions that it has not finished, with the cut's offsets.
+    """
+
+    id: str
+    since: int
+    deal: str
+    keyed: bool = False
+    whole: bool = False
+    sifts: bool = False
+    unsifted: dict[str, int] = {}
+
+
+class SourcesBehindError(TableChangedError):
+    """A shard that read every partition can go on once its spec has the new ones."""
+
+
+def first_share(record: TableRecord, own: Collection[str], firsts: Mapping[str, int]) -> Share:
+    """For a shard with no state. `firsts` has each partition's start, if it `needs_history`."""
+    share = _share(record, own, record.version)
+    if not needs_history(record, own):
+        return share
+    history = {
+        name: at for name, at in record.cuts[-1].offsets.items() if firsts.get(name, at) < at
+    }
+    if not history:
+        return share
+    if not _can_sift(record):
+        return replace(share, deal="")
+    return replace(share, deal=_deal(record, own), sifts=True, unsifted=history)
+
+
+def needs_history(record: TableRecord, own: Collection[str]) -> bool:
+    return bool(record.cuts) and not set(own).issuperset(record.partitions)
+
+
+def share_before_records(record: TableRecord, own: Collection[str]) -> Share:
+    """For state that was begun when the table had no record, and so before any cut."""
+    share = _share(record, own, 0)
+    if not record.cuts:
+        return share
+    first = record.cuts[0]
+    return replace(share, keyed=first.key is not None, whole=len(own) >= first.partitions)
+
+
+def followed(share: Share, record: TableRecord, own: Collection[str], routes: bool) -> Share:
+    """The share under the table's present record. `routes` says that queries go by key."""
+    now = _share(record, own, record.version)
+    if share.deal == _deal(record, own if share.sifts else ()) and not _has_moved(record, share):
+        return replace(share, whole=now.whole)
+    if now.whole and not share.sifts:
+        return now
+    if not (routes or share.keyed or now.keyed):
+        return replace(share, deal="", whole=False)
+    table, journal = record.name, min(own)
+    if share.whole:
+        raise SourcesBehindError(
+            f"table {table!r} has gained partitions, and this shard's state has all its keys. "
+            "Add them to its sources with `newsreel shards edit`, and delete any other shard "
+            "that reads them.",
+            journal=journal,
+        )
+    if not _can_sift(record):
+        raise TableChangedError(
+            f"the partitions of table {table!r} have changed, so a key's rows lie in several, and "
+            "it has no key column to sort them by. Give it the label key-column and rebuild the "
+            "shards, or apply one shard that reads every partition.",
+            journal=journal,
+        )
+    raise TableChangedError(
+        f"the partitions or key of table {table!r}, or this shard's sources, have changed, so its "
+        f"state is of other keys than it reads now. {REBUILD}.",
+        journal=journal,
+    )
+
+
+def unsifted(shares: Mapping[str, Share]) -> dict[str, int]:
+    return {name: at for share in shares.values() for name, at in share.unsifted.items()}
+
+
+def _share(record: TableRecord, own: Collection[str], since: int) -> Share:
+    whole = set(own).issuperset(record.partitions)
+    return Share(record.id, since, _deal(record, ()), record.key is not None, whole)
+
+
+def _can_sift(record: TableRecord) -> bool:
+    return record.key is not None and TableKey(record).kind is not None
+
+
+def _has_moved(record: TableRecord, share: Share) -> bool:
+    """Whether keys were dealt otherwise for a while, even if they are as they were again."""
+    today = len(record.partitions), _first_name(record, record.key, record.version)
+    return any(
+        (cut.partitions, _first_name(record, cut.key, cut.version - 1)) != today
+        for cut in record.cuts
+        if cut.version > share.since
+    )
+
+
+def _deal(record: TableRecord, own: Collection[str]) -> str:
+    """A digest, since every checkpoint holds it."""
+    key = _first_name(record, record.key, record.version)
+    return hashlib.sha256(msgspec.json.encode([key, record.partitions, sorted(own)])).hexdigest()[
+        :16
+    ]
+
+
+def _first_name(record: TableRecord, name: str | None, version: int) -> str | None:
+    """What tells the column that had this name at that version, however it is renamed."""
+    for column in record.columns:
+        past = [one for one in column.versions if one.since <= version]
+        if past and past[-1].name == name and not 0 < column.dropped_at <= version:
+            return past[0].stored.lower()
+    return name and name.lower()
