@@ -77,7 +77,7 @@ def show(
     broker: BrokerOption = None,
     data: DataOption = None,
 ) -> None:
-    """Show a table's columns, key and partitions, and how they have changed."""
+    """Show a table's columns, key, partitions and history."""
     from newsreel.client.blocking import inner
     from newsreel.tables.declaring import format_table
     from newsreel.tables.description import describe, past_of
