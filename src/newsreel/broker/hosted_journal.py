@@ -86,7 +86,7 @@ class HostedJournal(JournalState):
         assert primary is not None
         if primary.refusal is not None:
             raise primary.refusal.with_traceback(None)
-        in_table = self.context.tables.of(self.name) is not None
+        in_table = self.context.tables.checked_by(self.name) is not None
         return wire.Opened(primary.state.position, primary.pacing.batch_bytes, in_table=in_table)
 
     async def head(self) -> Head:

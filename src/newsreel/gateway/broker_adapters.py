@@ -35,7 +35,7 @@ class Adapters:
             zone=me.zone,
             native=native,
             staging=staging,
-            table_of=broker.context.tables.of,
+            table_of=broker.context.tables.checked_by,
         )
         self.http = make_http_server(self._doors, readiness=readiness)
         self.grpc = make_grpc_server(self._doors, ProcessId(cluster, me.id, me.zone), self.http)

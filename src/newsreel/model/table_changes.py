@@ -51,13 +51,16 @@ def from_specs(name: str, specs: Sequence[JournalSpec], id: str = "") -> TableRe
     labels = _agreed_labels(name, specs)
     if len({spec.label(CONTENT_TYPE, JSON_LINES) for spec in specs}) > 1:
         _refuse(name, "labels", f"some journals lack the label {CONTENT_TYPE}. Add it to them.")
-    columns = (
+    partitions = tuple(sorted(spec.name for spec in specs))
+    record = TableRecord(name=name, id=id, columns=first_columns(schema), partitions=partitions)
+    return replace(record, **_label_fields(labels, schema))
+
+
+def first_columns(schema: Schema | None) -> tuple[Column, ...]:
+    return tuple(
         Column(number, (ColumnVersion(1, column, kind, column),))
         for number, (column, kind) in enumerate((schema or {}).items(), 1)
     )
-    partitions = tuple(sorted(spec.name for spec in specs))
-    record = TableRecord(name=name, id=id, columns=tuple(columns), partitions=partitions)
-    return replace(record, **_label_fields(labels, schema))
 
 
 def altered(record: TableRecord, change: Alteration) -> TableRecord:

@@ -200,8 +200,9 @@ class Append(Call, tag=21):
 
 
 def pack_sizes(parts: list[bytes]) -> bytes:
-    """As bytes, they cost a broker nothing unless it looks at them."""
-    return struct.pack(f"<{len(parts)}I", *map(len, parts))
+    """Those of the parts with content. As bytes, they cost a broker nothing unless it looks."""
+    sizes = list(filter(None, map(len, parts)))
+    return struct.pack(f"<{len(sizes)}I", *sizes)
 
 
 def unpack_sizes(packed: bytes) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from newsreel import Change, InvalidSpecError, JournalSpec
+from newsreel import Change, InvalidSpecError, JournalSpec, RecordError
 from newsreel.client.journals import JournalClient, change_table
 from newsreel.cluster.keyspace.base import Delete, Put
 from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
@@ -35,6 +35,8 @@ STORED = [
     old("uneven/c"),
     old("types/a", ID),
     old("types/b", {"id": "date"}),
+    old("stuck/a", ID),
+    old("stuck/b", {"id": "date"}),
     old("framings/a", ID, content_type="text/csv"),
     old("framings/b", ID),
     old("framings/c", ID),
@@ -98,6 +100,14 @@ async def test_compatible_partitions_all_get_the_widest_schema(client):
     journals = await client.journals("table=uneven,key-column=id")
     assert [one.spec.schema for one in journals] == [{"id": "bigint", "city": "string"}] * 3
     assert not journals[0].table.has_history
+
+
+async def test_a_partition_with_no_record_is_checked_by_its_own_spec(client):
+    assert (await client.journal("stuck/b")).table is None
+    assert (await client.append("stuck/a", b'{"id":1}\n')).begin == 0
+    for journal, data in [("stuck/a", b'{"id":1}'), ("stuck/b", b'{"id":1}\n')]:
+        with pytest.raises(RecordError):
+            await client.append(journal, data)
 
 
 @pytest.mark.parametrize(

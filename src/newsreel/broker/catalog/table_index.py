@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from newsreel.cluster.keyspace.mirror import KeyRange, Mirror
 from newsreel.model.errors import NewsreelError
+from newsreel.model.labels import CONTENT_TYPE
 from newsreel.model.spec import JournalSpec
-from newsreel.model.table import TableRecord, tables_named
+from newsreel.model.table import UUID_KEY_LABEL, TableRecord, tables_named
+from newsreel.model.table_changes import first_columns
 
 
 class TableIndex:
@@ -20,6 +22,7 @@ class TableIndex:
         self._labelled: dict[str, tuple[str, ...]] = {}
         # For each partition: its stored spec, the record, and the one applied to the other.
         self._derived: dict[str, tuple[JournalSpec, TableRecord, JournalSpec]] = {}
+        self._stand_ins: dict[str, TableRecord] = {}
         specs.on_change(self._on_spec_change)
         self.records.on_change(self._on_record_change)
 
@@ -31,6 +34,24 @@ class TableIndex:
         """The record of the table that this journal is a partition of."""
         tables = self._labelled.get(journal)
         return self.get(tables[0]) if tables else None
+
+    def checked_by(self, journal: str) -> TableRecord | None:
+        """What appends to it must fit. While its table has no record, that is its own spec."""
+        if not (tables := self._labelled.get(journal)):
+            return None
+        if (record := self.get(tables[0]) or self._stand_ins.get(journal)) is None:
+            if (row := self._specs.get(journal)) is None:
+                return None
+            id = f"{journal}@{self._specs.revision(journal)}"
+            # A key means nothing until it is known which journals share it.
+            record = self._stand_ins[journal] = TableRecord(
+                name=tables[0],
+                id=id,
+                columns=first_columns(row.value.schema),
+                content_type=row.value.label(CONTENT_TYPE) or None,
+                uuid_key=row.value.label(UUID_KEY_LABEL) or None,
+            )
+        return record
 
     def revision_of(self, journal: str) -> int:
         tables = self._labelled.get(journal)
@@ -56,6 +77,7 @@ class TableIndex:
         if journal in self._specs.unreadable:
             return
         self._derived.pop(journal, None)
+        self._stand_ins.pop(journal, None)
         for table in self._labelled.pop(journal, ()):
             self.members[table].discard(journal)
             self.on_respecified(table)

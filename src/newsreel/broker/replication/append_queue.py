@@ -38,7 +38,9 @@ class AppendQueue(collections.deque[tuple[Requester, wire.Append, StagedAppend |
             self and self._context.queued_bytes > MAX_QUEUED_BYTES
         ):
             return False
-        cost = len(request.data) + _REQUEST_BYTES
+        cost = len(request.data) + len(request.parts) + _REQUEST_BYTES
+        if request.verdict is not None:
+            cost += len(request.verdict.misfit)
         if request.conditions is not None and request.conditions.changes_registers:
             cost += MAX_REGISTER_BYTES
         self.append((client, request, staged, cost))

@@ -119,7 +119,9 @@ class Primary:
         is_checked: bool = False,
     ) -> None:
         refusal = self.refusal
-        if (table := self._context.tables.of(self._journal.name)) and _must_wait(table, request):
+        if (table := self._context.tables.checked_by(self._journal.name)) and _must_wait(
+            table, request
+        ):
             refusal = UnavailableError(
                 f"table {table.name!r} is changing, and takes no appends yet."
             )
@@ -270,7 +272,9 @@ class Primary:
             return False
         self.last_append_at = now
         # Only here, so that it stays the same while a staged append is sent in parts.
-        self.state.table = self._context.tables.of(self._journal.name)
+        tables, name = self._context.tables, self._journal.name
+        self.state.checked_by = tables.checked_by(name)
+        self.state.table = self.state.checked_by and tables.of(name)
         _, request, staged, _ = self._queue[0]
         if staged is not None and staged.size and self.state.would_append(request):
             self._reserve(staged.size + staged.size // 1000 + MAX_REGISTER_BYTES)

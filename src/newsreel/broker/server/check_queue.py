@@ -94,8 +94,8 @@ class CheckQueue:
         context = self._context
         read = bytes_reader(request.data) if staged is None else staged.read
         size = len(request.data) if staged is None else staged.size
-        while (table := context.tables.of(self._journal)) and _is_due(table, request):
-            sizes = wire.unpack_sizes(request.parts) or (size,)
+        while (table := context.tables.checked_by(self._journal)) and _is_due(table, request):
+            sizes = wire.unpack_sizes(request.parts[: 4 * len(request.data)]) or (size,)
             if sum(sizes) != size:
                 raise InvalidInputError("the sizes of an append's parts do not add up.")
             request.verdict = await context.checker.verdict_on(table, self._journal, read, sizes)

@@ -43,6 +43,8 @@ class CommitState(Generic[Ticket]):
         self.registers = replica.append_state.registers
         self.in_flight_bytes = 0
         self.table: TableRecord | None = None
+        # The same, or what stands in for it while the journal's table has no record.
+        self.checked_by: TableRecord | None = None
         self._held = dict.fromkeys(members, 0)
         self._known = dict.fromkeys(self._held, 0)
         self._pending: collections.deque[_Pending[Ticket]] = collections.deque()
@@ -148,11 +150,11 @@ class CommitState(Generic[Ticket]):
         if request.after and (request.after != last or outcomes[-1][1] == JOINED_MISFIT):
             return OutOfOrderError("an earlier append of this client must be sent again first.")
         decision = Decision(request.writer, request.sequence, not request.after, head, end)
-        if self.table is not None and request.is_raw:
+        if self.checked_by is not None and request.is_raw:
             verdict = request.verdict
-            if verdict is None or not self.table.accepts(verdict.table):
+            if verdict is None or not self.checked_by.accepts(verdict.table):
                 # No decision, so its client sends it again, and it is checked anew.
-                return UnavailableError(f"table {self.table.name!r} has just changed.")
+                return UnavailableError(f"table {self.checked_by.name!r} has just changed.")
             if verdict.misfit:
                 decision.begin, decision.end = JOINED_MISFIT if request.parts else MISFIT, head
                 return decision
