@@ -88,7 +88,7 @@ class InDict(Application):
 def test_bad_messages_are_set_aside_once_and_leave_no_trace_in_the_state(setup, store):
     lines = [b"{}\n", b'{"bad":99}\n', b'{"bad":99}\n', b"{}\n", b"\xffnot json\n", b'{"odd":1}\n']
     setup.table()
-    setup.client.append(setup.journal, b"".join(lines))
+    append_unchecked(setup.client, setup.journal, b"".join(lines))
     app = setup.run(InDict, store=store, dead_letters=setup.dead)
     app.catch_up()
     app.restart()

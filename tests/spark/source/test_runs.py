@@ -11,6 +11,7 @@ from newsreel.messages.sequencer import Sequencer, Stamps
 from newsreel.spark.source import summaries
 from newsreel.spark.source.sequencing import NO_CLOCKS, RunSequencer, delivered_mask, find_runs
 from tests.spark.support import Stream, ids, make_table, read_table, stamped
+from tests.support.journals import append_unchecked
 
 FLAGS = [CONTINUE_TXN] * 8 + [ACK_TXN] * 3 + [OUTSIDE_TXN, 7]
 
@@ -81,7 +82,9 @@ def test_the_same_holds_through_a_broker_with_restarts(client, name, seed, monke
     stream, streamed = Stream(client, name, maxBytesPerTrigger="400", taskBytes="300"), []
     for first in range(0, 200, 10):
         part = enumerate(messages[first : first + 10], first)
-        client.append(journal, b"".join(stamped(*message, place) for place, message in part))
+        append_unchecked(
+            client, journal, b"".join(stamped(*message, place) for place, message in part)
+        )
         if rng.random() < 0.5:
             client.flush(journal)
         batch = stream.next_batch()
