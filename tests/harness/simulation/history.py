@@ -39,6 +39,7 @@ class Attempt:
     sets_register: bool = False
     span: tuple[int, int] | None = None
     refused: bool = False
+    stamp: tuple[str, int] | None = None
 
     @property
     def tag(self):
@@ -111,6 +112,9 @@ class History:
         self.witness(fragment.begin, data, "the store")
         if not _WHOLE_APPENDS.fullmatch(data):
             self._fail("torn append", f"the file {span} does not hold whole appends")
+        if (table := self._world.table) is not None:
+            tags = (match[1].decode() for match in _APPEND.finditer(data))
+            table.file_stored(self._journal, [self.attempts[tag] for tag in tags])
         if span not in self.stored:
             if clash := intersect(self.stored, span):
                 self._fail("files overlap", f"the file {span} shares {clash} with others")
@@ -253,14 +257,18 @@ class History:
         runs = re.compile(rb"[^\0]+").finditer(self._content[era], begin - era, end - era)
         return [(era + run.start(), era + run.end()) for run in runs]
 
-    def _landed(self, era):
+    @property
+    def was_reset(self):
+        return era_of(self.record.start) > 0
+
+    def landed(self, era=0):
         for match in _APPEND.finditer(self._content[era]):
             yield self.attempts[match[1].decode()], era + match.start(), match[0]
 
     def _check_appends(self):
         places, latest = {}, collections.defaultdict(int)
         for era in sorted(self._content):
-            for attempt, begin, data in self._landed(era):
+            for attempt, begin, data in self.landed(era):
                 tag = attempt.tag
                 if data != attempt.data:
                     self._fail("torn append", f"{tag} at {begin} is not what was sent")
@@ -276,7 +284,7 @@ class History:
         """Replay the registers, as far as the era's bytes are known without a hole."""
         offset, registers = era, {RESET: str(era)} if era else {}
         registers_at = {offset: registers}
-        for attempt, begin, data in self._landed(era):
+        for attempt, begin, data in self.landed(era):
             if begin != offset:
                 break
             mismatch = attempt.expects and registers and registers.get(REGISTER) != attempt.expects

@@ -26,7 +26,9 @@ _DRAIN_SECONDS = 1.0
 
 
 def _settings(env):
-    return Settings("memory://store/", Staging(Path("staging")), LEASE_SECONDS, gate=Gate(env=env))
+    return Settings(
+        "file:///simulated/", Staging(Path("staging")), LEASE_SECONDS, gate=Gate(env=env)
+    )
 
 
 class Machine:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from newsreel.broker.hosted_journal import HostedJournal
 from newsreel.broker.journal import JournalState
 from newsreel.broker.replication import follower
 from newsreel.broker.replication.cluster_size import ClusterSize
@@ -9,11 +10,14 @@ from newsreel.broker.replication.core import old_spools
 from newsreel.broker.replication.core.append_state import AppendState
 from newsreel.broker.replication.core.commit_state import CommitState
 from newsreel.broker.replication.core.takeover import Takeover
+from newsreel.broker.server.reads import ReadStream
 from newsreel.broker.spool import recovery, wal
 from newsreel.broker.spool.file import SpoolFile
 from newsreel.broker.spool.group_commit import GroupCommit
+from newsreel.broker.storage.table_notes import NotedTables
 from newsreel.cluster import membership
 from newsreel.model.epoch import TailCopy
+from newsreel.model.table import TableRecord
 
 
 def no_fence(monkeypatch):
@@ -129,6 +133,30 @@ def no_replay_after_a_failed_sync(monkeypatch):
 def spool_deleted_unstored(monkeypatch):
     """A spool that no span names is deleted without a look at the store."""
     monkeypatch.setattr(old_spools, "settle_spool", lambda *_: old_spools.Delete())
+
+
+def stamps_ignored(monkeypatch):
+    monkeypatch.setattr(TableRecord, "accepts", lambda record, stamp: True)
+
+
+def cut_without_waiting(monkeypatch):
+    """A primary gives its head for a cut while it still has appends to commit."""
+    monkeypatch.setattr(HostedJournal, "settled_head", lambda journal, revision: journal.head())
+
+
+def readers_not_told(monkeypatch):
+    monkeypatch.setattr(ReadStream, "_knows_table", lambda stream: True)
+
+
+def file_before_note(monkeypatch):
+    """A table's record is put in the store once, and its changes are left to chance."""
+    real = NotedTables.ensure
+
+    async def ensure(tables, store, journal, work):
+        if not tables._copies:
+            await real(tables, store, journal, work)
+
+    monkeypatch.setattr(NotedTables, "ensure", ensure)
 
 
 def _alter_testimony(monkeypatch, alter):

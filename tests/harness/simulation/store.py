@@ -4,6 +4,7 @@ import hashlib
 
 from newsreel.model.errors import BlobNotFoundError, DamagedDataError, StoreError
 from newsreel.model.fragment import Fragment, fragment_path
+from newsreel.store.base import Blob
 
 
 class MemoryStore:
@@ -51,6 +52,10 @@ class MemoryStore:
         if path not in self.notes:
             raise BlobNotFoundError(f"the store has no {path}.")
         return [self.notes[path]]
+
+    def list(self, folder):
+        self._check_reachable()
+        return [Blob(path, 0, 0) for path in sorted(self.notes) if path.startswith(folder)]
 
     def put(self, path, pieces):
         self._check_reachable()

@@ -1,6 +1,7 @@
 """Whole clusters under seeded faults, and proof that the checks can fail."""
 
 import collections
+import functools
 import os
 import subprocess
 import sys
@@ -25,7 +26,8 @@ PATHS = """append acknowledged, append out of order or forgotten, append refused
 append's outcome unknown, condition failed, empty hand-over, epoch closed, epoch reopened,
 gap reported, loss beyond the promise, non-empty hand-over, part of a large append,
 repeat recognised, reset-head, roll, salvage, spool distrusted, spool trusted,
-tail copied to the store, takeover, takeover lost a race, upload"""
+tail copied to the store, takeover, takeover lost a race, upload, table grew, table cut,
+outdated append refused, reader told of a change"""
 
 LOSS = {"two contents", "committed bytes lost", "stale head"}
 REPEAT = {"duplicate", "refused append landed"}
@@ -47,6 +49,13 @@ MUTANTS = {
     mutants.no_replay_after_a_failed_sync: LOSS | {"needless reset"},
     mutants.spool_deleted_unstored: {"spool deleted early"},
 }
+TABLE_MUTANTS = {
+    mutants.stamps_ignored: {"outdated append past a cut"},
+    mutants.cut_without_waiting: {"outdated append past a cut"},
+    mutants.readers_not_told: {"read of a later version"},
+    mutants.file_before_note: {"file before note"},
+}
+MUTANTS |= TABLE_MUTANTS
 # Any mix of faults catches these too, but takes some hundred seeds to.
 FOCUS = {
     mutants.no_upload_rule: [faults.fade_out],
@@ -81,12 +90,13 @@ def test_a_takeover_that_was_overtaken_never_calls_for_a_reset():
 def test_a_broken_protocol_is_caught(mutate, monkeypatch):
     mutate(monkeypatch)
     kinds = FOCUS.get(mutate, list(faults.FAULTS))
-    outcomes = (simulate(seed, kinds) for seed in range(MOST_SEEDS))
+    run = functools.partial(simulate, faults=kinds, table_chance=mutate in TABLE_MUTANTS)
+    outcomes = (run(seed) for seed in range(MOST_SEEDS))
     caught = next((one for one in outcomes if one.check in MUTANTS[mutate]), None)
     assert caught is not None
     assert f"Seed {caught.seed} FAILED" in caught.report()
     monkeypatch.undo()
-    assert simulate(caught.seed, kinds).check is None
+    assert run(caught.seed).check is None
 
 
 def test_a_seed_replays_exactly_whatever_ran_before_it():

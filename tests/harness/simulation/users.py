@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import functools
 
-from newsreel.client.journals import JournalClient
+from msgspec.structs import replace
+
+from newsreel.client.journals import JournalClient, read_known, submit_content
 from newsreel.model.errors import (
     GapError,
     HeadUnknownError,
     NewsreelError,
     OutcomeUnknownError,
     RegisterMismatchError,
+    TableChangedError,
     WrongOffsetError,
 )
+from newsreel.model.registers import Conditions, make_conditions
 from tests.harness.simulation.history import REGISTER, Attempt
 from tests.harness.simulation.loop import Process
 from tests.harness.simulation.seams import INLINE_BYTES
@@ -39,6 +43,17 @@ class User:
         self.client = Client(world.scheduler.env, ",".join(urls), timeout=timeout)
         self._appends = 0
         self._turn = "nobody"
+        self._world = world
+        self.listed_stamp = None
+
+    @property
+    def stamp(self):
+        """Of its table as it last heard. It states that even while its journal is in none."""
+        return self.listed_stamp or (self._world.table and self._world.table.first_stamp)
+
+    async def list_table(self):
+        if (record := (await self.client.journal(self._journal)).table) is not None:
+            self.listed_stamp = record.stamp
 
     def attempt(self, request):
         """Make a request in the background, whether or not the cluster can serve it."""
@@ -56,6 +71,8 @@ class User:
             self.process.call_later(self._scheduler.latency(), self._append_any)
 
     async def append_one(self, size=10):
+        if self.stamp:
+            await self.list_table()
         await self._submit(self._new_attempt(size))
 
     async def flush(self):
@@ -84,14 +101,20 @@ class User:
         gaps = []
         while True:
             try:
-                chunks = self.client.read(self._journal, offset, follow=follow)
+                stamp = self.stamp
+                chunks = read_known(self.client, self._journal, offset, stamp, follow=follow)
                 async with contextlib.aclosing(chunks):
                     async for chunk in chunks:
                         if chunk.offset != offset:
                             self._scheduler.fail("silent gap", f"{offset} to {chunk.offset}")
                         self._history.witness(offset, chunk.data, f"the reader {self.name}")
                         offset = self.offset = chunk.end
+                        if self._world.table:
+                            self._world.table.read(self._journal, offset, stamp)
                 return gaps
+            except TableChangedError:
+                self._scheduler.note("path: reader told of a change", f"{self.name} had {stamp}")
+                await self.list_table()
             except GapError as gap:
                 self._scheduler.note("path: gap reported", f"{gap.begin}..{gap.end}")
                 gaps.append((gap.begin, gap.end))
@@ -99,13 +122,15 @@ class User:
 
     def _new_attempt(self, size):
         self._appends += 1
-        attempt = Attempt(self.name, self._appends, size)
+        attempt = Attempt(self.name, self._appends, size, stamp=self.stamp)
         self._history.attempts[attempt.tag] = attempt
         return attempt
 
     def _append_any(self):
         self.unanswered -= 1
         random = self._scheduler.random
+        if self.stamp and random.random() < 0.3:
+            self.attempt(self.list_table)
         attempt = self._new_attempt(random.randrange(random.choice((20, 300, 2 * INLINE_BYTES))))
         if random.random() < 0.1:
             attempt.offset = self._history.acknowledged_end
@@ -115,13 +140,14 @@ class User:
         self._submit(attempt)
 
     def _submit(self, attempt):
-        future = self.client.submit(
-            self._journal,
-            attempt.data,
-            offset=attempt.offset,
-            check_registers=attempt.expects and {REGISTER: attempt.expects},
-            set_registers={REGISTER: attempt.tag} if attempt.sets_register else None,
+        conditions = make_conditions(
+            attempt.offset,
+            attempt.expects and {REGISTER: attempt.expects},
+            {REGISTER: attempt.tag} if attempt.sets_register else None,
         )
+        if attempt.stamp:
+            conditions = replace(conditions or Conditions(), table=attempt.stamp)
+        future = submit_content(self.client, self._journal, attempt.data, conditions)
         self.unanswered += 1
         future.add_done_callback(functools.partial(self._answered, attempt))
         return future
@@ -142,4 +168,7 @@ class User:
                 self._history.told_to_reset(self.name)
             unmet = isinstance(error, WrongOffsetError | RegisterMismatchError)
             kind = "condition failed" if unmet else "append refused"
+            if isinstance(error, TableChangedError):
+                kind = "outdated append refused"
+                self.attempt(self.list_table)
             note(f"path: {kind}", f"{attempt.tag} {type(error).__name__} {str(error)[:80]}")

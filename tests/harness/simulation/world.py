@@ -20,6 +20,7 @@ from tests.harness.simulation.network import Network
 from tests.harness.simulation.seams import simulated
 from tests.harness.simulation.sickness import SICKNESSES, endure
 from tests.harness.simulation.store import MemoryStore
+from tests.harness.simulation.tables import Table
 
 _MEMBERS = "members/brokers/"
 _SECONDS_TO_RECOVER = 120.0
@@ -58,11 +59,11 @@ class Outcome:
         return "\n".join([*lines, f"Seed {self.seed} {verdict}", replay])
 
 
-def simulate(seed, faults=tuple(FAULTS)):
+def simulate(seed, faults=tuple(FAULTS), table_chance=0.3):
     scheduler = Scheduler(seed)
     world = World(scheduler)
     with simulated(world, scheduler.random.choice((2, 64, 64))):
-        scheduler.run(world.run(faults))
+        scheduler.run(world.run(faults, table_chance))
     check, detail = scheduler.failure or (None, None)
     return Outcome(seed, check, detail, scheduler.counts, scheduler.trace)
 
@@ -94,6 +95,7 @@ class World:
         ]
         # The one that the next fault is aimed at.
         self.journal = self.journals[0]
+        self.table = None
         self.stage = "starting"
         self.last_fault_ends = 0.0
 
@@ -135,26 +137,36 @@ class World:
         met = all(m.broker and m.broker.context.size.count == count for m in self.machines)
         return met and (count == 1 or "disks" in self.keyspace.entries)
 
-    async def run(self, faults):
+    async def run(self, faults, table_chance):
         random, most = self.random, min(3, len(self.machines))
         await self.start_brokers()
-        for journal in self.journals:
-            spec = JournalSpec(
+        specs = [
+            JournalSpec(
                 journal.name,
                 replication=random.choice((None, None, 1, min(2, most), min(2, most), most)),
                 fragment=FragmentSpec(length=random.choice((1024, 1024, 4096))),
                 sync=self.scheduler.chance(0.7),
             )
-            journal.apply(spec)
+            for journal in self.journals
+        ]
+        if self.scheduler.chance(table_chance):
+            self.table = Table(self, specs)
+        for journal, spec in zip(self.journals, specs, strict=True):
+            if self.table is None:
+                journal.apply(spec)
             if journal.tail:
                 journal.tail.process.spawn(journal.tail.follow())
         await self._storm(faults)
         self._heal()
         self.scheduler.after(_SECONDS_TO_RECOVER, self._give_up)
         await asyncio.gather(*(journal.resume() for journal in self.journals))
+        if self.table:
+            await self.table.resume()
         if len(self.machines) > 2 and self.scheduler.chance(0.15):
             await endure(self, random.choice(SICKNESSES))
         await asyncio.gather(*(journal.audit() for journal in self.journals))
+        if self.table:
+            self.table.check_at_rest()
 
     async def _storm(self, faults):
         random = self.random
@@ -172,6 +184,8 @@ class World:
             for journal in self.journals:
                 if journal is self.journal or random.random() < 0.5:
                     random.choice(journal.writers).append_some()
+            if self.table and random.random() < 0.6:
+                self.scheduler.after(random.randrange(20) / 1000, self.table.change)
             if random.random() < 0.6:
                 await self.scheduler.wait_for(f"path: {random.choice(_DELICATE_MOMENTS)}", 0.15)
             await asyncio.sleep(random.randrange(random.choice((1, 8))) / 1000)
