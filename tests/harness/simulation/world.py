@@ -149,7 +149,7 @@ class World:
             )
             for journal in self.journals
         ]
-        if self.scheduler.chance(table_chance):
+        if table_chance and self.scheduler.chance(table_chance):
             self.table = Table(self, specs)
         for journal, spec in zip(self.journals, specs, strict=True):
             if self.table is None:

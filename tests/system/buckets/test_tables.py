@@ -380,6 +380,21 @@ async def test_a_mount_gets_a_partition_that_only_new_files_are_in(source, other
     assert await rows(other, name) == [*ROWS, ROWS[1]]
 
 
+async def test_a_table_that_was_made_again_replaces_its_old_mount(source, other, name):
+    for part in (0, 1):
+        await source.apply(spec(name, part), *[Change(spec(name, 0).name, None)] * part)
+        await store_row(source, name, part, {"id": part})
+
+        async def is_mounted():
+            await other.restore(source.store, f"table={name}", read_only=True)
+            found = await record(other, name)
+            return found and found.id == (await record(source, name)).id
+
+        await is_listed(source.store, name, 1)
+        await until(is_mounted)
+        assert await rows(other, name) == [{"id": part, "city": None}]
+
+
 async def test_a_mount_among_a_tables_own_partitions_stops_at_a_rename(source, other, name):
     await other.apply(spec(name, 9))
     await other.append(spec(name, 9).name, b'{"id":9}\n')

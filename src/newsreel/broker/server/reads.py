@@ -106,9 +106,7 @@ class ReadStream:
             elif fragment := journal.listing.index.find(self._offset):
                 files = await self._files_to_delegate()
                 if self._request.table:
-                    # Only a replica hears from the primary which version its bytes go by.
-                    await journal.context.catch_up_if_possible()
-                    await self._check_table()
+                    await self._learn_table_up_to(files[-1].end if files else fragment.end)
                 if files:
                     return files
                 await self._send_stored(fragment)
@@ -119,6 +117,15 @@ class ReadStream:
             else:
                 break
         return []
+
+    async def _learn_table_up_to(self, end: int) -> None:
+        """Only an epoch record, or its primary, tells a broker which version stored bytes go by."""
+        record, spool = self._journal.record, self._current_spool()
+        if not record.number:
+            await self._journal.context.catch_up_if_possible()
+        elif min(end, self._request.end) > (spool.replica.known if spool else record.start):
+            await self._journal.context.catch_up()
+        await self._check_table()
 
     def _knows_table(self) -> bool:
         """Whether the reader has the version that every byte here was appended under."""
