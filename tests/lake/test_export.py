@@ -351,3 +351,25 @@ def test_a_table_made_again_is_another_table(run, command, local, name, out):
     assert query(out) == [1]
     run("--rebuild")
     assert query(out) == list(range(10, 15))
+
+
+def test_latest_rows_hold_across_growth_and_a_renamed_key(local, name, out):
+    def update(n, key="k"):
+        with local.publisher(f"table={name}") as publisher:
+            for k in range(20):
+                publisher.publish({key: k, "n": n})
+
+    labels = latest_label(["k"])
+    ensure_table(local, name, {"k": "int", "n": "int"}, partitions=2, labels=labels, key="k")
+    update(0)
+    export(local, name, out)
+    for n, partitions in enumerate([2, 3, 5], 1):
+        ensure_table(local, name, None, partitions=partitions)
+        update(n)
+    for rebuild in (False, True):
+        export(local, name, out, rebuild=rebuild)
+        assert query(out, "k, n") == [(k, 3) for k in range(20)]
+    alter(local, name, rename={"k": "id"})
+    update(4, "id")
+    export(local, name, out)
+    assert query(out, "id, n") == [(k, 4) for k in range(20)]
