@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from newsreel.tables.making import ensure_table
-from tests.lake.changes import alter
 from tests.support.bucket_fixtures import command, local, name
 
 __all__ = ["command", "local", "name"]
@@ -27,7 +26,7 @@ def append(command, local, name, tmp_path):
 def test_records_go_by_todays_names(append, local, name, framing):
     ensure_table(local, name, {"city": "string", "n": "int"}, content_type=framing, key="n")
     append('{"city":"Oslo","n":1}\n')
-    alter(local, name, rename={"n": "id"}, drop=("city",), add={"city": "double"})
+    local.alter_table(name, rename={"n": "id"}, drop=("city",), add={"city": "double"})
     append('{"city":2.5,"id":2}\n', "--transaction")
     append("3,3.5\n", "--format", "csv", "--key", "id")
     assert "no column 'n'" in append('{"n":4}\n', fails=True)

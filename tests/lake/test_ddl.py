@@ -11,7 +11,6 @@ from newsreel.lake.ddl.transactions import sample
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.fragment import Fragment
 from newsreel.tables.making import ensure_table
-from tests.lake.changes import alter
 
 CLOUD = {"location": "gs://lake/news"}
 BY_HOUR = 'hour={{ .Spool.FirstAppendTime.Format "15" }}'
@@ -296,11 +295,11 @@ def test_a_bucket_is_spelt_as_each_engine_wants(client, name, s3, s3_broker, com
 
 def test_a_renamed_column_is_made_of_its_stored_names(make, ddl, local, name):
     make({"id": "int", "a b": "int", "old": "int"})
-    alter(local, name, drop=("old",), rename={"a b": "c"})
+    local.alter_table(name, drop=("old",), rename={"a b": "c"})
     with pytest.raises(MisreadError, match=r"name 'a b', in the column 'c'.*tables export"):
         ddl("hive")
     assert "VIEW" not in ddl("hive", without=["c"])
-    alter(local, name, drop=("c",), rename={"id": "n"}, add={"old": "string"})
+    local.alter_table(name, drop=("c",), rename={"id": "n"}, add={"old": "string"})
     view = (
         "CREATE VIEW `t` AS\nSELECT\n  COALESCE(`n`, `id`) AS `n`,\n  `old__4` AS `old`,\n"
         "  `part`\nFROM `t_stored`"

@@ -15,7 +15,6 @@ from newsreel import FragmentSpec, JournalSpec
 from newsreel.programs.tools import java_home
 from newsreel.store.fragments import write_fragment
 from newsreel.tables.making import ensure_table
-from tests.lake.changes import alter
 
 BY_DATE = 'date={{ .Spool.FirstAppendTime.Format "2006-01-02" }}'
 
@@ -206,9 +205,11 @@ def test_old_rows_follow_their_columns(engine, define, local, name, framing):
     ensure_table(local, name, schema, content_type=framing, partitions=2)
     publish(local, name, {"id": 1, "city": "Oslo", "a": 7, "b": 0.1, "day": "2024-01-02", "z": 9})
     widen = {"a": "decimal(12,1)", "b": "double", "day": "timestamp_ntz"}
-    alter(local, name, rename={"a": "b", "b": "a", "id": "ID"}, drop=("city", "z"), widen=widen)
+    local.alter_table(
+        name, rename={"a": "b", "b": "a", "id": "ID"}, drop=("city", "z"), widen=widen
+    )
     publish(local, name, {"ID": 2, "b": 1.5, "a": 2.5})
-    alter(local, name, add={"city": "int"}, rename={"day": "it's"})
+    local.alter_table(name, add={"city": "int"}, rename={"day": "it's"})
     publish(local, name, {"ID": 3, "city": 30, "it's": "2024-01-03T04:00:00"})
     define(name)
     assert [row[:-1] for row in engine(f"SELECT * FROM {name} ORDER BY 1")] == [

@@ -20,7 +20,6 @@ from newsreel.store.backends.folder import FolderStore
 from newsreel.store.urls import open_store
 from newsreel.tables.latest import latest_label
 from newsreel.tables.making import ensure_table
-from tests.lake.changes import alter
 from tests.support.journals import append_unchecked
 from tests.system.buckets.history import noted
 
@@ -208,7 +207,7 @@ def test_a_later_releases_export_is_left_as_it_is(local, name, out, part, rebuil
     newer = {"version": 2}
     if part == "position":
         newer = json.loads(file.read_text())
-        newer["value"]["position"] = '{"version": 2}'
+        newer["value"]["position"] = '{"version": 99}'
     file.chmod(0o644)
     file.write_text(json.dumps(newer))
     before = contents()
@@ -296,13 +295,13 @@ def test_files_follow_columns_by_id_even_if_killed(local, name, out, monkeypatch
                 export(local, name, out)
 
     swap = {"a": "b", "b": "a"}
-    alter(local, name, rename=swap)
+    local.alter_table(name, rename=swap)
     killed_after_one_file()
-    alter(local, name, rename=swap)
+    local.alter_table(name, rename=swap)
     export(local, name, out)
     assert everything(out) == [{"id": id, "city": "Oslo", "a": 1, "b": 2} for id in range(2)]
 
-    alter(local, name, rename=swap, drop=("city",), add={"city": "string"})
+    local.alter_table(name, rename=swap, drop=("city",), add={"city": "string"})
     publish(local, name, [{"id": 2, "city": "Bergen", "a": 3}])
     killed_after_one_file()
     assert export(local, name, out).rewritten == 2
@@ -320,7 +319,7 @@ def test_columns_may_change_while_an_export_runs(local, name, out):
 
     def change(_):
         if changes:
-            alter(local, name, rename=changes.pop())
+            local.alter_table(name, rename=changes.pop())
 
     assert export(local, name, out, progress=change).rows == 1
     assert everything(out) == [{"id": 1, "a": 2, "b": 1}]
@@ -330,11 +329,11 @@ def test_folders_cannot_follow_their_column_without_a_rebuild(run, local, name, 
     ensure_table(local, name, SCHEMA)
     publish(local, name, [{"id": 1, "city": "Oslo"}])
     run("--partition-by", "city")
-    alter(local, name, rename={"city": "town"}, add={"city": "string"})
+    local.alter_table(name, rename={"city": "town"}, add={"city": "string"})
     assert "their folders are named after 'city'. Export to a new place" in run(fails=True)
     run("--rebuild")
     assert [file.parent.name for file in out.rglob("*.parquet")] == ["town=Oslo"]
-    alter(local, name, drop=("town",))
+    local.alter_table(name, drop=("town",))
     run("--rebuild")
     assert [file.parent for file in out.rglob("*.parquet")] == [out]
 
@@ -369,7 +368,7 @@ def test_latest_rows_hold_across_growth_and_a_renamed_key(local, name, out):
     for rebuild in (False, True):
         export(local, name, out, rebuild=rebuild)
         assert query(out, "k, n") == [(k, 3) for k in range(20)]
-    alter(local, name, rename={"k": "id"})
+    local.alter_table(name, rename={"k": "id"})
     update(4, "id")
     export(local, name, out)
     assert query(out, "id, n") == [(k, 4) for k in range(20)]

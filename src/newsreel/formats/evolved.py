@@ -114,18 +114,6 @@ class EvolvedFraming(Framing):
     def __reduce__(self) -> tuple[Any, ...]:
         return self.__class__, (self._named.__class__, self.slots, self.uuid_key, self.type)
 
-    def _with_schema(self, schema: Schema) -> Self:
-        """For a schema that widens or adds to its own."""
-        if reused := schema.keys() & self._to_name.keys() - self.live.keys():
-            raise InvalidInputError(
-                f"the column {min(reused)!r} has been renamed or dropped. Start reading again."
-            )
-        slots = [slot._replace(type=schema.get(slot.name or "", slot.type)) for slot in self.slots]
-        slots += [
-            Slot(name, kind, (name,)) for name, kind in schema.items() if name not in self.live
-        ]
-        return self.__class__(self._named.__class__, tuple(slots), self.uuid_key, self.type)
-
     def _exactly(self) -> Self:
         twin = copy.copy(self)
         twin.exact, twin.reader = True, self.reader._exactly()

@@ -1,19 +1,16 @@
 """The column by which a table is partitioned. It is a label, so that every writer finds it."""
 
 import urllib.parse
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from newsreel.formats.errors import RecordError
-from newsreel.formats.values import fitter
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.labels import escape_value
-from newsreel.model.schema import Schema, column_named, parse_type
+from newsreel.model.schema import Schema, column_named
 from newsreel.model.spec import JournalSpec
 from newsreel.model.table import KEY_COLUMN
 from newsreel.model.values import Journal
-
-_SPELLED_AS_TEXT = ("decimal", "binary", "date", "timestamp", "timestamp_ntz")
 
 
 def key_label(column: str | None) -> dict[str, str]:
@@ -72,27 +69,6 @@ def check_key(key: str | None, schema: Schema | None) -> None:
         raise InvalidInputError("the key is empty. Name a column, or leave the key out.")
     if key is not None and schema is not None and key not in schema:
         raise InvalidInputError(f"the key {key!r} is not a column.{suggestion(key, schema)}")
-
-
-def key_parser(specs: Sequence[JournalSpec]) -> Callable[[Any], Any] | None:
-    """For a key column whose values may be given as text: a function to the value that is meant.
-
-    Otherwise "1.50" and 1.5 would be stored alike, but in different partitions.
-    """
-    column = next(iter(recorded_keys(specs)), "")
-    schemas = (spec.schema or {} for spec in specs)
-    kind = parse_type(next((one[column] for one in schemas if column in one), "string"))
-    if kind.kind not in _SPELLED_AS_TEXT:
-        return None
-    fit = fitter(kind, writing=True, path=column)
-
-    def parse(key: Any) -> Any:
-        try:
-            return fit(key) if isinstance(key, str) else key
-        except RecordError:
-            return key
-
-    return parse
 
 
 def field_as_key(name: str, value: Any) -> Any:
