@@ -29,7 +29,7 @@ class GazettesEtcd(EtcdProcess):
         self._program = program
 
     def _command(self):
-        return [str(self._program), *super().command()[1:]]
+        return [str(self._program), *super()._command()[1:]]
 
 
 class Gazette(ServerProcess):
