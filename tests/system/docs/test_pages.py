@@ -99,3 +99,10 @@ def test_every_stored_format_is_listed():
     page = (ROOT / "docs/reference/compatibility.md").read_text()
     versioned = {name for name, value in vars(formats).items() if type(value) is formats.Format}
     assert set(re.findall(r"`([A-Z_]+)`", page)) == versioned
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_module_that_a_page_names_exists(page):
+    named = set(re.findall(r"`((?:[a-z_]+/)+[a-z_]+\.py)`", prose_of(page.read_text())))
+    homes = (ROOT, ROOT / "src/newsreel")
+    assert [one for one in sorted(named) if not any((at / one).exists() for at in homes)] == []
