@@ -8,8 +8,11 @@ import pytest
 
 import newsreel
 from newsreel.client.tables import find_table
+from newsreel.formats.arrow.keys import identities, partitions_of
+from newsreel.formats.arrow.types import to_arrow_schema
 from newsreel.formats.mapping import partition_of
 from newsreel.ingest import RefusedFileError, ingest
+from newsreel.tables.latest import latest_label
 
 KEYS = [None, *(f"key {n}" for n in range(20))]
 
@@ -152,3 +155,55 @@ def test_ingest_keeps_the_key_of_the_first_run(client, tmp_path, column):
     with pytest.raises(RefusedFileError, match="the table's own"):
         load(4, header="other")
     assert misplaced(client, table, column) == ([], 2 * len(KEYS[1:]))
+
+
+@pytest.mark.parametrize("partitions", [1, 5])
+def test_a_key_that_contradicts_the_row_is_refused(client, make_table, partitions):
+    table = make_table({"who": "bigint"}, partitions=partitions, key="who")
+    with client.publisher(table.selector) as publisher:
+        for key in (7, "7", 7.0, None):
+            publisher.publish({"who": 7}, key=key)
+        for key in (8, "a", ""):
+            with pytest.raises(newsreel.RecordError, match="which is 7 in this row"):
+                publisher.publish({"who": 7}, key=key)
+    assert misplaced(client, table.name) == ([], 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("bigint", lambda n: n - 5),
+        ("boolean", lambda n: n % 2 == 0),
+        ("string", lambda n: f'é"\\/{n}' + chr(n)),
+        ("double", lambda n: n / 4),
+        ("decimal(6,2)", decimal.Decimal),
+        ("timestamp", lambda n: datetime.datetime(2024, 2, 1, 0, n, tzinfo=datetime.UTC)),
+    ],
+)
+def test_latest_rows_go_where_sparks_sink_puts_their_key(client, make_table, kind, value):
+    schema, columns = {"a": kind, "b": "int", "n": "int"}, ["a", "b"]
+    table = make_table(schema, partitions=5, labels=latest_label(columns))
+    rows = [{"a": value(n) if n else None, "b": n % 3, "n": n} for n in range(20)]
+    batch = pa.Table.from_pylist(rows, to_arrow_schema(schema))
+    with client.publisher(table.selector) as publisher:
+        publisher.publish_batch(batch)
+        for row in rows:
+            publisher.publish(row, key=row["b"])
+        with pytest.raises(newsreel.RecordError, match="latest row for each"):
+            publisher.publish(rows[0], key="other")
+        with pytest.raises(newsreel.InvalidInputError, match="latest row for each"):
+            publisher.publish_batch(batch, key="n")
+    chosen = partitions_of(identities(batch, columns), table.journal_names)
+    found = client.subscribe(table.selector, follow=False)
+    assert sorted((one.value["n"], one.journal) for one in found) == sorted(
+        [(n, table.journal_names[at]) for n, at in enumerate(chosen)] * 2
+    )
+
+
+def test_a_table_of_one_latest_row_keeps_all_in_one_partition(client, make_table):
+    table = make_table({"n": "int"}, partitions=5, labels=latest_label([]))
+    with client.publisher(table.selector) as publisher:
+        for n in range(10):
+            publisher.publish({"n": n})
+        publisher.publish_batch(pa.table({"n": range(10)}))
+    assert len({one.journal for one in client.subscribe(table.selector, follow=False)}) == 1
