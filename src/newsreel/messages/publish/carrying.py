@@ -20,6 +20,7 @@ from newsreel.model.values import Journal
 _ROWS_PER_TURN = 1000
 _BYTES_PER_ROW = 64
 _SHOWN_RECORDS = 3
+_MAY_CHANGE = (list, tuple, bytearray, memoryview)
 _UNFIT = (InvalidInputError, NotAllowedError)
 
 
@@ -37,7 +38,7 @@ class Unpublished(NamedTuple):
 
 def lasting_key(key: Any) -> Any:
     """One that hashes alike, whatever its caller does with it later."""
-    return key_bytes(key) if isinstance(key, list | tuple | bytearray | memoryview) else key
+    return key_bytes(key) if isinstance(key, _MAY_CHANGE) else key
 
 
 class Carrier:

@@ -89,7 +89,7 @@ class Publishing:
         known = partitions.by_key.get(key) if type(key) is str else None
         if known is None:
             known = partitions.choose(value, key)
-            if key is not None and type(key) is not int:
+            if key is not None and type(key) is not str and type(key) is not int:
                 key = None if partitions.mapping == "random" else lasting_key(key)
         journal, framing = known
         if self._transaction is None and not _entered.get():
