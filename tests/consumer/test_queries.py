@@ -69,6 +69,14 @@ def test_requests_are_routed_by_key_or_shard_and_can_wait_for_a_write(setup):
     assert "504" in refusal(app.query, "/counts/a", after=f"{journal}:{end + 1}", timeout="50ms")
 
 
+def test_a_key_finds_its_shard_when_the_source_is_a_table_of_latest_rows(setup):
+    setup.table(3, {"key": "bigint"}, labels={"latest-per": "key"})
+    app = setup.run(Count)
+    app.publish(setup.source, keys(*range(10)))
+    for key in map(str, range(10)):
+        assert app.query("/counts", key=key)[key] == 1
+
+
 def test_a_primary_at_a_wrong_address_is_named_and_no_stranger_answers_for_it(setup, monkeypatch):
     setup.table()
     stranger = setup.run(Count, name=f"{setup.name}-stranger")

@@ -1,11 +1,12 @@
 """The partition of a row in a table of latest rows that has no key column."""
 
+import contextlib
 from typing import Any
 
 from newsreel import extras
 from newsreel.formats.errors import RecordError
 from newsreel.formats.json.rows import JsonFraming
-from newsreel.formats.json.values import dumps
+from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.mapping import fnv1a, key_bytes
 from newsreel.formats.values import as_fields
 from newsreel.model.schema import column_named, row_type
@@ -13,6 +14,7 @@ from newsreel.model.table import TableRecord
 
 _MAX_CACHED_KEYS = 1 << 16
 _MAX_CACHED_KEY_LENGTH = 256
+_BARE_IN_JSON = ("boolean", "int", "bigint", "float", "double")
 _PLAIN_TYPES = {"boolean": bool, "int": int, "bigint": int, "string": str}
 
 
@@ -35,15 +37,29 @@ class LatestKey:
         self._spelled: dict[bytes, bytes] = {}
 
     def partition_of(self, row: Any, key: Any = None) -> int:
-        """An index into `partitions`. A `key` must be one of the row's columns, or all of them."""
+        """An index into `partitions`. A `key` must be those columns' value, or tuple of values."""
         if key is not None:
             values = self._values(row)
-            if not any(_is_hashed_as(value, key) for value in (*values, values)):
+            if any(isinstance(one, dict) for one in values) or key_bytes(values) != key_bytes(key):
                 raise RecordError(
                     f"the table keeps the latest row for each {self.columns}, which is "
                     f"{values!r:.80} in this row, and not {key!r:.80}. Leave the key out."
                 )
         return fnv1a(self.hashed(row)) % len(self.partitions)
+
+    def partition_for(self, key: Any) -> int:
+        """Where rows with this key are. By itself, "7" stands for 7."""
+        values = key if isinstance(key, tuple) else (key,)
+        if self.columns and len(values) != len(self.columns):
+            raise RecordError(
+                f"the table is dealt by {self.columns}, so {key!r:.80} is not a whole key."
+            )
+        row = dict(zip(self.columns, values, strict=False))
+        for name, kind in self.kind.fields:
+            if kind.kind in _BARE_IN_JSON and isinstance(row[name], str):
+                with contextlib.suppress(ValueError):
+                    row[name] = loads(row[name])
+        return self.partition_of(row)
 
     def hashed(self, row: Any) -> bytes:
         if not self.columns:
@@ -86,7 +102,3 @@ def _is_spelled_alike(value: Any, plain: Any) -> bool:
     """JSON has several escapes for a control character."""
     is_plain = type(value) is plain
     return value is None or (is_plain and (plain is not str or value.isprintable()))
-
-
-def _is_hashed_as(value: Any, key: Any) -> bool:
-    return not isinstance(value, dict) and key_bytes(value) == key_bytes(key)

@@ -188,11 +188,11 @@ def test_latest_rows_go_where_sparks_sink_puts_their_key(client, make_table, kin
     with client.publisher(table.selector) as publisher:
         publisher.publish_batch(batch)
         for row in rows:
-            publisher.publish(row, key=row["b"])
+            publisher.publish(row, key=(row["a"], row["b"]))
         with pytest.raises(newsreel.RecordError, match="latest row for each"):
-            publisher.publish(rows[0], key="other")
+            publisher.publish(rows[0], key=rows[0]["b"])
         with pytest.raises(newsreel.InvalidInputError, match="latest row for each"):
-            publisher.publish_batch(batch, key="n")
+            publisher.publish_batch(batch, key="b")
     chosen = partitions_of(identities(batch, columns), table.journal_names)
     found = client.subscribe(table.selector, follow=False)
     assert sorted((one.value["n"], one.journal) for one in found) == sorted(

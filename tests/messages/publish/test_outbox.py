@@ -14,7 +14,7 @@ from newsreel.messages.options import PublishOptions
 from newsreel.messages.publish import outbox as outbox_module
 from newsreel.messages.publish.outbox import Outbox
 from newsreel.messages.publish.publisher import Publisher
-from newsreel.model.errors import ClosedError, JournalNotFoundError
+from newsreel.model.errors import ClosedError, JournalNotFoundError, TableChangedError
 from newsreel.testing import wait_until
 
 MANY = [f"j{n}" for n in range(33)]
@@ -154,6 +154,36 @@ async def test_everything_leaves_in_order_with_no_last_flush(seed, monkeypatch):
             await asyncio.sleep(0)
         await asyncio.gather(*waits)
     assert {journal: b"".join(parts) for journal, parts in client.sent.items()} == added
+
+
+async def test_nothing_overtakes_what_a_table_may_still_refuse():
+    old, new = (
+        dict.fromkeys("ab", types.SimpleNamespace(table=types.SimpleNamespace(stamp=("id", at))))
+        for at in (1, 2)
+    )
+
+    async def carry_over(refused):
+        assert refused.pieces == [("a", b"1", "key"), ("a", b"3", None)]
+        return new, [("b", frames, note) for _, frames, note in refused.pieces]
+
+    client = Client()
+    outbox = Outbox(client, asyncio.get_running_loop().call_soon, carry_over)
+    for step in [(old, "a", b"1", "key"), (old, "b", b"2"), (old, "a", b"3"), (new, "b", b"4")]:
+        outbox.add(*step)
+        await turns()
+    flush = asyncio.create_task(outbox.settle())
+    for answer in (client.waiting[0], client.waiting[2]):
+        client.waiting.remove(answer)
+        answer.set_exception(TableChangedError("changed"))
+    await turns()
+    assert client.sent == {"a": [b"1", b"3"], "b": [b"2"]}
+    client.acknowledge()
+    await turns()
+    assert b"".join(client.sent["b"]) == b"2134"
+    assert not flush.done()
+    client.acknowledge()
+    await flush
+    assert (outbox.error, outbox.settled_bytes) == (None, outbox.added_bytes)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from newsreel.consumer.recovery.log import LABEL as RECOVERY_LOG_LABEL
 from newsreel.consumer.spec import ShardSpec, Source, default_id
 from newsreel.formats.key_column import mapping_for
 from newsreel.formats.mapping import partition_of
-from newsreel.formats.table_key import TableKey
+from newsreel.messages.publish.partitions import Rule, rule_of
 from newsreel.model import envelope
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
 from newsreel.model.spec import Flags
@@ -50,7 +50,7 @@ class DefaultShards:
         self._specs = mirror.key_range(records.SPECS, ShardSpec)
         self._journals: list[Journal] = []
         # If the sources are partitions of one keyed table.
-        self._key: TableKey | None = None
+        self._key: Rule | None = None
         self._writable: list[Journal] = []
         self._readers: dict[str, list[str]] | None = None
         self._complaint = ""
@@ -95,7 +95,7 @@ class DefaultShards:
             return
         journals = await self._sources()
         self._journals, record = journals, Table(self._selector, journals, self._selector).record
-        self._key = TableKey(record) if record and record.key is not None else None
+        self._key = rule_of(record)
         self._writable = [one for one in journals if one.spec.flags != Flags.O_RDONLY]
         async with self._making:
             while (

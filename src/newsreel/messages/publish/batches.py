@@ -64,7 +64,7 @@ def encode_partitions(
 def key_column(partitions: Partitions, key: str | None, names: list[str]) -> str | None:
     rule = partitions.rule
     if isinstance(rule, LatestKey):
-        if key is not None and key not in rule.columns:
+        if key is not None and [key] != rule.columns:
             raise InvalidInputError(
                 f"the table keeps the latest row for each {rule.columns}, so rows keyed by "
                 f"{key!r} would go to the wrong partitions. Leave the key out."
