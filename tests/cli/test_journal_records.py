@@ -68,7 +68,7 @@ def test_reading_since_a_time_starts_at_its_fragment(cli, client, unique):
 
 def test_a_position_file_of_a_later_version_is_refused_and_kept(cli, client, unique):
     table, saved = ensure_table(client, unique, None), cli.cwd / "at.json"
-    saved.write_text('{"version":2}')
+    saved.write_text('{"version":99}')
     message = cli.fails("journals", "read", "-l", table.selector, "--position", "at.json")
-    assert "at.json: this is a subscription's position of format version 2" in message
-    assert saved.read_text() == '{"version":2}'
+    assert "at.json: this is a subscription's position of format version 99" in message
+    assert saved.read_text() == '{"version":99}'

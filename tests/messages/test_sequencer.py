@@ -215,8 +215,8 @@ def test_a_position_that_cannot_be_read_is_refused(text, reason):
 
 
 def test_a_position_of_a_later_version_is_not_taken_for_damage():
-    with pytest.raises(NewerFormatError, match="position of format version 2"):
-        Position.from_json('{"version":2,"journals":[]}')
+    with pytest.raises(NewerFormatError, match="position of format version 99"):
+        Position.from_json('{"version":99,"journals":[]}')
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -108,7 +108,7 @@ def forget(
     broker: BrokerOption = None,
     data: DataOption = None,
 ) -> None:
-    """Remove an application that has stopped, with its shards and their state.
+    """Remove a stopped application, with its shards and state.
 
     If it is started again, it consumes and publishes everything again. It asks first.
     """
