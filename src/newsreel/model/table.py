@@ -20,6 +20,8 @@ KEY_COLUMN = "key-column"
 LATEST_PER = "latest-per"
 # On a table of Avro, to say that a spec's schema no longer gives the layout of its records.
 DROPPED_COLUMNS = "dropped-columns"
+# Warns those who would read a table's files directly that these hold more than its rows.
+TRANSACTIONAL_LABEL = "transactional"
 # Every partition shows these labels as its table's record has them.
 TABLE_LABELS = (CONTENT_TYPE, UUID_KEY_LABEL, KEY_COLUMN, LATEST_PER, DROPPED_COLUMNS)
 

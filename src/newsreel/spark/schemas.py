@@ -6,6 +6,7 @@ from pyspark.sql.types import BinaryType, LongType, StringType, StructField, Str
 from newsreel.formats.arrow.codec import from_arrow_schema, to_arrow_schema
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import Schema, parse_type
+from newsreel.model.table import TRANSACTIONAL_LABEL
 from newsreel.spark.jvm.frames import arrow_schema, struct_type
 
 JOURNAL_COLUMN = "_journal"
@@ -25,8 +26,7 @@ BAD_RECORD_COLUMNS = tuple(field.name for field in BAD_RECORD_FIELDS)
 # Spark sees JSON values as text. This mark follows a column through a query, so that the sink
 # writes them as values again.
 TYPE_MARK = "newsreel.type"
-# This label warns those who would read a table's files directly that these hold more than its rows.
-TRANSACTIONAL = {"transactional": ""}
+TRANSACTIONAL = {TRANSACTIONAL_LABEL: ""}
 
 
 def spark_schema(schema: Schema) -> StructType:

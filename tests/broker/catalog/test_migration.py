@@ -138,6 +138,23 @@ async def test_no_new_journal_gets_into_two_tables(client):
         await client.apply(JournalSpec("twice", {"table": ("gazette", "uneven")}))
 
 
+async def test_latest_rows_that_publishers_dealt_get_a_cut(tmp_path):
+    labels = {"dealt": {}, "keyed": {"key_column": "id"}, "sparks": {"transactional": ""}}
+    journals = [f"{table}/{part}" for table in labels for part in "ab"]
+    with BrokerProcess(tmp_path / "data") as broker:
+        async with JournalClient(broker.url) as client:
+            await client.apply(*map(JournalSpec, journals))
+            for journal in journals:
+                await client.append(journal, b'{"id":1}\n')
+        assert broker.terminate() == 0
+        specs = (old(one, ID, latest_per="id", **labels[one[:-2]]) for one in journals)
+        await store(broker, specs)
+        async with JournalClient(broker.start().url) as client:
+            found = [await until_migrated(client, t, lambda one: not one.paused) for t in labels]
+    cuts = [[cut.offsets for cut in one.cuts] for one in found]
+    assert cuts == [[{"dealt/a": 9, "dealt/b": 9}], [], []]
+
+
 async def test_a_table_of_thousands_of_journals(client):
     journals = await client.journals("table=many")
     many = journals[0].table

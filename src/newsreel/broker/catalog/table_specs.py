@@ -11,8 +11,8 @@ from newsreel.model.errors import InvalidInputError, InvalidSpecError, LimitExce
 from newsreel.model.gaps import may_have_bytes
 from newsreel.model.schema import merge_schemas
 from newsreel.model.spec import Change, JournalSpec
-from newsreel.model.table import MAX_RECORD_BYTES, TableRecord, tables_named
-from newsreel.model.table_changes import check_key, from_specs, respecified, rounded
+from newsreel.model.table import MAX_RECORD_BYTES, TRANSACTIONAL_LABEL, TableRecord, tables_named
+from newsreel.model.table_changes import check_key, from_specs, redealt, respecified, rounded
 
 # By the table's name. None is for one that is to have no record.
 Records = dict[str, TableRecord | None]
@@ -62,10 +62,22 @@ def current_record(context: Context, table: str) -> TableRecord | None:
     with contextlib.suppress(InvalidInputError):
         if specs and all(len(tables_named(spec)) == 1 for spec in specs):
             if record is None:
-                return within_limit(from_specs(table, specs, _new_id(context)))
+                return within_limit(_migrated(context, table, specs))
             return within_limit(_caught_up(context, record, specs))
     # Specs can stand in for a record that has no history, and are then judged by each reader.
     return record if record and record.has_history else None
+
+
+def _migrated(context: Context, table: str, specs: list[JournalSpec]) -> TableRecord:
+    """Latest rows with no key column get a cut, since publishers used to choose their partition.
+
+    Spark has always dealt them as all writers now do.
+    """
+    record = from_specs(table, specs, _new_id(context))
+    is_dealt_anew = record.latest_per is not None and record.key is None and len(specs) > 1
+    if is_dealt_anew and TRANSACTIONAL_LABEL not in specs[0].labels and has_rows(context, record):
+        return redealt(record, record)
+    return record
 
 
 def _caught_up(context: Context, record: TableRecord, specs: list[JournalSpec]) -> TableRecord:

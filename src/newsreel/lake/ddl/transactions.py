@@ -10,17 +10,17 @@ from newsreel.formats.framing import CSV, Framing
 from newsreel.formats.uuids import OUTSIDE_TXN
 from newsreel.lake.ddl.layout import COPY_REMEDY, MisreadError
 from newsreel.model.fragment import Fragment
+from newsreel.model.table import TRANSACTIONAL_LABEL
 from newsreel.model.units import format_size
 
-TRANSACTIONAL = "transactional"
 SAMPLE_BYTES = 256 << 20
 
 _HARM = "Its files keep acknowledgements and rolled-back rows, which would be read as data."
 
 
 def check_labels(table: Table) -> None:
-    if any(TRANSACTIONAL in journal.spec.labels for journal in table.journals):
-        raise MisreadError(f"it is labelled {TRANSACTIONAL}. {_HARM} {COPY_REMEDY}")
+    if any(TRANSACTIONAL_LABEL in journal.spec.labels for journal in table.journals):
+        raise MisreadError(f"it is labelled {TRANSACTIONAL_LABEL}. {_HARM} {COPY_REMEDY}")
 
 
 def check_rows(
