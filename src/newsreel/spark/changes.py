@@ -81,6 +81,8 @@ def difference(loaded: Table, now: Table, names: Collection[str]) -> str:
     if cause := displacement(loaded, now, names):
         return cause
     before, after = loaded.schema or {}, now.schema or {}
+    if after and not before:
+        return f"the table {now.name!r} was given a schema"
     for name in names:
         if name in before and (kind := after.get(name, before[name])) != before[name]:
             return f"the column {name!r} of {now.name!r} was widened to {kind}"

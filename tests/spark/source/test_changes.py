@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from newsreel.client.tables import find_table
 from newsreel.formats import uuids
 from newsreel.model.errors import TableChangedError
+from newsreel.model.spec import JournalSpec
 from newsreel.spark import CheckpointError
 from newsreel.spark.source import summaries
 from newsreel.spark.workers.connections import client_for
@@ -140,6 +141,16 @@ def test_what_was_loaded_before_its_columns_changed_is_refused(client, name, cha
     for read in (reader.partitions, stream.next_batch, stream.last_batch):
         with pytest.raises(TableChangedError, match=message):
             read()
+
+
+def test_a_stream_stops_when_its_table_gets_a_first_schema(client, name):
+    client.apply(JournalSpec(f"{name}/part=000", {"table": name}))
+    client.append(f"{name}/part=000", lines([1]))
+    stream = Stream(client, name)
+    assert stream.drain() == [{"id": 1}]
+    alter_table(client, name, add={"id": "double"})
+    with pytest.raises(TableChangedError, match="was given a schema"):
+        stream.next_batch()
 
 
 def test_a_stream_of_chosen_columns_passes_over_changes_to_others(client, name):

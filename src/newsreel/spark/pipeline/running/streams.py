@@ -28,7 +28,7 @@ from newsreel.spark.pipeline.running.output import HOW_TO_SET_ASIDE, QueryOutput
 from newsreel.spark.pipeline.state import webhdfs
 from newsreel.spark.pipeline.state.builds import Build
 from newsreel.spark.source.journal_bytes import report_gaps
-from newsreel.spark.sql.frames import batch_frame, columns_of
+from newsreel.spark.sql.frames import batch_frame
 from newsreel.spark.workers.driver import addresses
 
 # Spark reads a whole table once for the life of a stream, so a change to one takes a restart.
@@ -170,8 +170,6 @@ class QueryStream:
         )
         stream = self._spark.readStream.load(
             format=FORMAT,
-            # A stream that is given its columns would pass over a new one.
-            schema=None if table.schema else columns_of(self._spark, table, options),
             broker=self._client.url,
             selector=table.selector,
             skipGaps=wanted.skip_gaps,
