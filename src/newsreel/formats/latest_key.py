@@ -81,8 +81,7 @@ class LatestKey:
 
     def _by_arrow(self, line: bytes) -> bytes:
         extras.ARROW.require()
-        from newsreel.formats.arrow.codec import decode_batch
-        from newsreel.formats.arrow.keys import identities
+        from newsreel.formats.arrow.codec import decode_batch, identities
 
         rows = decode_batch(self._framing, line, journal="", offset=0).take()
         return bytes(identities(rows, self._names)[0].as_py())

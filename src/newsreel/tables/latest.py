@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from newsreel.formats.arrow.keys import identities
+from newsreel.formats.arrow.codec import identities
 from newsreel.model.labels import escape_value, values_of
 from newsreel.model.spec import JournalSpec
 from newsreel.model.table import LATEST_PER

@@ -159,7 +159,7 @@ def test_commands_rotate_a_key(tmp_path):
         run("keys", "remove", file, old_id)
     run("keys", "promote", file, new_id)
     assert run("keys", "list", file).split()[2::4] == [new_id, old_id]
-    listed = map(json.loads, run("keys", "list", file, "-o", "json").splitlines())
+    listed = map(json.loads, run("keys", "list", file, "-o", "jsonl").splitlines())
     assert [(key["id"], key["signs"]) for key in listed] == [(new_id, True), (old_id, False)]
     new = run(*make)
     assert json.loads(run(*check, "-o", "json", input=new))["can"] == ["list", "read"]

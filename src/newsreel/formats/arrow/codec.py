@@ -60,6 +60,7 @@ __all__ = [
     "encode_batch",
     "encode_frames",
     "from_arrow_schema",
+    "identities",
     "join_frames",
     "to_arrow_schema",
 ]
@@ -159,6 +160,14 @@ def encode_frames(framing: Framing, batch: Any, uuids: Numbers | None = None) ->
     if longest > MAX_RECORD_BYTES:
         raise record_too_large(longest)
     return frames
+
+
+def identities(rows: Any, columns: Sequence[str]) -> Any:
+    """For each row, bytes that are equal where its `columns` are, whatever their types."""
+    if not columns:
+        return pa.repeat(pa.scalar(b"", pa.large_binary()), rows.num_rows)
+    renamed = rows.select(columns).rename_columns([f"c{i}" for i in range(len(columns))])
+    return encode_frames(JsonFraming(), renamed)
 
 
 def _write_each(

@@ -9,10 +9,9 @@ import pyarrow.compute as pc
 
 from newsreel.formats import mapping as rules
 from newsreel.formats.arrow.buffers import BYTES, TEXT, Array, Numbers, offsets_and_bytes, whole
-from newsreel.formats.arrow.codec import encode_frames
+from newsreel.formats.arrow.codec import identities
 from newsreel.formats.arrow.types import conform, conform_fields, from_arrow_schema, to_arrow_schema
 from newsreel.formats.json.columns_out import json_text
-from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.json.values import loads
 from newsreel.formats.latest_key import LatestKey
 from newsreel.formats.table_key import TableKey
@@ -61,14 +60,6 @@ def latest_partitions(key: LatestKey, batch: Any) -> Numbers:
     columns = conform_fields(key.kind, given.schema.names, given.columns, batch.num_rows)
     held = pa.record_batch(columns, schema=to_arrow_schema(key.types))
     return partitions_of(identities(held, key.columns), key.partitions)
-
-
-def identities(rows: Any, columns: Sequence[str]) -> Any:
-    """For each row, bytes that are equal where its `columns` are, whatever their types."""
-    if not columns:
-        return pa.repeat(pa.scalar(b"", pa.large_binary()), rows.num_rows)
-    renamed = rows.select(columns).rename_columns([f"c{i}" for i in range(len(columns))])
-    return encode_frames(JsonFraming(), renamed)
 
 
 def hashed_keys(column: Array) -> list[bytes]:

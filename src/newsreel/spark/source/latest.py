@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 
 from newsreel.client.tables import Table
 from newsreel.formats.arrow.buffers import Numbers
+from newsreel.formats.arrow.codec import identities
 from newsreel.formats.arrow.keys import (
-    identities,
     latest_partitions,
     partitions_of,
     table_partitions,
