@@ -478,10 +478,10 @@ async def list_journals(
         call = wire.ListJournals(0, selector, found[-1].name if found else "")
         page, more = await fetch_page(call)
         found += page
-    return _with_records(found)
+    return with_records(found)
 
 
-def _with_records(journals: list[Journal]) -> list[Journal]:
+def with_records(journals: list[Journal]) -> list[Journal]:
     """A page names each table's record once. Of several pages, the last has the newest."""
     records = {one.table.name: one.table for one in journals if one.table}
     if not records:

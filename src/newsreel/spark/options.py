@@ -84,9 +84,7 @@ class SinkOptions:
     framing: str | None = None
 
     def __post_init__(self) -> None:
-        # A task looks the table up again if that changes under it.
-        broker = for_tasks(self.broker, Capability.LIST | Capability.APPEND, self.selector)
-        object.__setattr__(self, "broker", broker)
+        object.__setattr__(self, "broker", for_tasks(self.broker, Capability.APPEND, self.selector))
 
     @classmethod
     def parse(cls, options: Mapping[str, object], broker: str) -> Self:

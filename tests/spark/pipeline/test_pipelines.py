@@ -15,6 +15,7 @@ from newsreel.spark import SparkError
 from newsreel.spark.pipeline.running import streams
 from newsreel.spark.pipeline.running.output import QueryOutput
 from newsreel.spark.sink.commit_log import CommitLog
+from newsreel.tables.operations import delete_table
 from newsreel.tables.pipeline_status import pipeline_statuses
 from newsreel.testing import wait_until
 from tests.spark.support import ids, lines, make_table, read_table, store
@@ -110,7 +111,7 @@ def test_a_later_releases_table_is_neither_continued_nor_rebuilt(run, client, na
 
 def test_a_table_is_not_continued_over_another_of_its_name(run, client, name):
     def delete(table):
-        client.delete_table(table)
+        inner(client).call(delete_table, table)
 
     tables, out = '"@out": {sql: SELECT * FROM @ WHERE id > 1}', f"{name}out"
     [journal] = make_table(client, name)

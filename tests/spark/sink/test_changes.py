@@ -114,7 +114,7 @@ def test_a_batch_does_not_commit_to_a_table_that_was_made_again(client, name):
     remake(client, name, {"id": "bigint", "v": "bigint"}, content_type="csv")
     with pytest.raises(TableChangedError, match="was deleted"):
         log.commit(written, Batch("q", 0))
-    with pytest.raises(TableChangedError, match="deleted and made again"):
+    with pytest.raises(TableChangedError, match="was deleted while"):
         plan.write([rows(1)])
     assert log.commit(planned(client, name).write([rows(1)])[0], Batch("q", 0))
     assert visible(client, name) == list(range(20))

@@ -5,7 +5,7 @@ import pytest
 from newsreel.formats import undecoded
 from newsreel.formats.errors import BadRecordError
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
-from newsreel.spark.source import journal_plan, readers, summaries
+from newsreel.spark.source import block_index, journal_plan, readers, summaries
 from newsreel.tables.latest import latest_label
 from tests.spark.support import Stream, batch_reader, lines, make_table, read_table, stamped
 from tests.support.journals import append_unchecked
@@ -60,6 +60,8 @@ def small_limit(monkeypatch):
     for module in (undecoded, journal_plan, readers):
         monkeypatch.setattr(module, "MAX_FRAME_BYTES", 2 << 20)
     monkeypatch.setattr(summaries, "BLOCK_BYTES", 1 << 19)
+    # Executors would not have these limits.
+    monkeypatch.setattr(block_index, "DRIVER_BYTES", 1 << 40)
 
 
 @pytest.mark.parametrize("stored", [False, True])

@@ -8,23 +8,26 @@ import socket
 import time
 from multiprocessing.connection import Listener
 
+import pyarrow as pa
 import pytest
 
 import newsreel.spark
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.model.selector import Selector
+from newsreel.model.selector import Selector, parse_selector
 from newsreel.spark.errors import SparkError
 from newsreel.spark.options import SinkOptions
+from newsreel.spark.sink.destination import Destination
 from newsreel.spark.sink.writers import FrameWriter, StreamWriter
 from newsreel.spark.workers import grants
-from newsreel.spark.workers.connections import brokers_at, client_for, serve
+from newsreel.spark.workers.connections import Brokers, brokers_at, client_for, serve
 from newsreel.spark.workers.driver import Driver
 from newsreel.testing import BrokerProcess, wait_until
 from newsreel.testing.security import Secrets
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.scopes import table_terms
 from newsreel.wire.auth.tokens import CLIENT, Capability, Claims, Keys, unverified_claims
-from tests.spark.support import ids, lines, make_table, read_table
+from tests.spark.sink.test_writing import COLUMNS
+from tests.spark.support import alter_table, ids, lines, make_table, read_table
 from tests.support.journals import append_unchecked
 
 
@@ -80,11 +83,23 @@ def test_tasks_carry_only_a_short_token_for_their_own_table(own, secrets, secure
         assert ids(frame.collect()) == [1, 2]
 
     options = SinkOptions.parse({"table": name}, url)
-    rows = ("list,append", f"table={name}")
+    rows = ("append", f"table={name}")
     logs = ("apply,append", f"name:prefix=newsreel-spark/sinks/{name}/queries/")
     assert rights_in(pickle.dumps(FrameWriter(options, frame.schema, False))) == {rows}
     assert rights_in(pickle.dumps(StreamWriter(options, frame.schema, False))) == {rows, logs}
     assert not tokens_in(pickle.dumps(brokers_at(url)))
+
+
+def test_a_task_finds_new_partitions_with_its_own_token(secrets, secured, name):
+    make_table(secured, name, key="id")
+    url = Brokers(secured.url, secrets.credentials())
+    plan = Destination.open(SinkOptions.parse({"table": name}, url), COLUMNS)
+    journals = alter_table(secured, name, 3)
+    claims = Claims(Capability.APPEND, parse_selector(f"table={name}"), time.time() + 600)
+    limited = Brokers(secured.url, secrets.credentials(Keys(secrets.key).sign(claims)))
+    task = dataclasses.replace(plan, options=SinkOptions.parse({"table": name}, limited))
+    written, _ = task.write([pa.record_batch({"id": range(30)})])
+    assert [each.journal for each in written] == journals
 
 
 def test_queries_outlast_their_tasks_tokens(own, secrets, secured, name, tmp_path, monkeypatch):

@@ -10,7 +10,8 @@ from typing import Any, Self, TypeAlias
 import pyarrow as pa
 from pyspark.sql.types import StructType
 
-from newsreel.client.blocking import submit_on
+from newsreel.client.blocking import BlockingJournalClient, submit_on
+from newsreel.client.journals import with_records
 from newsreel.client.tables import Table, select_table
 from newsreel.formats import uuids
 from newsreel.formats.arrow.buffers import Numbers
@@ -30,8 +31,9 @@ from newsreel.model.errors import (
 )
 from newsreel.model.registers import Conditions
 from newsreel.model.schema import Schema
+from newsreel.model.selector import parse_selector
 from newsreel.model.table import TableRecord
-from newsreel.model.values import Commit
+from newsreel.model.values import Commit, Journal
 from newsreel.spark.changes import ATTEMPTS, among, describe, displacement, moved_names
 from newsreel.spark.options import SinkOptions
 from newsreel.spark.schemas import TRANSACTIONAL, table_schema
@@ -93,12 +95,13 @@ class Destination:
 
     def as_it_is_now(self) -> Self:
         """Raises TableChangedError if the rows' columns are not those of the table any more."""
-        table = select_table(client_for(self.options.broker), self.options.selector)
-        if cause := displacement(self.table, table, self.schema):
+        table = _described_again(client_for(self.options.broker), self.table)
+        cause = f"the table {self.table.name!r} was deleted"
+        if not table.journals or (cause := displacement(self.table, table, self.schema)):
             raise TableChangedError(
                 f"{cause} while rows were being written, so none of them was committed. See that "
                 "the query fits the table, and run it again.",
-                journal=table.journal_names[0],
+                journal=self.table.journal_names[0],
             )
         return dataclasses.replace(self, table=table)
 
@@ -139,6 +142,20 @@ class Destination:
             "them was committed. Run the query again.",
             journal=self.table.journal_names[0],
         )
+
+
+def _described_again(client: BlockingJournalClient, table: Table) -> Table:
+    """A task's token may not list, so new partitions are found by the records of the old."""
+    selector, names = parse_selector(table.selector), set(table.journal_names)
+    found: dict[str, Journal | None] = {}
+    while names:
+        asked = names.pop()
+        found[asked] = None
+        with contextlib.suppress(JournalNotFoundError):
+            found[asked] = journal = client.journal(asked)
+            names |= {*(journal.table.partitions if journal.table else ())} - found.keys()
+    journals = [one for _, one in sorted(found.items()) if one and selector.selects(one.spec)]
+    return Table(table.name, with_records(journals), table.selector)
 
 
 def _check_not_displaced(record: TableRecord | None, schema: Schema) -> None:
