@@ -227,6 +227,15 @@ def test_a_damaged_log_does_not_mend_a_spool_into_a_shorter_one(caplog):
     assert False in verdicts
 
 
+def test_a_damaged_log_brings_back_no_spool_that_its_own_process_removed(caplog):
+    written = Written(0, sync=True)
+    written.spool.delete()
+    written.disk.open(written.log.spare.name).write(0, b"damage")
+    written.log.recover()
+    assert "damaged" in caplog.text
+    assert [name for name in written.disk.names() if name.endswith(".spool")] == []
+
+
 def test_an_unsynced_spool_testifies_after_a_power_cut_only_between_fragments():
     for seed in range(300):
         written = Written(seed, sync=False)

@@ -8,6 +8,7 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
+import newsreel
 from newsreel import (
     Change,
     DamagedDataError,
@@ -170,6 +171,32 @@ async def test_no_file_is_stored_before_the_record_that_its_rows_need(source, na
     for url in (store, source.store):
         async with JournalClient(url) as bucket:
             assert await rows(bucket, name) == ROWS
+
+
+async def test_a_store_gives_no_rows_beyond_a_cut_without_those_before(source, name, tmp_path):
+    store = f"{tmp_path.as_uri()}/"
+    first = spec(name, 0, stores=(store,))
+    await source.apply(first)
+    await source.append(first.name, b'{"id":1}\n')
+    await source.apply(spec(name, 1, stores=(store,)))
+    await store_row(source, name, 1, {"id": 2})
+    await is_listed(store, name, 2)
+
+    async def ids():
+        async with newsreel.aio.connect(store) as bucket:
+            return [
+                one.value["id"] async for one in bucket.subscribe(f"table={name}", follow=False)
+            ]
+
+    async def first_files():
+        return [*(tmp_path / first.name).glob("*.gz")]
+
+    # The cut has stored it, with no flush.
+    [file] = await until(first_files)
+    assert await ids() == [1, 2]
+    file.unlink()
+    with pytest.raises(newsreel.UnavailableError, match="out of order"):
+        await ids()
 
 
 async def test_a_note_goes_with_its_table_from_every_store(source, name, tmp_path):

@@ -104,6 +104,10 @@ class Primary:
             self.refusal = self._context.size.shortage(spec, len(self.members))
         except NewsreelError as error:
             self.refusal = error.with_traceback(None)
+        if (table := self._context.tables.of(self._journal.name)) and table.cuts:
+            # Readers of the store can take no row beyond a cut until it has all those before.
+            cut = table.cuts[-1].offsets.get(self._journal.name, 0)
+            self._roll_below = max(self._roll_below, cut)
         spools = self._journal.spools.values()
         self._older_bytes = sum(one.size for one in spools if one is not self.spool and one.intact)
         self._watch_interval()

@@ -145,6 +145,7 @@ class WriteAheadLog:
         self._pending: list[Write] = []
         self._pending_names: set[str] = set()
         self._pending_bytes = 0
+        self._has_recovered = False
 
     def note(self, name: str, position: int, data: Buffer) -> None:
         self._pending_names.add(name)
@@ -184,6 +185,10 @@ class WriteAheadLog:
 
     def recover(self) -> None:
         """Write all that the log holds to the spool files again, sync them, and empty it."""
+        self._recover()
+        self._has_recovered = True
+
+    def _recover(self) -> None:
         halves = (self.active, self.spare)
         ids, same_boots, writes = zip(*(half.read() for half in halves), strict=True)
         whole = ids[0] is not None and ids[0] == ids[1]
@@ -197,7 +202,8 @@ class WriteAheadLog:
             self.id = self.env.random.getrandbits(64).to_bytes(8)
         # A mark that is replayed must not outlast the frame that has its records.
         self.disk.sync(NAMES)
-        rebooted = not all(same_boots)
+        # A damaged half names no boot, and files that this process removed must not come back.
+        rebooted = not (all(same_boots) or self._has_recovered)
         self.active.names |= replay(self.disk, chain(*writes), rebooted=rebooted, whole=whole)
         self.checkpoint(halves, shrink=True)
         self.disk.sync(())

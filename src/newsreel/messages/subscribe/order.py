@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from newsreel.model.errors import UnavailableError
 from newsreel.model.table import Cut
+from newsreel.model.values import Journal
 
 
 class Place(NamedTuple):
@@ -22,6 +24,22 @@ def next_cut(cuts: Sequence[Cut], places: Mapping[str, Place]) -> tuple[Cut | No
         }:
             return cut, behind
     return None, set()
+
+
+def check_ends(journals: Sequence[Journal], ends: Mapping[str, int]) -> None:
+    """A store may have a partition's rows from beyond a cut, and lack another's from before it."""
+    records = {one.table.name: one.table for one in journals if one.table and one.table.cuts}
+    for record in records.values():
+        own = {name: ends[name] for name in record.partitions if name in ends}
+        for cut in record.cuts:
+            short = [name for name, end in own.items() if end < cut.offsets.get(name, 0)]
+            if short and any(end > cut.offsets.get(name, 0) for name, end in own.items()):
+                raise UnavailableError(
+                    f"the store has later rows of table {record.name!r}, but not yet those of "
+                    f"{short[0]!r} before offset {cut.offsets[short[0]]}, so keys would be out of "
+                    "order. Try again, or read through a broker. If its cluster is gone, restore "
+                    "it, or select one partition at a time."
+                )
 
 
 def _is_before(place: Place, offset: int) -> bool:

@@ -21,6 +21,7 @@ from newsreel.messages.position import (
 from newsreel.messages.subscribe.blocks import Blocks, Message
 from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder
 from newsreel.messages.subscribe.feed import Ports
+from newsreel.messages.subscribe.order import check_ends
 from newsreel.messages.subscribe.reader import CommittedReader
 from newsreel.model.errors import (
     ClosedError,
@@ -90,6 +91,7 @@ class Poller(CommittedReader):
                 )
             self._starts = {name: JournalPosition(offset) for name, offset in offsets.items()}
         self._ends = {} if self._options.follow else heads
+        check_ends(journals, self._ends)
         self._admit(journals)
         for journal in journals:
             self._decoding.note(journal)
