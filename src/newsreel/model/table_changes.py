@@ -163,7 +163,9 @@ def respecified(
         if spec.name in members and spec.schema is not None:
             _check_extends(record, spec)
     schema = _merged(name, record.schema, applied)
-    changed = altered(record, extension(record.schema, schema))
+    change = extension(record.schema, schema)
+    _check_not_stale(record, change)
+    changed = altered(record, change)
     labels = _agreed_labels(name, applied)
     if not (members & set(partitions) <= {spec.name for spec in applied}):
         _check_labels_kept(record, labels)
@@ -253,6 +255,18 @@ def _check_names(record: TableRecord) -> None:
     if (record.uuid_key or _DEFAULTS[UUID_KEY_LABEL]) in names:
         raise InvalidInputError("that column has the name that transactions use. Choose another.")
     check_key(record)
+
+
+def _check_not_stale(record: TableRecord, change: Alteration) -> None:
+    """A spec that was written or listed before a column went would bring it back, empty."""
+    past = {version.name for column in record.columns for version in column.versions}
+    for name in sorted(past & change.add.keys()):
+        _refuse(
+            record.name,
+            "schema",
+            f"its column {name!r} was dropped or renamed. Take it out of the spec, or add a new "
+            f"column of that name with `newsreel tables alter {record.name} --add`.",
+        )
 
 
 def _check_extends(record: TableRecord, spec: JournalSpec) -> None:

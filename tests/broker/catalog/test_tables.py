@@ -66,6 +66,14 @@ async def test_a_spec_that_contradicts_its_table_is_refused(client, table, part,
     assert await record(client, table) == before
 
 
+async def test_a_spec_from_before_a_drop_does_not_bring_the_column_back(client, table):
+    listed = spec(table, 0, {"id": "int", "x": "int"})
+    await client.apply(listed)
+    await change(client, table, Alteration(drop=("x",)))
+    with pytest.raises(InvalidSpecError, match="'x' was dropped"):
+        await client.apply(listed)
+
+
 async def test_a_table_of_more_partitions_than_a_transaction_holds(client, table):
     specs = [spec(table, n, {"id": "int"}, key_column="id") for n in range(300)]
     await client.apply(*specs)
