@@ -98,9 +98,12 @@ class HostedJournal(JournalState):
             raise HeadUnknownError(str(error), **vars(error) | {"known": known}) from None
 
     async def settled_head(self, revision: int) -> Head:
-        """Where it stays while its table is paused, as that revision of the keyspace says it is."""
+        """Its head as of that revision of the keyspace. If its table is paused, it stays there."""
         await self.context.mirror.reach(revision)
         while (primary := await self.reconciler.primary_for_reads()) and primary.has_appends:
+            # Otherwise a busy journal might never be without appends.
+            if not ((table := self.context.tables.of(self.name)) and table.paused):
+                break
             await asyncio.sleep(_SETTLE_POLL_SECONDS)
         return await self.head()
 

@@ -122,6 +122,11 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
         return {one.name: one.type for one in self.columns if not one.dropped_at} or None
 
     @property
+    def dealt_by(self) -> tuple[str, ...] | None:
+        """The columns that choose a row's partition, or None if its writer does."""
+        return self.latest_per if self.key is None else (self.key,)
+
+    @property
     def is_stored_as_named(self) -> bool:
         """Whether the schema alone says how to read its rows, as nothing was renamed or dropped."""
         return all(not one.dropped_at and one.stored_names == (one.name,) for one in self.columns)

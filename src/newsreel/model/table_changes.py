@@ -106,7 +106,7 @@ def altered(record: TableRecord, change: Alteration) -> TableRecord:
     )
     _check_names(changed)
     # What an older writer sends still means the same after any other change.
-    outdates = change.drop or change.rename or not record.columns or rounded(record, changed)
+    outdates = change.drop or change.rename or depends_on_rows(record, changed)
     return replace(changed, fence=version) if outdates else changed
 
 
@@ -116,17 +116,28 @@ def rounded(old: TableRecord, new: TableRecord) -> list[str]:
     return [before.name for before, after in pairs if may_round(before.type, after.type)]
 
 
+def depends_on_rows(old: TableRecord, new: TableRecord) -> bool:
+    """Whether only the stored values can tell if the change is safe."""
+    return bool(rounded(old, new) if old.columns else new.columns)
+
+
+def moves_keys(old: TableRecord, new: TableRecord) -> bool:
+    """Whether keys go by another rule or to more partitions. The loss of one is not asked about."""
+    has_new_rule = old.dealt_by != new.dealt_by and len(old.partitions) > 1
+    return old.key != new.key or has_new_rule or not {*new.partitions} <= {*old.partitions}
+
+
 def check_keys_stay(old: TableRecord, new: TableRecord) -> None:
     """For a table with rows: refuse a type by which a key's new rows would not join its old."""
     if len(old.partitions) < 2:
         return
-    keys = (new.latest_per or ()) if new.key is None else (new.key,)
+    keys = new.dealt_by or ()
     for index, column in enumerate(new.columns):
         is_added = 0 < len(old.columns) <= index
         if column.dropped_at or column.name not in keys or is_added:
             continue
         before = old.columns[index].type if old.columns else "json"
-        if _moves_keys(parse_type(before), parse_type(column.type), by_text=new.key is None):
+        if _hashes_apart(parse_type(before), parse_type(column.type), by_text=new.key is None):
             _refuse(
                 old.name,
                 "schema",
@@ -136,10 +147,10 @@ def check_keys_stay(old: TableRecord, new: TableRecord) -> None:
             )
 
 
-def _moves_keys(old: DataType, new: DataType, by_text: bool) -> bool:
+def _hashes_apart(old: DataType, new: DataType, by_text: bool) -> bool:
     """With no key column, latest rows are dealt `by_text`: the JSON of their `latest_per`."""
     if old.element and new.element:
-        return _moves_keys(old.element, new.element, by_text)
+        return _hashes_apart(old.element, new.element, by_text)
     if old.kind == "json":
         return new.holds("float", "decimal", "binary", "timestamp", "timestamp_ntz")
     if by_text:
@@ -159,9 +170,8 @@ def respecified(
     """
     name, members = record.name, set(record.partitions)
     partitions = tuple(sorted(members.union(spec.name for spec in applied) - set(removed)))
-    for spec in applied:
-        if spec.name in members and spec.schema is not None:
-            _check_extends(record, spec)
+    for spec in _of_each_schema([spec for spec in applied if spec.name in members]):
+        _check_extends(record, spec)
     schema = _merged(name, record.schema, applied)
     change = extension(record.schema, schema)
     _check_not_stale(record, change)
@@ -177,7 +187,7 @@ def respecified(
         check_key(changed)
     if changed.labels != record.labels:
         changed = replace(changed, version=record.version + 1, fence=record.version + 1)
-    if (partitions, changed.key) == (record.partitions, record.key):
+    if partitions == record.partitions and not moves_keys(record, changed):
         if has_rows:
             check_keys_stay(record, changed)
         return changed
@@ -280,9 +290,12 @@ def _check_extends(record: TableRecord, spec: JournalSpec) -> None:
         ) from None
 
 
+def _of_each_schema(specs: Sequence[JournalSpec]) -> list[JournalSpec]:
+    return [*{tuple(spec.schema.items()): spec for spec in specs if spec.schema}.values()]
+
+
 def _merged(table: str, schema: Schema | None, specs: Sequence[JournalSpec]) -> Schema | None:
-    distinct = {tuple(spec.schema.items()): spec for spec in specs if spec.schema}
-    for spec in distinct.values():
+    for spec in _of_each_schema(specs):
         assert spec.schema is not None
         try:
             schema = merge_schemas(schema, spec.schema) if schema else spec.schema

@@ -18,14 +18,14 @@ from newsreel.model.values import Applied
 async def apply_specs(
     client: JournalClient, given: Sequence[JournalSpec | Change], dry_run: bool
 ) -> list[Applied]:
-    """As `JournalClient.apply`. Brokers do not read rows, so such changes are made first, here."""
+    """As `JournalClient.apply`. Brokers do not scan tables, so such changes are made first."""
     pending = await _needing_rows(client, given)
     if not pending:
         return await JournalClient.apply(client, *given, dry_run=dry_run)
     from newsreel.tables.altering import extend
 
     changes = [Change(one.name, one) if isinstance(one, JournalSpec) else one for one in given]
-    trial = [_without_rounding(change, pending) for change in changes]
+    trial = [_without_those(change, pending) for change in changes]
     outcomes = await JournalClient.apply(client, *trial, dry_run=True)
     # The one real change checks itself.
     for table, schema in pending.values() if dry_run or len(pending) > 1 else ():
@@ -77,10 +77,12 @@ def _rounding(old: Schema, new: Schema) -> list[str]:
     return [name for name, kind in new.items() if name in old and may_round(old[name], kind)]
 
 
-def _without_rounding(change: Change, pending: dict[str, tuple[listed.Table, Schema]]) -> Change:
+def _without_those(change: Change, pending: dict[str, tuple[listed.Table, Schema]]) -> Change:
+    """Less what the brokers would refuse, so that they can judge the rest first."""
     spec = change.spec
     for name in filter(pending.__contains__, tables_named(spec)):
-        if spec is not None and spec.schema and (old := pending[name][0].schema):
+        if spec is not None and spec.schema:
+            old = pending[name][0].schema or {}
             kept = {column: old[column] for column in _rounding(old, spec.schema)}
-            return replace(change, spec=replace(spec, schema=spec.schema | kept))
+            return replace(change, spec=replace(spec, schema=spec.schema | kept if old else None))
     return change

@@ -21,7 +21,7 @@ from newsreel.messages.subscribe.cursor import Assembler
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import DataType, parse_type, row_type
 from newsreel.model.table import TableRecord
-from newsreel.model.table_changes import rounded
+from newsreel.model.table_changes import depends_on_rows, rounded
 from newsreel.model.values import Chunk
 
 # The last rows are read while writers wait, so it first catches up to within this.
@@ -48,7 +48,7 @@ class RowCheck:
         subject = (record.id, record.columns, record.partitions, changed.schema)
         if subject != self._subject:
             self._subject, self._scans = subject, {}
-            if not record.columns or rounded(record, changed):
+            if depends_on_rows(record, changed):
                 rule = (_Widening if record.columns else _FirstSchema)(table, changed)
                 self._scans = {one.name: _Scan(one.name, rule) for one in table.journals}
         for _ in range(_MAX_ROUNDS):

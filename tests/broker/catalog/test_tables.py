@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from newsreel import Change, ConflictError, InvalidSpecError, JournalSpec, TableChangedError
 from newsreel.client.journals import change_table, read_known, submit_content
+from newsreel.model.errors import LimitExceededError
 from newsreel.model.registers import Conditions
 from newsreel.model.table import ANY_VERSION
 from newsreel.model.table_changes import Alteration
@@ -169,3 +170,44 @@ async def test_a_deleted_journals_rows_do_not_come_back_under_a_new_table(client
     await client.apply(JournalSpec(first.name))
     await client.apply(first)
     assert [chunk.data async for chunk in client.read(first.name)] == [ROW]
+
+
+async def test_a_first_schema_for_stored_rows_needs_a_client_that_reads_them(client, table):
+    await client.apply(spec(table, 0))
+    await client.append(spec(table, 0).name, ROW)
+    with pytest.raises(InvalidSpecError, match=f"tables alter {table} --add"):
+        await client.apply(spec(table, 0, {"id": "date"}))
+    with pytest.raises(ConflictError, match="must be paused"):
+        await change(client, table, Alteration(add={"id": "date"}))
+    assert (await record(client, table)).schema is None
+
+
+@pytest.mark.parametrize("kind", ["double", "int", "date"])
+async def test_rows_do_not_move_to_a_table_that_would_misread_them(client, table, kind):
+    own, other = spec(table, 0, {"id": "bigint"}), spec(f"{table}b", 0, {"id": kind})
+    await client.apply(own, other)
+    await client.append(own.name, b'{"id":9007199254740993}\n')
+    with pytest.raises(InvalidSpecError, match="'id'"):
+        await client.apply(JournalSpec(own.name, other.labels))
+
+
+async def test_other_columns_for_latest_rows_make_a_cut(client, table):
+    specs = [spec(table, n, {"id": "int", "x": "int"}, latest_per="x") for n in range(2)]
+    await client.apply(*specs)
+    await append(client, specs[1].name, (await record(client, table)).stamp)
+    await client.apply(*(replace(one, labels=one.labels | {"latest-per": "id"}) for one in specs))
+    assert [cut.offsets for cut in (await record(client, table)).cuts] == [
+        {specs[1].name: len(ROW)}
+    ]
+
+
+async def test_writers_cuts_leave_room_to_alter_and_a_full_table_can_be_deleted(client, table):
+    names = [f"{table}/{'a' * 200}/{'b' * 200}/{n:03}" for n in range(500)]
+    await client.apply(*(JournalSpec(name, {"table": table}) for name in names))
+    with pytest.raises(LimitExceededError):
+        await change(client, table, "cut")
+    await change(client, table, Alteration(add={f"{'c' * 100}{n}": "int" for n in range(400)}))
+    with pytest.raises(LimitExceededError):
+        await client.apply(spec(table, 0))
+    await client.apply(*(Change(name, None) for name in names))
+    assert await client.journals(f"table={table}") == []

@@ -8,6 +8,8 @@ import pytest
 
 from newsreel import Change, FragmentSpec, JournalSpec
 from newsreel.broker.server import rights
+from newsreel.client.journals import change_table
+from newsreel.messages.publish.acks import Dealing, cut_behind
 from newsreel.model.errors import (
     ConflictError,
     ForbiddenError,
@@ -16,6 +18,7 @@ from newsreel.model.errors import (
     UnavailableError,
 )
 from newsreel.model.selector import Selector
+from newsreel.model.table_changes import Alteration
 from newsreel.wire import messages as wire
 from newsreel.wire.auth.scopes import table_terms
 from newsreel.wire.auth.tokens import CLIENT, Claims, Keys
@@ -200,6 +203,30 @@ async def test_a_token_may_read_more_than_it_may_change(client_with, secrets, ta
                 await operation(client, tables[1])
     with pytest.raises(ForbiddenError):
         await client.apply(JournalSpec(tables[1]))
+
+
+async def test_a_writer_may_cut_a_table_after_a_lost_race_and_do_no_more(
+    client_with, secrets, admin, tables, mine
+):
+    writer = client_with(secrets.token("append", f"table={mine}"))
+    dealing = Dealing.of((await admin.journal(tables[0])).table)
+    await admin.apply(JournalSpec(f"{mine}/part=001", {"table": mine}))
+    ends = {tables[0]: (await writer.append(tables[0], b"{}\n")).end}
+    await asyncio.gather(*(cut_behind(writer, ends, {tables[0]: dealing}) for _ in range(2)))
+    record = (await admin.journal(tables[0])).table
+    assert record.cuts[-1].offsets == ends
+    for step in ("pause", "resume", Alteration(add={"x": "int"})):
+        with pytest.raises(ForbiddenError):
+            await change_table(writer, wire.ChangeTable(0, mine, step, record.stamp))
+
+
+async def test_a_token_for_part_of_a_keyed_table_cannot_draw_its_keys(
+    client_with, secrets, admin, mine
+):
+    await admin.apply(JournalSpec(f"{mine}/a/0", {"table": mine, "key-column": "id"}))
+    tenant = client_with(secrets.token("all", f"prefix={mine}/b/"))
+    with pytest.raises(ForbiddenError):
+        await tenant.apply(JournalSpec(f"{mine}/b/0", {"table": mine}))
 
 
 async def test_an_append_that_skips_open_is_judged_too(secured, secrets, admin, tables, mine):

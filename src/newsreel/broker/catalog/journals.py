@@ -9,7 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from newsreel.broker.catalog.table_specs import Records, check_members_know, records_after
+from newsreel.broker.catalog.table_specs import (
+    Records,
+    check_members_know,
+    records_after,
+    within_limit,
+)
 from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.context import Context
 from newsreel.broker.scheduling import in_turns
@@ -35,6 +40,7 @@ from newsreel.model.labels import CONTENT_TYPE
 from newsreel.model.schema import Schema, check_evolution, may_round
 from newsreel.model.spec import MAX_SPEC_BYTES, Change, Flags, JournalSpec, spec_too_large
 from newsreel.model.table import TableRecord, tables_named
+from newsreel.model.table_changes import moves_keys
 from newsreel.model.values import Applied
 from newsreel.store.fragments import list_fragments
 from newsreel.store.index import FragmentIndex
@@ -137,16 +143,21 @@ class Catalog:
             old = context.tables.get(table)
             if old is None or new is None or old.id != new.id:
                 continue
+            if new != old:
+                # Only of the outcome, so that a table at its limit can be deleted piece by piece.
+                within_limit(new)
             check_members_know(context, old, new)
             staying = sorted(set(old.partitions) & set(new.partitions))
-            if (old.columns, old.labels) != (new.columns, new.labels):
+            moves = moves_keys(old, new)
+            # A new partition of a keyed table gets rows that were meant for the others.
+            takes_keys = moves and new.dealt_by is not None
+            if takes_keys or (old.columns, old.labels) != (new.columns, new.labels):
                 async for name in in_turns(staying):
                     check(Change(name, context.spec(name)))
-            if old.key != new.key or len(new.partitions) > len(staying):
+            if moves:
                 for layout_check in self.layout_checks:
                     await layout_check(old, new)
-                # It could not resume without them.
-                await self.tables.heads([one for one in staying if context.record(one).members])
+                await self.tables.check_can_resume(staying)
 
     def _check_revision(self, change: Change) -> None:
         """Before its table judges it, since a spec that was listed long ago may contradict that."""
@@ -178,9 +189,11 @@ class Catalog:
                     raise newer.with_traceback(None)
                 _check_not_nested(name, self.names)
                 return "created"
-            if not tables_named(current):
+            table, has_bytes = tables_named(current), may_have_bytes(context.record(name))
+            # A table judges only what stays in it.
+            if not table or (has_bytes and set(table).isdisjoint(tables_named(spec))):
                 check_evolution(current.schema, spec.schema, spec.label(CONTENT_TYPE))
-                if may_have_bytes(context.record(name)):
+                if has_bytes:
                     _check_not_rounded(current.schema or {}, spec.schema or {})
         except InvalidSpecError as error:
             raise InvalidSpecError(f"journal {name!r}: {error}", field=error.field) from None
@@ -247,9 +260,13 @@ class Catalog:
         """Stops at a transaction that lost a race, for the caller to judge the rest again."""
         context = self._context
         specs, mirror, tables = context.specs, context.mirror, context.tables
+        of_table: dict[str, list[Change]] = {}
+        for change in changes:
+            for table in tables_named(change.spec):
+                of_table.setdefault(table, []).append(change)
         for batch in batches:
             expect = {specs.key(one.change.name): one.revision for one in batch}
-            records = self._records_with(batch, changes, decide)
+            records = self._records_with(batch, of_table, decide)
             stored = (_as_its_table_has_it(one.change, records).spec for one in batch)
             operations: list[Put | Delete] = [
                 Delete(key) if spec is None else Put(key, envelope.encode(spec))
@@ -278,20 +295,20 @@ class Catalog:
                     callback(change.name)
 
     def _records_with(
-        self, batch: list[_Write], changes: Sequence[Change], decide: Decide
+        self, batch: list[_Write], of_table: dict[str, list[Change]], decide: Decide
     ) -> Records:
         """Partitions come and go with their own transaction. All else changes with the first."""
         tables = frozenset().union(*(one.tables for one in batch))
         if not tables:
             return {}
-        names, spec = {one.change.name for one in batch}, self._context.spec
-
-        def counts(change: Change) -> bool:
-            named = tables_named(change.spec)
-            stays = named == tables_named(spec(change.name)) and not tables.isdisjoint(named)
-            return change.name in names or stays
-
-        return decide(self._context, list(filter(counts, changes)))
+        counted = {
+            change.name: change
+            for table in sorted(tables)
+            for change in of_table.get(table, ())
+            if tables_named(change.spec) == tables_named(self._context.spec(change.name))
+        }
+        counted |= {one.change.name: one.change for one in batch}
+        return decide(self._context, list(counted.values()))
 
     def _track_name(self, name: str) -> None:
         context, names = self._context, self.names

@@ -12,7 +12,14 @@ from newsreel.model.gaps import may_have_bytes
 from newsreel.model.schema import merge_schemas
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.table import MAX_RECORD_BYTES, TRANSACTIONAL_LABEL, TableRecord, tables_named
-from newsreel.model.table_changes import check_key, from_specs, redealt, respecified, rounded
+from newsreel.model.table_changes import (
+    check_key,
+    depends_on_rows,
+    from_specs,
+    redealt,
+    respecified,
+    rounded,
+)
 
 # By the table's name. None is for one that is to have no record.
 Records = dict[str, TableRecord | None]
@@ -63,7 +70,8 @@ def current_record(context: Context, table: str) -> TableRecord | None:
         if specs and all(len(tables_named(spec)) == 1 for spec in specs):
             if record is None:
                 return within_limit(_migrated(context, table, specs))
-            return within_limit(_caught_up(context, record, specs))
+            later = _caught_up(context, record, specs)
+            return record if later is record else within_limit(later)
     # Specs can stand in for a record that has no history, and are then judged by each reader.
     return record if record and record.has_history else None
 
@@ -132,10 +140,10 @@ def check_members_know(context: Context, old: TableRecord, new: TableRecord) -> 
         )
 
 
-def within_limit(record: TableRecord) -> TableRecord:
-    if len(envelope.encode(record)) > MAX_RECORD_BYTES:
+def within_limit(record: TableRecord, limit: int = MAX_RECORD_BYTES) -> TableRecord:
+    if len(envelope.encode(record)) > limit:
         raise LimitExceededError(
-            f"the record of table {record.name!r} would pass {MAX_RECORD_BYTES} bytes, with its "
+            f"the record of table {record.name!r} would pass {limit} bytes, with its "
             "partitions, its columns and their history. Use fewer, or a new table."
         )
     return record
@@ -156,13 +164,9 @@ def _record_after(
         return record
     if record is not None:
         changed = respecified(record, applied, removed, has_rows(context, record))
-        if (columns := rounded(record, changed)) and has_rows(context, record):
-            raise InvalidSpecError(
-                f"table {table!r}: a double would round integers beyond 2^53 in {columns[0]!r}. "
-                f"Use `newsreel tables alter {table} --widen`, which looks for them first.",
-                field="schema",
-            )
-        return within_limit(changed)
+        if depends_on_rows(record, changed) and has_rows(context, record):
+            raise _needs_scan(record, changed)
+        return changed
     specs = {name: context.specs[name].value for name in staying}
     specs |= {spec.name: spec for spec in applied}
     if not specs or any(len(tables_named(spec)) > 1 for spec in specs.values()):
@@ -176,6 +180,17 @@ def _record_after(
         raise
     check_key(made)
     return made
+
+
+def _needs_scan(old: TableRecord, new: TableRecord) -> InvalidSpecError:
+    risk, flag = "its rows may not fit a first schema", "--add"
+    if columns := rounded(old, new):
+        risk, flag = f"a double would round integers beyond 2^53 in {columns[0]!r}", "--widen"
+    return InvalidSpecError(
+        f"table {old.name!r}: {risk}. Use `newsreel tables alter {old.name} {flag}`, which reads "
+        "the rows first.",
+        field="schema",
+    )
 
 
 def _check_rows_can_move(context: Context, journal: str, tables: Sequence[str]) -> None:

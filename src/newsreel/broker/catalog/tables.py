@@ -25,14 +25,14 @@ from newsreel.model.errors import (
     StoreError,
     UnavailableError,
 )
-from newsreel.model.table import Stamp, TableRecord
+from newsreel.model.table import MAX_RECORD_BYTES, Stamp, TableRecord
 from newsreel.model.table_changes import (
     Alteration,
     altered,
     check_keys_stay,
+    depends_on_rows,
     redealt,
     resumed,
-    rounded,
 )
 from newsreel.model.values import Head
 from newsreel.wire import messages as wire
@@ -41,6 +41,8 @@ from newsreel.wire import messages as wire
 PAUSE_SECONDS = 5.0
 _HEADS_SECONDS = 4.0
 _HEADS_AT_ONCE = 32
+# Any writer may ask for a cut, and must leave the table's owner room to change it.
+_MAX_BYTES_AFTER_CUT = MAX_RECORD_BYTES * 3 // 4
 
 
 class Tables:
@@ -85,7 +87,8 @@ class Tables:
             case "resume":
                 await self._change(table, stamp, lambda record: record)
             case "cut":
-                await self._change(table, stamp, lambda record: redealt(record, record))
+                await self.check_can_resume(sorted(self._index.members.get(table, ())))
+                await self._change(table, stamp, _cut)
             case change:
                 return await self._change(table, stamp, lambda one: self._alter(one, change)), {}
         return await self.resume(table), {}
@@ -115,6 +118,10 @@ class Tables:
                 await self._context.catch_up()
         return record
 
+    async def check_can_resume(self, partitions: Sequence[str]) -> None:
+        """Before a cut, or one partition with no primary would keep all the others paused."""
+        await self.heads([one for one in partitions if self._context.record(one).members])
+
     async def heads(self, names: Sequence[str]) -> dict[str, int]:
         """Where these end, once their primaries know all that this broker knows."""
         revision, places = self._context.mirror.revision, asyncio.Semaphore(_HEADS_AT_ONCE)
@@ -129,17 +136,22 @@ class Tables:
                         f"the table cannot change until {name!r} has a working primary broker."
                     ) from None
 
-        return dict(zip(names, await asyncio.gather(*map(head, names)), strict=True))
+        tasks = [asyncio.create_task(head(name)) for name in names]
+        try:
+            return dict(zip(names, await asyncio.gather(*tasks), strict=True))
+        finally:
+            for task in tasks:
+                task.cancel()
 
     def _alter(self, record: TableRecord, change: Alteration) -> TableRecord:
         changed = altered(record, change)
         if has_rows(self._context, record):
             check_keys_stay(record, changed)
-        if not (columns := rounded(record, changed)):
+        if not depends_on_rows(record, changed):
             return changed
-        # Its caller has looked for large integers, in rows that cannot have grown since.
+        # Its caller has checked the rows, which cannot have grown since.
         if has_rows(self._context, record) and not record.paused:
-            raise ConflictError(f"{record.name!r} must be paused while {columns[0]!r} is checked.")
+            raise ConflictError(f"{record.name!r} must be paused while its rows are checked.")
         return replace(changed, paused=record.next_cut is not None)
 
     async def _head(self, name: str, revision: int) -> int:
@@ -208,6 +220,10 @@ class Tables:
             self._paused_at[table] = self._context.env.monotonic()
         else:
             self._paused_at.pop(table, None)
+
+
+def _cut(record: TableRecord) -> TableRecord:
+    return within_limit(redealt(record, record), _MAX_BYTES_AFTER_CUT)
 
 
 def _paused(record: TableRecord) -> TableRecord:

@@ -39,7 +39,7 @@ async def check_consumers_follow(
             by_key.append(name)
     if not by_key or not any((await heads(old.partitions)).values()):
         return
-    what = "gain partitions" if old.key == new.key else "change its key"
+    what = "gain partitions" if old.partitions != new.partitions else "change its key"
     need = "" if new.key else ", give all the table's journals the label key-column"
     raise InvalidSpecError(
         f"table {old.name!r} cannot {what}: keys would move between the shards of "

@@ -28,7 +28,7 @@ class Dealing(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, record: TableRecord) -> Self:
-        keys = record.latest_per if record.key is None else (record.key,)
+        keys = record.dealt_by
         first = {one.name: one.versions[0].stored for one in record.columns if not one.dropped_at}
         lasting = keys and [first.get(name, name) for name in keys]
         digest = zlib.crc32(msgspec.json.encode([record.partitions, record.key is None, lasting]))
