@@ -100,8 +100,6 @@ class BlockingJournalClient:
     flush = _blocking(JournalClient.flush)
     reset_head = _blocking(JournalClient.reset_head)
     suspend = _blocking(JournalClient.suspend)
-    _deleted = _blocking(JournalClient._deleted)
-    _prune_deleted = _blocking(JournalClient._prune_deleted)
 
     def submit(
         self,

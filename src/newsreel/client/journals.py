@@ -134,19 +134,6 @@ class JournalClient:
     async def _page(self, call: wire.ListJournals) -> tuple[list[Journal], bool]:
         return await self._source.call(call, tuple[list[Journal], bool])
 
-    async def _view(self, after: int | None = None) -> ClusterView:
-        """With `after`, it waits a few seconds for a spec to change beyond that revision."""
-        return await self._source.call(wire.ViewCluster(0, after), ClusterView)
-
-    async def _deleted(self, prefix: str) -> list[DeletedJournal]:
-        found: list[DeletedJournal] = []
-        more = True
-        while more:
-            call = wire.ListDeleted(0, prefix, found[-1].name if found else "")
-            page, more = await self._source.call(call, tuple[list[DeletedJournal], bool])
-            found += page
-        return found
-
     async def journal(self, name: str) -> Journal:
         """The journal of this name, or JournalNotFoundError."""
         return await self._ask(name, wire.Describe(0, name), Journal)
@@ -338,9 +325,6 @@ class JournalClient:
         limit = None if before is None else _unix_seconds("before", before)
         return await self._prune(wire.Prune(0, name, begin, end, limit, bool(dry_run), 0))
 
-    async def _prune_deleted(self, name: str, *, dry_run: bool = False) -> list[Fragment]:
-        return await self._prune(wire.Prune(0, name, 0, None, None, dry_run, 0, deleted=True))
-
     async def _prune(self, call: wire.Prune) -> list[Fragment]:
         gone: list[Fragment] = []
         more = True
@@ -493,6 +477,29 @@ def with_records(journals: list[Journal]) -> list[Journal]:
         one if record is None else replace(one, spec=record.applied_to(one.spec), table=record)
         for one, record in zip(journals, shared, strict=True)
     ]
+
+
+async def view_cluster(client: JournalClient, after: int | None = None) -> ClusterView:
+    """With `after`, it waits a few seconds for a spec to change beyond that revision."""
+    return await client._source.call(wire.ViewCluster(0, after), ClusterView)
+
+
+async def deleted_journals(client: JournalClient, prefix: str) -> list[DeletedJournal]:
+    """Those that were ever appended to."""
+    found: list[DeletedJournal] = []
+    more = True
+    while more:
+        call = wire.ListDeleted(0, prefix, found[-1].name if found else "")
+        page, more = await client._source.call(call, tuple[list[DeletedJournal], bool])
+        found += page
+    return found
+
+
+async def erase_deleted(
+    client: JournalClient, name: str, *, dry_run: bool = False
+) -> list[Fragment]:
+    """Prune all the files of a deleted journal."""
+    return await client._prune(wire.Prune(0, name, 0, None, None, dry_run, 0, deleted=True))
 
 
 async def change_table(

@@ -17,10 +17,10 @@ from newsreel.model.errors import (
     suggestion,
 )
 from newsreel.model.labels import CONTENT_TYPE, TABLE, values_of
-from newsreel.model.schema import Schema, check_evolution, may_round, merge_schemas
+from newsreel.model.schema import Schema, check_evolution, may_round
 from newsreel.model.selector import parse_selector
 from newsreel.model.table import UUID_KEY_LABEL, TableRecord, tables_named
-from newsreel.model.table_changes import from_specs
+from newsreel.model.table_changes import from_specs, widest_schema
 from newsreel.model.values import Journal
 
 if TYPE_CHECKING:
@@ -68,8 +68,8 @@ class Table:
     @functools.cached_property
     def schema(self) -> Schema | None:
         """The widest of its journals' schemas, which differ only if it has no record."""
-        schemas = {tuple(j.spec.schema.items()): None for j in self.journals if j.spec.schema}
-        return functools.reduce(merge_schemas, map(dict, schemas)) if schemas else None
+        schema = widest_schema(self.name, [journal.spec for journal in self.journals])
+        return schema and dict(schema)
 
     @property
     def content_type(self) -> str:

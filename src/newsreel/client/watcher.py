@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, view_cluster
 from newsreel.model.errors import ClosedError, NewsreelError
 from newsreel.model.values import ClusterView, Journal
 
@@ -28,7 +28,7 @@ class Watcher:
         """
         await asyncio.sleep(pause)
         after, self._revision = self._revision, None
-        view = await self._client._view(after)
+        view = await view_cluster(self._client, after)
         self._revision = view.revision
         # A revision that went backwards is of a keyspace that was wiped.
         unchanged = after is not None and view.specs_revision <= after <= view.revision

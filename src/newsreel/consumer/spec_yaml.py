@@ -8,7 +8,7 @@ from newsreel.model import spec_yaml as journals
 from newsreel.model.errors import InvalidSpecError
 from newsreel.model.labels import make_labels
 from newsreel.model.names import check_journal_name
-from newsreel.model.spec_yaml import _checked, _Path, _Setting
+from newsreel.model.spec_yaml import FieldPath, Setting, checked_value
 from newsreel.model.units import format_duration, parse_duration
 from newsreel.model.yaml_source import Node, parse_yaml
 
@@ -48,12 +48,12 @@ def _entries(node: Node, keys: Sequence[str]) -> dict[str, Node]:
 
 
 def _walk(
-    node: Node, application: str | None, inherited: dict[_Path, _Setting]
+    node: Node, application: str | None, inherited: dict[FieldPath, Setting]
 ) -> Iterator[tuple[Node, AppChange]]:
     entries = _entries(node, _KEYS)
     if "app" in entries:
         application = entries["app"].text()
-        _checked(entries["app"], check_application_name, application)
+        checked_value(entries["app"], check_application_name, application)
     settings = dict(inherited)
     if "common" in entries:
         settings |= _settings(_entries(entries["common"], _COMMON_KEYS))
@@ -66,30 +66,32 @@ def _walk(
         return
     if "id" not in entries:
         raise node.error("a shard needs an `id`, or `shards` that have one.")
-    settings["id",] = _Setting(entries["id"].text(), entries["id"])
-    delete = settings.pop(("delete",), _Setting(False, node)).value
+    settings["id",] = Setting(entries["id"].text(), entries["id"])
+    delete = settings.pop(("delete",), Setting(False, node)).value
     try:
-        spec = ShardSpec(**journals._nested({path: one.value for path, one in settings.items()}))
+        spec = ShardSpec(
+            **journals.nested_fields({path: one.value for path, one in settings.items()})
+        )
     except InvalidSpecError as error:
-        at_fault = journals._node_at_fault(error, settings) or node
+        at_fault = journals.node_at_fault(error, settings) or node
         raise at_fault.error(str(error).removeprefix(f"{error.field}: ")) from None
-    revision = journals._revision(entries.get("revision"))
+    revision = journals.read_revision(entries.get("revision"))
     yield (
         entries["id"],
         AppChange(application, ShardChange(spec.id, None if delete else spec, revision)),
     )
 
 
-def _settings(entries: dict[str, Node]) -> dict[_Path, _Setting]:
-    settings: dict[_Path, _Setting] = {}
+def _settings(entries: dict[str, Node]) -> dict[FieldPath, Setting]:
+    settings: dict[FieldPath, Setting] = {}
     for key in entries.keys() & _READERS.keys():
-        value = _checked(entries[key], _READERS[key], entries[key])
+        value = checked_value(entries[key], _READERS[key], entries[key])
         # No transaction lasts at most zero: as in Gazette, that means "inherit".
         if value or key != "max_txn_duration":
-            settings[key,] = _Setting(value, entries[key])
+            settings[key,] = Setting(value, entries[key])
     if "labels" in entries:
-        for name, setting in journals._labels(entries["labels"]).items():
-            _checked(setting.node, make_labels, {name: setting.value})
+        for name, setting in journals.read_labels(entries["labels"]).items():
+            checked_value(setting.node, make_labels, {name: setting.value})
             settings["labels", name] = setting
     return settings
 
@@ -99,7 +101,7 @@ def _source(node: Node) -> Source:
     if "journal" not in entries:
         raise node.error("a source needs a `journal`.")
     name = entries["journal"].text()
-    _checked(entries["journal"], check_journal_name, name)
+    checked_value(entries["journal"], check_journal_name, name)
     return Source(name, entries["min_offset"].integer() if "min_offset" in entries else 0)
 
 
@@ -122,17 +124,17 @@ def format_shards(application: str, shards: Sequence[tuple[ShardSpec, int]]) -> 
     }
     listed = [
         {"id": spec.id}
-        | journals._nested({path: value for path, value in own.items() if path not in common})
+        | journals.nested_fields({path: value for path, value in own.items() if path not in common})
         | {"revision": revision}
         for (spec, revision), own in zip(shards, values, strict=True)
     ]
-    document = {"app": application, "common": journals._nested(common), "shards": listed}
+    document = {"app": application, "common": journals.nested_fields(common), "shards": listed}
     return journals.dump_yaml({key: value for key, value in document.items() if value != {}})
 
 
-def _values(spec: ShardSpec) -> dict[_Path, Any]:
+def _values(spec: ShardSpec) -> dict[FieldPath, Any]:
     default = ShardSpec(spec.id)
-    values: dict[_Path, Any] = {}
+    values: dict[FieldPath, Any] = {}
     for key in ShardSpec.__struct_fields__:
         if key != "labels" and (value := getattr(spec, key)) != getattr(default, key):
             values[key,] = format_duration(value) if key in _DURATIONS else value

@@ -98,7 +98,6 @@ class Framing(abc.ABC):
         return twin
 
     def _strictly(self) -> Self:
-        """For input that is yet to be written: it refuses what a reader would round or skip."""
         twin = self._exactly()
         twin._is_strict = True
         twin._fit_to_read = {n: fitter(kind, writing=True, path=n) for n, kind in self._row.fields}
@@ -218,6 +217,16 @@ def framing_for(spec: JournalSpec, type: Any = None) -> Framing:
         return kind(spec.schema, spec.label(UUID_KEY_LABEL, UUID_KEY), type)
     except InvalidInputError as error:
         raise InvalidInputError(f"journal {spec.name!r}: {error}") from None
+
+
+def exact_reader(framing: Framing) -> Framing:
+    """A copy whose `decode` loses no digit of a number."""
+    return framing._exactly()
+
+
+def strict_reader(framing: Framing) -> Framing:
+    """A copy for input that is yet to be written: it refuses what a reader would round or skip."""
+    return framing._strictly()
 
 
 def record_too_large(size: int) -> RecordError:

@@ -2,9 +2,7 @@
 
 import urllib.parse
 from collections.abc import Collection, Iterable
-from typing import Any
 
-from newsreel.formats.errors import RecordError
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.labels import escape_value
 from newsreel.model.schema import Schema, column_named
@@ -69,10 +67,3 @@ def check_key(key: str | None, schema: Schema | None) -> None:
         raise InvalidInputError("the key is empty. Name a column, or leave the key out.")
     if key is not None and schema is not None and key not in schema:
         raise InvalidInputError(f"the key {key!r} is not a column.{suggestion(key, schema)}")
-
-
-def field_as_key(name: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        raise RecordError(f"its field {name!r} is an object, which cannot be a key.")
-    # A null key goes where it does in an Arrow column, not to a random journal.
-    return "" if value is None else value

@@ -3,8 +3,17 @@
 import logging
 from typing import NamedTuple, Self
 
+from newsreel.formats import uuids
 from newsreel.formats.errors import BadRecordError, bad_record
-from newsreel.formats.framing import MAX_RECORD_BYTES, Framing, record_too_large
+from newsreel.formats.framing import (
+    MAX_RECORD_BYTES,
+    NOTHING,
+    Decoded,
+    Framing,
+    Unreadable,
+    record_too_large,
+)
+from newsreel.formats.json.rows import mark_misfits
 
 log = logging.getLogger(__name__)
 
@@ -96,3 +105,15 @@ class Undecoded(NamedTuple):
             remark = f", and {type(framing).__name__} has no `abridge` by which to pass over it"
             raise unfinished_error(self.journal, record.offset, record.start, remark)
         return self._replace(offset=self.end - len(stand_in), data=stand_in, passing=record)
+
+
+def decode_frames(framing: Framing, data: bytes, final: bool, check_types: bool) -> Decoded:
+    """If it is `final`, the bytes after the last whole frame count as one more."""
+    sizes, values, found, clean = framing._decode_all(data)
+    if check_types and mark_misfits(framing._row, values, sizes, data):
+        clean = False
+    if final and (tail := data[sum(sizes) :]):
+        reason = framing._unfinished(tail)
+        values.append(Unreadable(reason, tail) if reason else NOTHING)
+        sizes, found, clean = [*sizes, len(tail)], found and found + uuids.NIL, False
+    return Decoded(sizes, values, found, clean)

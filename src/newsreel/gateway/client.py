@@ -5,7 +5,7 @@ from typing import Any, cast
 import msgspec
 
 from newsreel.broker.scheduling import in_turns
-from newsreel.client.journals import JournalClient, list_journals, source_of
+from newsreel.client.journals import JournalClient, list_journals, source_of, view_cluster
 from newsreel.model.errors import JournalNotFoundError
 from newsreel.model.fragment import Fragment
 from newsreel.model.names import check_journal_name
@@ -45,7 +45,7 @@ class DoorClient(JournalClient):
 
     async def revision(self) -> int:
         """The keyspace's latest."""
-        return (await self._view()).revision
+        return (await view_cluster(self)).revision
 
     async def check_store(self, url: str, *, delete_under: str | None = None) -> str:
         """What is wrong with one store as a broker sees it, or "". It may try a deletion too."""

@@ -31,10 +31,10 @@ _FLAGS = {"1": Flags.O_RDONLY, "2": Flags.O_WRONLY, "4": Flags.O_RDWR}
 _DURATIONS = ("refresh_interval", "flush_interval", "retention")
 
 # Each thing that inherits on its own has a path: ("sync",), ("fragment", "length"), ("labels", k).
-_Path: TypeAlias = tuple[str, ...]
+FieldPath: TypeAlias = tuple[str, ...]
 
 
-class _Setting(NamedTuple):
+class Setting(NamedTuple):
     value: Any
     node: Node
 
@@ -56,7 +56,7 @@ def parse_specs(content: bytes | str, source: str) -> list[Change]:
 
 
 def _walk(
-    node: Node, parent: str, inherited: dict[_Path, _Setting]
+    node: Node, parent: str, inherited: dict[FieldPath, Setting]
 ) -> Iterator[tuple[Node, Change]]:
     entries = {key: value for key, value in node.mapping(_KEYS).items() if not value.is_null}
     settings = inherited | dict(_settings(entries))
@@ -76,31 +76,31 @@ def _walk(
     elif name.endswith("/"):
         raise name_node.error(f"{name!r} is a directory. Give it `children`, or remove the '/'.")
     else:
-        settings["name",] = _Setting(name, name_node)
-        delete = settings.pop(("delete",), _Setting(False, node)).value
+        settings["name",] = Setting(name, name_node)
+        delete = settings.pop(("delete",), Setting(False, node)).value
         spec = _spec(settings, node)
-        revision, ending = _revision(entries.get("revision")), _ending(entries.get("suspend"))
+        revision, ending = read_revision(entries.get("revision")), _ending(entries.get("suspend"))
         yield name_node, Change(name, None if delete else spec, revision, *ending)
 
 
-def _settings(entries: dict[str, Node]) -> Iterator[tuple[_Path, _Setting]]:
-    nodes: dict[_Path, Node] = {(key,): node for key, node in entries.items()}
+def _settings(entries: dict[str, Node]) -> Iterator[tuple[FieldPath, Setting]]:
+    nodes: dict[FieldPath, Node] = {(key,): node for key, node in entries.items()}
     if "fragment" in entries:
         fragment = entries["fragment"].mapping(FragmentSpec.__struct_fields__)
         nodes |= {("fragment", key): node for key, node in fragment.items() if not node.is_null}
     for path, node in nodes.items():
         if path[-1] in _READERS:
-            value = _checked(node, _READERS[path[-1]], node)
+            value = checked_value(node, _READERS[path[-1]], node)
             # As in Gazette, zero means "inherit". But an explicit `false` overrides.
             if value or value is False:
-                yield path, _Setting(value, node)
+                yield path, Setting(value, node)
     if "labels" in entries:
-        for name, setting in _labels(entries["labels"]).items():
-            _checked(setting.node, make_labels, {name: setting.value})
+        for name, setting in read_labels(entries["labels"]).items():
+            checked_value(setting.node, make_labels, {name: setting.value})
             yield ("labels", name), setting
 
 
-def _checked(node: Node, read: Callable[[Any], Any], value: Any) -> Any:
+def checked_value(node: Node, read: Callable[[Any], Any], value: Any) -> Any:
     try:
         return read(value)
     except InvalidSpecError:
@@ -109,15 +109,15 @@ def _checked(node: Node, read: Callable[[Any], Any], value: Any) -> Any:
         raise node.error(str(error)) from None
 
 
-def _labels(node: Node) -> dict[str, _Setting]:
+def read_labels(node: Node) -> dict[str, Setting]:
     if node.is_mapping:
-        return {name: _Setting(_label_values(one), one) for name, one in node.mapping().items()}
-    labels: dict[str, _Setting] = {}
+        return {name: Setting(_label_values(one), one) for name, one in node.mapping().items()}
+    labels: dict[str, Setting] = {}
     for item in node.items():
         entry = item.mapping(("name", "value"))
         if "name" not in entry:
             raise item.error("a label needs a `name`.")
-        values = labels.setdefault(entry["name"].text(), _Setting([], item)).value
+        values = labels.setdefault(entry["name"].text(), Setting([], item)).value
         values.extend(_label_values(entry["value"]) if "value" in entry else [""])
     return labels
 
@@ -129,7 +129,7 @@ def _label_values(node: Node) -> list[str]:
 def _schema(node: Node) -> dict[str, str]:
     schema: dict[str, str] = {}
     for column, kind in node.mapping().items():
-        schema |= _checked(kind, check_schema, {column: kind.text()})
+        schema |= checked_value(kind, check_schema, {column: kind.text()})
     return schema
 
 
@@ -153,7 +153,7 @@ _READERS: dict[str, Callable[[Node], Any]] = {
 }
 
 
-def _revision(node: Node | None) -> int | None:
+def read_revision(node: Node | None) -> int | None:
     if node is None or node.integer() == -1:
         return None
     if not 0 <= node.integer() <= MAX_REVISION:
@@ -173,17 +173,17 @@ def _ending(suspend: Node | None) -> tuple[int, bool]:
     return offset.integer(), emptied
 
 
-def _spec(settings: dict[_Path, _Setting], leaf: Node) -> JournalSpec:
-    fields = _nested({path: setting.value for path, setting in settings.items()})
+def _spec(settings: dict[FieldPath, Setting], leaf: Node) -> JournalSpec:
+    fields = nested_fields({path: setting.value for path, setting in settings.items()})
     try:
         fields["fragment"] = FragmentSpec(**fields.get("fragment", {}))
         return JournalSpec(**fields)
     except InvalidSpecError as error:
-        node = _node_at_fault(error, settings) or leaf
+        node = node_at_fault(error, settings) or leaf
         raise node.error(str(error).removeprefix(f"{error.field}: ")) from None
 
 
-def _node_at_fault(error: InvalidSpecError, settings: dict[_Path, _Setting]) -> Node | None:
+def node_at_fault(error: InvalidSpecError, settings: dict[FieldPath, Setting]) -> Node | None:
     """Where the value was written, which may be in a directory above its journal."""
     if error.field == "labels":
         # A rule between labels names the one at fault.
@@ -193,7 +193,7 @@ def _node_at_fault(error: InvalidSpecError, settings: dict[_Path, _Setting]) -> 
     return next((settings[path].node for path in paths if path in settings), None)
 
 
-def _nested(values: dict[_Path, Any]) -> dict[str, Any]:
+def nested_fields(values: dict[FieldPath, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for path, value in values.items():
         within = fields.setdefault(path[0], {}) if len(path) > 1 else fields
@@ -203,7 +203,7 @@ def _nested(values: dict[_Path, Any]) -> dict[str, Any]:
 
 class _Tree(NamedTuple):
     name: str
-    values: dict[_Path, Any]
+    values: dict[FieldPath, Any]
     children: list["_Tree"] | None = None
 
 
@@ -214,9 +214,9 @@ def format_specs(journals: Sequence[Journal]) -> str:
     return dump_yaml(_document(tree))
 
 
-def _values(journal: Journal) -> dict[_Path, Any]:
+def _values(journal: Journal) -> dict[FieldPath, Any]:
     spec = journal.spec
-    values: dict[_Path, Any] = {("labels", name): value for name, value in spec.labels.items()}
+    values: dict[FieldPath, Any] = {("labels", name): value for name, value in spec.labels.items()}
     for key in FragmentSpec.__struct_fields__:
         if value := getattr(spec.fragment, key):
             values["fragment", key] = format_duration(value) if key in _DURATIONS else value
@@ -246,7 +246,7 @@ def _grouped(leaves: list[_Tree]) -> _Tree:
 
 
 def _document(tree: _Tree) -> dict[str, Any]:
-    document = ({"name": tree.name} if tree.name else {}) | _nested(tree.values)
+    document = ({"name": tree.name} if tree.name else {}) | nested_fields(tree.values)
     if tree.children is None:
         return document
     return document | {"children": [_document(child) for child in tree.children]}

@@ -47,7 +47,7 @@ class Alteration(msgspec.Struct, frozen=True, kw_only=True):
 
 def from_specs(name: str, specs: Sequence[JournalSpec], id: str = "") -> TableRecord:
     """The first record of the table that these journals make up, if they agree on what it is."""
-    schema = _merged(name, None, specs)
+    schema = widest_schema(name, specs)
     labels = _agreed_labels(name, specs)
     if len({spec.label(CONTENT_TYPE, JSON_LINES) for spec in specs}) > 1:
         _refuse(name, "labels", f"some journals lack the label {CONTENT_TYPE}. Add it to them.")
@@ -172,7 +172,7 @@ def respecified(
     partitions = tuple(sorted(members.union(spec.name for spec in applied) - set(removed)))
     for spec in _of_each_schema([spec for spec in applied if spec.name in members]):
         _check_extends(record, spec)
-    schema = _merged(name, record.schema, applied)
+    schema = widest_schema(name, applied, record.schema)
     change = extension(record.schema, schema)
     _check_not_stale(record, change)
     changed = altered(record, change)
@@ -294,7 +294,10 @@ def _of_each_schema(specs: Sequence[JournalSpec]) -> list[JournalSpec]:
     return [*{tuple(spec.schema.items()): spec for spec in specs if spec.schema}.values()]
 
 
-def _merged(table: str, schema: Schema | None, specs: Sequence[JournalSpec]) -> Schema | None:
+def widest_schema(
+    table: str, specs: Sequence[JournalSpec], schema: Schema | None = None
+) -> Schema | None:
+    """One that holds the rows of all these specs, and of `schema`."""
     for spec in _of_each_schema(specs):
         assert spec.schema is not None
         try:

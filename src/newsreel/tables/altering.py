@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from newsreel.client.journals import JournalClient, change_table
+from newsreel.client.journals import JournalClient, change_table, deleted_journals
 from newsreel.client.tables import Table, framing_of, look_up, require_table
 from newsreel.model.errors import ConflictError, InvalidInputError, NewsreelError
 from newsreel.model.schema import Schema, check_schema, merge_schemas
@@ -185,7 +185,7 @@ async def _growth(client: JournalClient, table: Table, partitions: int | None) -
     if not missing:
         return []
     # A deleted journal's rows would come back with its name.
-    deleted = await client._deleted(f"{table.name}/")
+    deleted = await deleted_journals(client, f"{table.name}/")
     taken = {*table.journal_names, *(one.name for one in deleted)}
     build = max(builds_of(table.name, table.journal_names), default=1)
     names = (journal_name(table.name, index, build) for index in itertools.count())

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, deleted_journals, erase_deleted
 from newsreel.client.tables import look_up, no_table, tables_of
 from newsreel.model.errors import ForbiddenError, InvalidInputError, NotAllowedError
 from newsreel.model.fragment import LAST_OFFSET, Fragment
@@ -34,14 +34,16 @@ async def plan_deletion(client: JournalClient, name: str) -> Deletion:
     """It changes nothing, and refuses a deletion that could not be finished."""
     check_table_name(name)
     # First, since only a broker answers it, and a store could erase nothing.
-    deleted = [one for one in await client._deleted(f"{name}/") if is_named_for(name, one.name)]
+    deleted = [
+        one for one in await deleted_journals(client, f"{name}/") if is_named_for(name, one.name)
+    ]
     table = await look_up(client, name)
     journals = table.journals if table else []
     files = []
     for journal in journals:
         files += await _erasable_files(client, name, journal)
     for gone in deleted:
-        files += await client._prune_deleted(gone.name, dry_run=True)
+        files += await erase_deleted(client, gone.name, dry_run=True)
     if not (table or files or any(one.has_bytes for one in deleted)):
         raise no_table(name, [one.name for one in tables_of(await client.journals(TABLE))])
     ledger = ledger_of(name)
@@ -69,7 +71,7 @@ async def erase(client: JournalClient, deletion: Deletion) -> int:
     await client.apply(*(Change(spec.name, spec, revision) for spec, revision in frozen))
     files = 0
     for name in deletion.deleted:
-        files += len(await client._prune_deleted(name))
+        files += len(await erase_deleted(client, name))
     for journal in deletion.journals:
         await client.flush(journal.name)
         files += len(await client.prune(journal.name, end=(await client.head(journal.name)).offset))

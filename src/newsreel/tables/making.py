@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from newsreel.client.blocking import BlockingJournalClient, inner
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, deleted_journals
 from newsreel.client.tables import Table, look_up, tables_of
 from newsreel.formats.framing import JSON_LINES, content_type_of, framing_for
 from newsreel.formats.key_column import check_key, key_label
@@ -50,7 +50,7 @@ def build_specs(model: JournalSpec, partitions: int, build: int) -> list[Journal
 
 async def next_build(client: JournalClient, name: str, replacing: Iterable[str] = ()) -> int:
     """A build after those of the table's deleted journals, and of those that are about to go."""
-    deleted = (one.name for one in await client._deleted(f"{name}/"))
+    deleted = (one.name for one in await deleted_journals(client, f"{name}/"))
     return 1 + max(builds_of(name, [*deleted, *replacing]), default=0)
 
 

@@ -9,9 +9,10 @@ from newsreel.client import tables as listed
 from newsreel.client.journals import JournalClient
 from newsreel.model.errors import ForbiddenError
 from newsreel.model.labels import TABLE
-from newsreel.model.schema import Schema, may_round, merge_schemas
+from newsreel.model.schema import Schema, may_round
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.table import tables_named
+from newsreel.model.table_changes import widest_schema
 from newsreel.model.values import Applied
 
 
@@ -64,12 +65,9 @@ async def _needing_rows(
         if table.record is None or table.name not in stated or gone >= {*table.journal_names}:
             continue
         old = table.schema or {}
-        schemas = [spec.schema for spec in stated[table.name] if spec.schema]
-        if not old or any(_rounding(old, schema) for schema in schemas):
-            merged = schemas[0]
-            for schema in schemas[1:]:
-                merged = merge_schemas(merged, schema)
-            pending[table.name] = table, merged
+        specs = stated[table.name]
+        if not old or any(_rounding(old, spec.schema or {}) for spec in specs):
+            pending[table.name] = table, widest_schema(table.name, specs) or {}
     return pending
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import Table, framing_of
 from newsreel.formats.errors import RecordError
-from newsreel.formats.framing import NOTHING, PARSE_ERRORS, Unreadable
+from newsreel.formats.framing import NOTHING, PARSE_ERRORS, Unreadable, exact_reader
 from newsreel.formats.uuids import ACK_TXN
 from newsreel.formats.values import fitter
 from newsreel.messages.subscribe.blocks import MessageBlocks
@@ -99,7 +99,7 @@ class _FirstSchema:
     def __init__(self, table: Table, changed: TableRecord) -> None:
         journal = table.journals[0]
         future = replace(journal, spec=changed.applied_to(journal.spec), table=changed)
-        self.framing = framing_of(future)._exactly()
+        self.framing = exact_reader(framing_of(future))
         self._old = table.framing()
         self._table = table.name
         self._row = row_type(changed.schema or {})

@@ -9,6 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from newsreel import Change, ConflictError, InvalidInputError, RecordError
+from newsreel.client.blocking import inner
+from newsreel.client.journals import deleted_journals
 from newsreel.formats.mapping import partition_of
 from newsreel.ingest.read import scan
 from newsreel.ingest.read.csv_reader import CsvReader
@@ -163,7 +165,7 @@ def prune_and_apply_again(table):
         table.client.prune(spec.name, end=table.client.head(spec.name).offset)
     unlist(table)
     for spec in specs:
-        table.client._deleted(spec.name)  # Waits until it is closed.
+        inner(table.client).call(deleted_journals, spec.name)  # Waits until it is closed.
     table.client.apply(*specs)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from newsreel import Change, FragmentSpec, JournalSpec
 from newsreel.broker.server import rights
-from newsreel.client.journals import change_table
+from newsreel.client.journals import change_table, deleted_journals, erase_deleted
 from newsreel.messages.publish.acks import Dealing, cut_behind
 from newsreel.model.errors import (
     ConflictError,
@@ -116,18 +116,18 @@ async def test_a_deleted_journal_is_in_reach_only_by_its_name(
     for name in tables:
         await admin.flush(name)
         await admin.delete(name)
-    assert [one.name for one in await by_name._deleted("")] == [tables[0]]
-    assert await by_label._deleted("") == []
+    assert [one.name for one in await deleted_journals(by_name, "")] == [tables[0]]
+    assert await deleted_journals(by_label, "") == []
     for client, name in ((by_label, tables[0]), (by_name, tables[1])):
         with pytest.raises((ForbiddenError, JournalNotFoundError)):
-            await client._prune_deleted(name)
-    assert len(await by_name._prune_deleted(tables[0])) == 1
-    assert [one.has_bytes for one in await admin._deleted(f"{mine}/")] == [False]
-    assert [one.has_bytes for one in await admin._deleted(f"{theirs}/")] == [True]
+            await erase_deleted(client, name)
+    assert len(await erase_deleted(by_name, tables[0])) == 1
+    assert [one.has_bytes for one in await deleted_journals(admin, f"{mine}/")] == [False]
+    assert [one.has_bytes for one in await deleted_journals(admin, f"{theirs}/")] == [True]
 
     await admin.apply(JournalSpec(tables[1]))
     with pytest.raises(ConflictError, match="made again"):
-        await admin._prune_deleted(tables[1])
+        await erase_deleted(admin, tables[1])
     assert await read_all(admin, tables[1]) == f"of {theirs}".encode()
 
 

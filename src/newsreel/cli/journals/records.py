@@ -9,9 +9,8 @@ from typing import IO, Any
 
 from newsreel.formats import uuids
 from newsreel.formats.errors import BadRecordError, RecordError
-from newsreel.formats.framing import CSV, JSON_LINES, NOTHING, Framing, Unreadable
+from newsreel.formats.framing import CSV, JSON_LINES, NOTHING, Framing, Unreadable, strict_reader
 from newsreel.formats.json.values import dumps
-from newsreel.formats.key_column import field_as_key
 from newsreel.messages.blocking import Publisher, Subscription
 from newsreel.messages.position import Position
 from newsreel.messages.subscribe.blocks import Message, MessageBlocks
@@ -49,7 +48,7 @@ def publish_all(
 
 
 def _records(source: IO[bytes], framing: Framing) -> Iterator[Any]:
-    assembler = Assembler(MessageBlocks("the input", framing._strictly(), None), 0)
+    assembler = Assembler(MessageBlocks("the input", strict_reader(framing), None), 0)
     for chunk in _chunks(source, framing):
         block = assembler.add(chunk)
         for index, message in enumerate(block.items):
@@ -81,7 +80,10 @@ def _key(value: Any, key: str) -> Any:
     else:
         has = f" It has {', '.join(list(value)[:20]):.300}." if isinstance(value, dict) else ""
         raise RecordError(f"it has no field {key!r} to be its key.{has if value else ''}")
-    return field_as_key(key, found)
+    if isinstance(found, dict):
+        raise RecordError(f"its field {key!r} is an object, which cannot be a key.")
+    # A null key goes where it does in an Arrow column, not to a random journal.
+    return "" if found is None else found
 
 
 def load_position(path: Path) -> Position | None:

@@ -6,7 +6,13 @@ from typing import Any
 
 from newsreel.client.tables import framing_of
 from newsreel.formats.errors import RecordError
-from newsreel.formats.framing import MAX_RECORD_BYTES, PARSE_ERRORS, Framing, record_too_large
+from newsreel.formats.framing import (
+    MAX_RECORD_BYTES,
+    PARSE_ERRORS,
+    Framing,
+    exact_reader,
+    record_too_large,
+)
 from newsreel.model.table import TableRecord
 from newsreel.model.values import Journal
 
@@ -23,7 +29,7 @@ class Refit:
         self._framing = framing_of(new)
         # Only a first schema says what the fields of some framings are.
         is_first = is_framed_alike and not before.columns
-        self._reader = (self._framing if is_first else framing_of(old))._exactly()
+        self._reader = exact_reader(self._framing if is_first else framing_of(old))
         self._schema = after.schema or {}
         self._fates = {
             was.name: None if now.dropped_at else now.name

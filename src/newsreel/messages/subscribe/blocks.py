@@ -12,8 +12,7 @@ import msgspec
 from newsreel.formats import uuids
 from newsreel.formats.errors import OnBad, bad_record, newer_record
 from newsreel.formats.framing import JSON_LINES, NOTHING, Framing, Unreadable
-from newsreel.formats.json.rows import mark_misfits
-from newsreel.formats.undecoded import Undecoded
+from newsreel.formats.undecoded import Undecoded, decode_frames
 from newsreel.messages.sequencer import Committed, Sequencer, Stamps
 from newsreel.model.errors import NewerFormatError
 
@@ -97,17 +96,13 @@ class MessageBlocks(Blocks):
         return self.on_bad is not None and is_plain_json and bool(framing.schema)
 
     def decode(self, undecoded: Undecoded, final: bool) -> Block:
-        data, offset = undecoded.data, undecoded.offset
+        offset = undecoded.offset
         try:
-            sizes, values, found, clean = self.framing._decode_all(data)
+            sizes, values, found, clean = decode_frames(
+                self.framing, undecoded.data, final, self._checks_types
+            )
         except NewerFormatError as error:
             raise newer_record(self.journal, error) from None
-        if self._checks_types and mark_misfits(self.framing._row, values, sizes, data):
-            clean = False
-        if final and (tail := data[sum(sizes) :]):
-            reason = self.framing._unfinished(tail)
-            values.append(Unreadable(reason, tail) if reason else NOTHING)
-            sizes, found, clean = [*sizes, len(tail)], found and found + uuids.NIL, False
         if (large := undecoded.oversized) is not None:
             if found or large.uuid:
                 found = (large.uuid or uuids.NIL) + (found or uuids.NIL * len(sizes))

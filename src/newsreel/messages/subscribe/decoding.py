@@ -9,7 +9,7 @@ import msgspec
 from newsreel import extras
 from newsreel.client.tables import Table, framing_of
 from newsreel.formats.errors import OnBad
-from newsreel.formats.framing import Framing
+from newsreel.formats.framing import Framing, exact_reader
 from newsreel.formats.values import is_protobuf
 from newsreel.messages.inference import InferredSchema
 from newsreel.messages.subscribe.blocks import Blocks, MessageBlocks
@@ -93,7 +93,7 @@ class RowDecoder(Decoder):
 
     def _changed(self, journal: Journal) -> None:
         framing = framing_of(journal, self._type)
-        self._framings[group_of(journal)] = framing._exactly() if self._exact else framing
+        self._framings[group_of(journal)] = exact_reader(framing) if self._exact else framing
 
 
 class ArrowDecoder(Decoder):
