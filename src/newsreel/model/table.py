@@ -122,7 +122,7 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
         return {one.name: one.type for one in self.columns if not one.dropped_at} or None
 
     @property
-    def dealt_by(self) -> tuple[str, ...] | None:
+    def partitioned_by(self) -> tuple[str, ...] | None:
         """The columns that choose a row's partition, or None if its writer does."""
         return self.latest_per if self.key is None else (self.key,)
 

@@ -123,7 +123,7 @@ def depends_on_rows(old: TableRecord, new: TableRecord) -> bool:
 
 def moves_keys(old: TableRecord, new: TableRecord) -> bool:
     """Whether keys go by another rule or to more partitions. The loss of one is not asked about."""
-    has_new_rule = old.dealt_by != new.dealt_by and len(old.partitions) > 1
+    has_new_rule = old.partitioned_by != new.partitioned_by and len(old.partitions) > 1
     return old.key != new.key or has_new_rule or not {*new.partitions} <= {*old.partitions}
 
 
@@ -131,7 +131,7 @@ def check_keys_stay(old: TableRecord, new: TableRecord) -> None:
     """For a table with rows: refuse a type by which a key's new rows would not join its old."""
     if len(old.partitions) < 2:
         return
-    keys = new.dealt_by or ()
+    keys = new.partitioned_by or ()
     for index, column in enumerate(new.columns):
         is_added = 0 < len(old.columns) <= index
         if column.dropped_at or column.name not in keys or is_added:
@@ -192,10 +192,10 @@ def respecified(
             check_keys_stay(record, changed)
         return changed
     former = tuple(sorted(members.union(record.former) - set(partitions)))
-    return replace(redealt(record, changed), partitions=partitions, former=former)
+    return replace(repartitioned(record, changed), partitions=partitions, former=former)
 
 
-def redealt(record: TableRecord, changed: TableRecord) -> TableRecord:
+def repartitioned(record: TableRecord, changed: TableRecord) -> TableRecord:
     """`changed`, paused until it is known where each partition of `record` ends."""
     version = record.version + 1
     cut = record.next_cut or Cut(

@@ -79,15 +79,15 @@ def runner_output(runner, setup):
 def test_acks_that_cross_a_cut_are_followed_by_one_more(setup, monkeypatch, dies):
     table, turns = setup.table(2, SCHEMA, "out", key="key"), [dies]
 
-    async def append_acks(client, frames, dealings):
+    async def append_acks(client, frames, partitionings):
         if frames and turns:
             turns.pop()
             await operations.alter_table(client, table.name, partitions=5)
             if dies == "before its cut":
-                await acks.append_late_acks(client, frames, dealings)
+                await acks.append_late_acks(client, frames, partitionings)
             if dies:
                 raise UnavailableError("the shard ends here")
-        return await acks.append_acks(client, frames, dealings)
+        return await acks.append_acks(client, frames, partitionings)
 
     monkeypatch.setattr(transactions, "append_acks", append_acks)
     setup.table()

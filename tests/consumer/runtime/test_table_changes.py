@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from newsreel import InvalidSpecError, TableChangedError
 from newsreel.consumer import Application, JSONFile, QueryError, ShardSpec, Source, query
+from newsreel.consumer.runtime.key_shares import followed, share_before_records
 from newsreel.consumer.runtime.progress import Checkpoint
-from newsreel.consumer.runtime.shares import followed, share_before_records
 from newsreel.consumer.spec import ShardChange
 from newsreel.model.table import Cut, TableRecord
 from newsreel.testing import Runner, ShardFailedError, wait_until

@@ -162,12 +162,12 @@ async def test_nothing_overtakes_what_a_table_may_still_refuse():
         for at in (1, 2)
     )
 
-    async def carry_over(refused):
+    async def reroute(refused):
         assert refused.pieces == [("a", b"1", "key"), ("a", b"3", None)]
         return new, [("b", frames, note) for _, frames, note in refused.pieces]
 
     client = Client()
-    outbox = Outbox(client, asyncio.get_running_loop().call_soon, carry_over)
+    outbox = Outbox(client, asyncio.get_running_loop().call_soon, reroute)
     for step in [(old, "a", b"1", "key"), (old, "b", b"2"), (old, "a", b"3"), (new, "b", b"4")]:
         outbox.add(*step)
         await turns()

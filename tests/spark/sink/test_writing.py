@@ -89,8 +89,8 @@ def test_a_replayed_batch_is_rolled_back(client, name):
 def test_a_crash_after_the_commit_point_is_completed(client, name, monkeypatch, sent, next_batch):
     send = commit_log._send
 
-    def send_some(client, acks, dealings):
-        send(client, dict(list(acks.items())[:sent]), dealings)
+    def send_some(client, acks, partitionings):
+        send(client, dict(list(acks.items())[:sent]), partitionings)
         raise Crash
 
     with monkeypatch.context() as patch:

@@ -22,7 +22,7 @@ from newsreel import (
 from newsreel.client.journals import JournalClient, change_table, read_known, submit_content
 from newsreel.client.tables import framing_of
 from newsreel.model.registers import Conditions
-from newsreel.model.table_changes import Alteration, redealt
+from newsreel.model.table_changes import Alteration, repartitioned
 from newsreel.store import notes
 from newsreel.store.table_notes import read_table_note, write_table_note
 from newsreel.testing import BrokerProcess
@@ -323,7 +323,7 @@ async def test_with_no_note_the_record_comes_from_the_specs_and_has_no_cut(stopp
 
 async def test_a_table_that_was_noted_in_the_middle_of_a_cut_resumes(stopped, copy, new):
     rides = stopped[1]
-    write_table_note(copy.as_uri(), redealt(rides, rides))
+    write_table_note(copy.as_uri(), repartitioned(rides, rides))
     heads = {one.name: one.head for one in await new.restore(selector="table=rides") if one.head}
     back = await record(new, "rides")
     assert (back.paused, back.cuts[:-1], back.cuts[-1].offsets) == (False, rides.cuts, heads)

@@ -9,7 +9,7 @@ import pytest
 from newsreel import Change, FragmentSpec, JournalSpec
 from newsreel.broker.server import rights
 from newsreel.client.journals import change_table, deleted_journals, erase_deleted
-from newsreel.messages.publish.acks import Dealing, cut_behind
+from newsreel.messages.publish.acks import Partitioning, cut_behind
 from newsreel.model.errors import (
     ConflictError,
     ForbiddenError,
@@ -209,10 +209,10 @@ async def test_a_writer_may_cut_a_table_after_a_lost_race_and_do_no_more(
     client_with, secrets, admin, tables, mine
 ):
     writer = client_with(secrets.token("append", f"table={mine}"))
-    dealing = Dealing.of((await admin.journal(tables[0])).table)
+    partitioning = Partitioning.of((await admin.journal(tables[0])).table)
     await admin.apply(JournalSpec(f"{mine}/part=001", {"table": mine}))
     ends = {tables[0]: (await writer.append(tables[0], b"{}\n")).end}
-    await asyncio.gather(*(cut_behind(writer, ends, {tables[0]: dealing}) for _ in range(2)))
+    await asyncio.gather(*(cut_behind(writer, ends, {tables[0]: partitioning}) for _ in range(2)))
     record = (await admin.journal(tables[0])).table
     assert record.cuts[-1].offsets == ends
     for step in ("pause", "resume", Alteration(add={"x": "int"})):

@@ -150,7 +150,7 @@ class Catalog:
             staying = sorted(set(old.partitions) & set(new.partitions))
             moves = moves_keys(old, new)
             # A new partition of a keyed table gets rows that were meant for the others.
-            takes_keys = moves and new.dealt_by is not None
+            takes_keys = moves and new.partitioned_by is not None
             if takes_keys or (old.columns, old.labels) != (new.columns, new.labels):
                 async for name in in_turns(staying):
                     check(Change(name, context.spec(name)))

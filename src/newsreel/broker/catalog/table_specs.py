@@ -16,7 +16,7 @@ from newsreel.model.table_changes import (
     check_key,
     depends_on_rows,
     from_specs,
-    redealt,
+    repartitioned,
     respecified,
     rounded,
 )
@@ -84,7 +84,7 @@ def _migrated(context: Context, table: str, specs: list[JournalSpec]) -> TableRe
     record = from_specs(table, specs, _new_id(context))
     is_dealt_anew = record.latest_per is not None and record.key is None and len(specs) > 1
     if is_dealt_anew and TRANSACTIONAL_LABEL not in specs[0].labels and has_rows(context, record):
-        return redealt(record, record)
+        return repartitioned(record, record)
     return record
 
 

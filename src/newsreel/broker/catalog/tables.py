@@ -31,7 +31,7 @@ from newsreel.model.table_changes import (
     altered,
     check_keys_stay,
     depends_on_rows,
-    redealt,
+    repartitioned,
     resumed,
 )
 from newsreel.model.values import Head
@@ -223,7 +223,7 @@ class Tables:
 
 
 def _cut(record: TableRecord) -> TableRecord:
-    return within_limit(redealt(record, record), _MAX_BYTES_AFTER_CUT)
+    return within_limit(repartitioned(record, record), _MAX_BYTES_AFTER_CUT)
 
 
 def _paused(record: TableRecord) -> TableRecord:

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from newsreel.client.tables import Table
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import Poison, PoisonSearch
+from newsreel.consumer.runtime.key_shares import Sieve, unsifted
 from newsreel.consumer.runtime.progress import Checkpoint
-from newsreel.consumer.runtime.shares import unsifted
-from newsreel.consumer.runtime.sifting import Sieve
 from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.spec import ShardSpec
 from newsreel.formats.errors import BadRecordError, OnBad

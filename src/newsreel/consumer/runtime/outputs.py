@@ -19,11 +19,11 @@ from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
 from newsreel.formats.json.stamping import Drafts, drafts_for
 from newsreel.formats.key_column import mapping_for
-from newsreel.messages.publish.acks import Dealing, append_late_acks
+from newsreel.messages.publish.acks import Partitioning, append_late_acks
 from newsreel.messages.publish.outbox import Listing, Outbox, Piece, Refused
 from newsreel.messages.publish.partitions import Partitions
 from newsreel.messages.publish.publishing import rows_of
-from newsreel.messages.publish.refit import Refit
+from newsreel.messages.publish.reencoding import Reencoder
 from newsreel.model.errors import InvalidInputError, JournalNotFoundError, TableChangedError
 from newsreel.model.labels import TABLE
 from newsreel.model.selector import parse_selector
@@ -46,7 +46,7 @@ class Acks(NamedTuple):
     """A transaction's ACKs by journal, and what its rows were dealt by."""
 
     frames: dict[str, bytes]
-    dealings: dict[str, Dealing]
+    partitionings: dict[str, Partitioning]
 
 
 class Ended(NamedTuple):
@@ -55,7 +55,7 @@ class Ended(NamedTuple):
     written: Future[None]
     acks: Acks
     landed: dict[str, bytes]
-    by_table: dict[str, Dealing]
+    by_table: dict[str, Partitioning]
 
 
 class _Route:
@@ -88,14 +88,14 @@ class Outputs:
         self._version = directory.version
         # The journals of all routes, which agree on the version of each table.
         self._listing: dict[str, Journal] = {}
-        self._dealings: dict[str, Dealing] = {}
+        self._partitionings: dict[str, Partitioning] = {}
         self._acks: dict[str, bytes] = {}
         self._last_acks: frozenset[bytes] = frozenset()
         # These are of the open transaction.
         self._previous: Future[None] | None = None
         self._outbox: Outbox | None = None
         self._written: dict[str, tuple[Framing, str]] = {}
-        self._written_by: dict[str, Dealing] = {}
+        self._written_by: dict[str, Partitioning] = {}
         self._rollback_clock = 0
 
     def begin(self, previous: Future[None]) -> None:
@@ -198,11 +198,11 @@ class Outputs:
         previous = self._previous
         assert previous is not None
         if self._outbox is None:
-            self._outbox = Outbox(self._client, _after(previous, self._loop), self._carry_over)
+            self._outbox = Outbox(self._client, _after(previous, self._loop), self._reroute)
         outbox, table = self._outbox, self._listing[journal].table
         if table is not None:
-            now = self._dealings[table.name]
-            if not self._written_by.setdefault(table.name, now).deals_as(now):
+            now = self._partitionings[table.name]
+            if not self._written_by.setdefault(table.name, now).is_partitioned_as(now):
                 outbox.error = outbox.error or _outdated(journal)
         if outbox.error is None:
             self._written[journal] = framing, table.name if table else ""
@@ -215,7 +215,7 @@ class Outputs:
         if outbox.error is not None and not isinstance(outbox.error, OutdatedOutputError):
             raise outbox.error
 
-    async def _carry_over(self, refused: Refused) -> tuple[Listing, list[Piece]]:
+    async def _reroute(self, refused: Refused) -> tuple[Listing, list[Piece]]:
         self._directory.forget()
         olds = {journal: refused.listing[journal] for journal, _, _ in refused.pieces}
         tables = {one.table.name for one in olds.values() if one.table}
@@ -228,18 +228,18 @@ class Outputs:
             listing = {journal.name: journal for journal in await refused.newer(list_tables)}
         except (TableChangedError, JournalNotFoundError):
             raise _outdated(min(olds)) from None
-        refits = {}
+        reencoders = {}
         for name, old in olds.items():
             new = listing.get(name)
             if not (new and new.table and old.table):
                 raise _outdated(name)
-            if not Dealing.of(old.table).deals_as(Dealing.of(new.table)):
+            if not Partitioning.of(old.table).is_partitioned_as(Partitioning.of(new.table)):
                 raise _outdated(name)
-            refits[name] = Refit(old, new)
+            reencoders[name] = Reencoder(old, new)
         pieces: list[Piece] = []
         for journal, frames, _ in refused.pieces:
             try:
-                pieces.append((journal, refits[journal].frames(frames), None))
+                pieces.append((journal, reencoders[journal].frames(frames), None))
             except RecordError:
                 raise _outdated(journal) from None
             await asyncio.sleep(0)
@@ -251,10 +251,13 @@ class Outputs:
         journals = self._start(self._directory.journals(selector, fresh=fresh))
         found = journals.result()
         partitions = Partitions(found, mapping_for(found, self._mapping))
-        if any(self._dealings.get(name, one) != one for name, one in partitions.dealings.items()):
+        if any(
+            self._partitionings.get(name, one) != one
+            for name, one in partitions.partitionings.items()
+        ):
             self._forget_routes()
             return self._find(selector, fresh=True)
-        self._dealings |= partitions.dealings
+        self._partitionings |= partitions.partitionings
         self._listing.update(partitions.listing | self._listing)
         for journal, framing in partitions.targets:
             if journal not in self._drafts:
@@ -269,12 +272,12 @@ class Outputs:
             return False
         self._forget_routes()
         now = self._find(selector, fresh=True).partitions
-        return (now.specs, now.dealings) != (known.specs, known.dealings)
+        return (now.specs, now.partitionings) != (known.specs, known.partitionings)
 
     def _forget_routes(self) -> None:
         self._send_drafts()
         self._version = self._directory.version
-        self._routes, self._drafts, self._listing, self._dealings = {}, {}, {}, {}
+        self._routes, self._drafts, self._listing, self._partitionings = {}, {}, {}, {}
 
 
 def _after(
@@ -292,7 +295,7 @@ def _after(
 
 
 def _acks(
-    written: dict[str, tuple[Framing, str]], by_table: dict[str, Dealing], uuid: bytes
+    written: dict[str, tuple[Framing, str]], by_table: dict[str, Partitioning], uuid: bytes
 ) -> Acks:
     return Acks(
         {journal: framing.acknowledgement(uuid) for journal, (framing, _) in written.items()},

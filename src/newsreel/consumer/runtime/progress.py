@@ -7,9 +7,9 @@ from typing import ClassVar, NamedTuple
 
 import msgspec
 
-from newsreel.consumer.runtime.shares import Share, unsifted
+from newsreel.consumer.runtime.key_shares import KeyShare, unsifted
 from newsreel.messages.position import JournalPosition
-from newsreel.messages.publish.acks import Dealing
+from newsreel.messages.publish.acks import Partitioning
 from newsreel.model import envelope
 from newsreel.model.errors import UnavailableError
 from newsreel.model.formats import CHECKPOINT
@@ -21,7 +21,7 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     `acks` has the frame that commits the last output to each journal; sending it again is safe.
     `landed_acks` are of earlier transactions, and only serve to roll back what came after. All that
     was committed before a source's `read_through` offset has been consumed. `timers` are in unix
-    seconds. `dealings` has, for each table that took the last output, the version that it went by.
+    seconds. `partitionings` has, for each table that took the last output, its version then.
     `shares` has one for each table that it reads.
     """
 
@@ -32,8 +32,8 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     acks: dict[str, bytes] = {}
     timers: dict[str, float] = {}
     landed_acks: dict[str, bytes] = {}
-    dealings: dict[str, Dealing] = {}
-    shares: dict[str, Share] = {}
+    partitionings: dict[str, Partitioning] = {}
+    shares: dict[str, KeyShare] = {}
 
     @property
     def _record_version(self) -> int:
@@ -75,7 +75,7 @@ class Goal(NamedTuple):
     """`offsets` are to be read through, and `heads` where these `shares` are still being sifted."""
 
     offsets: Mapping[str, int]
-    shares: Mapping[str, Share]
+    shares: Mapping[str, KeyShare]
     heads: Mapping[str, int]
 
 
@@ -85,7 +85,7 @@ class Committed:
     def __init__(self, shard: str) -> None:
         self.read_through: dict[str, int] = {}
         self.publish_at: dict[str, int] = {}
-        self.shares: dict[str, Share] = {}
+        self.shares: dict[str, KeyShare] = {}
         self.counters = Counters()
         self._shard = shard
         self._advanced = asyncio.Event()
@@ -101,7 +101,7 @@ class Committed:
         self._ended = True
         self._advanced.set()
 
-    def unsifted(self, shares: Mapping[str, Share]) -> dict[str, int]:
+    def unsifted(self, shares: Mapping[str, KeyShare]) -> dict[str, int]:
         """What is left of these, which may not have been committed at all yet."""
         latest = dict(shares)
         for table, share in shares.items():

@@ -14,8 +14,8 @@ from newsreel.consumer.coordination.records import Failure
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import BackOff, Poison, PoisonSearch, describe, trace
 from newsreel.consumer.runtime.inputs import BadMessageError, Inputs
+from newsreel.consumer.runtime.key_shares import unsifted
 from newsreel.consumer.runtime.progress import moved
-from newsreel.consumer.runtime.shares import unsifted
 from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
 from newsreel.consumer.shard import Shard

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from newsreel.consumer.coordination.records import SPECS, decode
 from newsreel.consumer.queries import QueryError
 from newsreel.consumer.runtime.context import ProcessContext
-from newsreel.consumer.runtime.shares import (
+from newsreel.consumer.runtime.key_shares import (
     REBUILD,
-    Share,
+    KeyShare,
     SourcesBehindError,
     first_share,
     followed,
@@ -47,7 +47,7 @@ class Finding:
 
     spec: ShardSpec
     records: dict[str, TableRecord]
-    shares: dict[str, Share]
+    shares: dict[str, KeyShare]
     refusal: str = ""
 
     def is_of(self, records: Mapping[str, TableRecord]) -> bool:
@@ -85,8 +85,8 @@ class Sources:
         self._application = process.definition.record
 
     async def judge(
-        self, spec: ShardSpec, shares: Mapping[str, Share], offsets: Mapping[str, int]
-    ) -> tuple[list[tuple[Source, Journal]], dict[str, Share]]:
+        self, spec: ShardSpec, shares: Mapping[str, KeyShare], offsets: Mapping[str, int]
+    ) -> tuple[list[tuple[Source, Journal]], dict[str, KeyShare]]:
         """What to read, and the shares to go on with, for state that has got to these offsets."""
         records: dict[str, TableRecord] = {}
         try:
@@ -161,9 +161,9 @@ class Sources:
         self,
         record: TableRecord,
         members: Sequence[Journal],
-        shares: Mapping[str, Share],
+        shares: Mapping[str, KeyShare],
         offsets: Mapping[str, int],
-    ) -> tuple[Share, list[tuple[Source, Journal]]]:
+    ) -> tuple[KeyShare, list[tuple[Source, Journal]]]:
         """The share of one table, and the other shards' partitions that it must sift."""
         own = {journal.name for journal in members}
         share, listed = _share_so_far(record, members, shares.get(record.name), offsets), []
@@ -189,8 +189,11 @@ class Sources:
 
 
 def _share_so_far(
-    record: TableRecord, members: Sequence[Journal], saved: Share | None, offsets: Mapping[str, int]
-) -> Share | None:
+    record: TableRecord,
+    members: Sequence[Journal],
+    saved: KeyShare | None,
+    offsets: Mapping[str, int],
+) -> KeyShare | None:
     """None if no state was made of this table, or of an earlier one of its name."""
     read = {name for name, offset in offsets.items() if offset}
     has_state = not read.isdisjoint(record.partitions + record.former)

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.inputs import undecodable
+from newsreel.consumer.runtime.key_shares import KeyShare
 from newsreel.consumer.runtime.outputs import Acks, Outputs
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters
-from newsreel.consumer.runtime.shares import Share
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.consumer.state import ShardStore
@@ -28,7 +28,7 @@ from newsreel.consumer.state.base import finished
 from newsreel.formats.bad_records import log_skipped
 from newsreel.formats.errors import BadRecordError
 from newsreel.messages.position import JournalPosition
-from newsreel.messages.publish.acks import Dealing, append_acks, append_late_acks, cut_behind
+from newsreel.messages.publish.acks import Partitioning, append_acks, append_late_acks, cut_behind
 from newsreel.model.errors import JournalNotFoundError, NotAllowedError
 
 T = TypeVar("T")
@@ -149,18 +149,18 @@ class Transactions:
         self,
         sources: dict[str, JournalPosition],
         read_through: dict[str, int],
-        shares: dict[str, Share],
+        shares: dict[str, KeyShare],
     ) -> None:
         assert self.began is not None
         self.previous.result()
         shard, counters = self._shard, self._counters
         with _calling("end_transaction"):
             self._application.end_transaction(shard)
-        written, acks, landed, dealings = self._outputs.end()
+        written, acks, landed, partitionings = self._outputs.end()
         before = self.checkpoint.read_through
         timers = dict(shard._timers)
         checkpoint = Checkpoint(
-            sources, read_through, acks.frames, timers, landed, dealings, shares
+            sources, read_through, acks.frames, timers, landed, partitionings, shares
         )
         now = time.monotonic()
         counters.transactions, counters.consuming_seconds = 1, now - self.began
@@ -210,13 +210,15 @@ class Transactions:
 
 async def _resend_acks(process: ProcessContext, checkpoint: Checkpoint) -> dict[str, int]:
     """A journal that takes no more appends, as a retired partition, must not stop the shard."""
-    client, dealings = process.client, dict[str, Dealing]()
+    client, partitionings = process.client, dict[str, Partitioning]()
 
     async def resend(journal: str, ack: bytes) -> dict[str, int]:
         try:
             if (table := (await client.journal(journal)).table) is not None:
-                dealings[journal] = checkpoint.dealings.get(table.name) or Dealing.of(table)
-            return await append_late_acks(client, {journal: ack}, dealings)
+                partitionings[journal] = checkpoint.partitionings.get(
+                    table.name
+                ) or Partitioning.of(table)
+            return await append_late_acks(client, {journal: ack}, partitionings)
         except JournalNotFoundError:
             return {}
         except NotAllowedError as error:
@@ -235,7 +237,7 @@ async def _resend_acks(process: ProcessContext, checkpoint: Checkpoint) -> dict[
     except KeyError:
         # These may be the first to land, or the last primary may have died before its cut.
         await cut_behind(
-            client, {one: ends[one] for one in ends.keys() & checkpoint.acks}, dealings
+            client, {one: ends[one] for one in ends.keys() & checkpoint.acks}, partitionings
         )
     return ends
 

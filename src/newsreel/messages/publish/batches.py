@@ -22,9 +22,9 @@ from newsreel.formats.key_column import agreed_key
 from newsreel.formats.latest_key import LatestKey
 from newsreel.formats.table_key import TableKey
 from newsreel.formats.uuids import CONTINUE_TXN, Producer
-from newsreel.messages.publish.carrying import Keys
 from newsreel.messages.publish.outbox import Piece
 from newsreel.messages.publish.partitions import Partitions
+from newsreel.messages.publish.rerouting import Keys
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.wire.messages import MAX_INLINE_BYTES
 

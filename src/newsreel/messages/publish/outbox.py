@@ -7,7 +7,7 @@ get ever smaller appends, as the buffer frees a little room at a time.
 
 Frames are added with the listing by which they were checked and dealt, and their appends state its
 tables' versions. Only one listing's appends are under way at a time, so none can overtake a frame
-that is refused for a change of its table. Those are carried over, and go before all that waits.
+that is refused for a change of its table. Those are routed anew, and go before all that waits.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ _RELISTING_PAUSES = (0, 0.05, 0.2, 1, 2, 4, 8, 15)
 
 # Journals by name. Listings are told apart by identity.
 Listing: TypeAlias = Mapping[str, Journal]
-# Whole frames for a journal, and a note for whoever may have to carry them over.
+# Whole frames for a journal, and a note for whoever may have to route them anew.
 Piece: TypeAlias = tuple[str, bytes, Any]
 # Frames and notes in turn, which costs less than a tuple for each.
 _Entries: TypeAlias = list[Any]
@@ -61,7 +61,7 @@ class Refused(NamedTuple):
         raise self.cause
 
 
-CarryOver: TypeAlias = Callable[[Refused], Awaitable[tuple[Listing, Iterable[Piece]]]]
+Reroute: TypeAlias = Callable[[Refused], Awaitable[tuple[Listing, Iterable[Piece]]]]
 
 
 class _Shipment(NamedTuple):
@@ -81,7 +81,7 @@ class Outbox:
         self,
         client: JournalClient,
         call_soon: Callable[[Callable[[], object]], object],
-        carry_over: CarryOver,
+        reroute: Reroute,
     ) -> None:
         # Hold it to `add`.
         self.lock = threading.Lock()
@@ -93,7 +93,7 @@ class Outbox:
         self.awaits_turn = False
         self._client = client
         self._call_soon = call_soon
-        self._carry_over = carry_over
+        self._reroute = reroute
         self._waiting: collections.deque[_Shipment] = collections.deque()
         self._shipments = 0
         # Those of the last waiting shipment, which `add` extends.
@@ -103,7 +103,7 @@ class Outbox:
         self._under_way: dict[str, collections.deque[_Append]] = {}
         self._refused: Refused | None = None
         self._refusals = 0
-        self._carrying: asyncio.Task[None] | None = None
+        self._resending: asyncio.Task[None] | None = None
         self._is_held = False
         self._failed: set[str] = set()
         self._progress = asyncio.Event()
@@ -256,21 +256,21 @@ class Outbox:
         if not appends:
             self._under_way.pop(journal, None)
         self._progress.set()
-        if self._under_way or self._carrying:
+        if self._under_way or self._resending:
             return
         if self._refused:
-            self._carrying = asyncio.create_task(self._carry(self._refused))
+            self._resending = asyncio.create_task(self._resend(self._refused))
         elif self._is_held:
             self._send()
 
-    async def _carry(self, refused: Refused) -> None:
+    async def _resend(self, refused: Refused) -> None:
         entries: dict[str, _Entries] = collections.defaultdict(list)
         size = sum(len(frames) for _, frames, _ in refused.pieces)
         try:
             if self._failed:
                 # A key that moves would follow the hole in its old journal.
                 raise refused.cause
-            listing, pieces = await self._carry_over(refused)
+            listing, pieces = await self._reroute(refused)
             for journal, frames, note in pieces:
                 entries[journal] += (frames, note)
                 size -= len(frames)
@@ -286,7 +286,7 @@ class Outbox:
             with self.lock:
                 self._failed.update(refused.listing, *(one.listing for one in self._waiting))
         self.settled_bytes += size
-        self._refused = self._carrying = None
+        self._refused = self._resending = None
         self._progress.set()
         self._send()
 

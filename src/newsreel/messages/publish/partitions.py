@@ -13,7 +13,7 @@ from newsreel.formats.key_column import check_mapping_agrees, recorded_key
 from newsreel.formats.latest_key import LatestKey
 from newsreel.formats.mapping import partition_of
 from newsreel.formats.table_key import TableKey
-from newsreel.messages.publish.acks import Dealing
+from newsreel.messages.publish.acks import Partitioning
 from newsreel.model.errors import InvalidInputError, NotAllowedError
 from newsreel.model.spec import Flags
 from newsreel.model.table import TableRecord
@@ -43,7 +43,7 @@ class Partitions:
         self.names = list(self.listing)
         self.mapping = mapping
         self.tables = {one.table.name: one.table for one in self.listing.values() if one.table}
-        self.dealings = {name: Dealing.of(record) for name, record in self.tables.items()}
+        self.partitionings = {name: Partitioning.of(record) for name, record in self.tables.items()}
         self._read_only = {one.name for one in journals} - self.listing.keys()
         self._versions = versions_of(journals)
         shared: dict[str, Framing] = {}
@@ -62,10 +62,12 @@ class Partitions:
     def is_of(self, journals: list[Journal]) -> bool:
         return self._versions == versions_of(journals)
 
-    def deals_as(self, other: "Partitions") -> bool:
+    def is_partitioned_as(self, other: "Partitions") -> bool:
         """Whether no change of a table has moved keys between the two."""
-        mine, theirs = self.dealings, other.dealings
-        return mine.keys() == theirs.keys() and all(mine[n].deals_as(theirs[n]) for n in mine)
+        mine, theirs = self.partitionings, other.partitionings
+        return mine.keys() == theirs.keys() and all(
+            mine[n].is_partitioned_as(theirs[n]) for n in mine
+        )
 
     def choose(self, value: Any, key: Any) -> tuple[str, Framing]:
         if (rule := self.rule) is not None:

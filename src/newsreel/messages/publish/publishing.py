@@ -18,15 +18,15 @@ from newsreel.formats import uuids
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import MAX_RECORD_BYTES, record_too_large
 from newsreel.messages.options import PublishOptions
-from newsreel.messages.publish.carrying import (
-    Carrier,
+from newsreel.messages.publish.outbox import Listing, Outbox, Piece, Refused
+from newsreel.messages.publish.partitions import Partitions
+from newsreel.messages.publish.rerouting import (
+    Rerouter,
     Unpublished,
     lasting_key,
     not_published,
     without_due_acks,
 )
-from newsreel.messages.publish.outbox import Listing, Outbox, Piece, Refused
-from newsreel.messages.publish.partitions import Partitions
 from newsreel.messages.publish.transaction import (
     Ack,
     Transaction,
@@ -59,7 +59,7 @@ class Publishing:
         selector: str,
         options: PublishOptions,
     ) -> None:
-        self.outbox = Outbox(client, call_soon, self._carry_over)
+        self.outbox = Outbox(client, call_soon, self._reroute)
         self.buffer_bytes = options.buffer_bytes
         self.partitions: Partitions | None = None
         self._client = client
@@ -187,11 +187,11 @@ class Publishing:
         # A producer of its own, since another thread may have begun the next transaction.
         transaction = Transaction(uuids.Producer(), sys.maxsize)
         uuid = functools.partial(transaction.producer.next, uuids.CONTINUE_TXN)
-        carrier, pieces = Carrier(partitions), list[Piece]()
+        rerouter, pieces = Rerouter(partitions), list[Piece]()
         kept = (islice(outdated.kept, first, None, 3) for first in range(3))
         for journal, frames, key in zip(*kept, strict=True):
-            pieces += [piece async for piece in carrier.deal(journal, frames, key, uuid)]
-            for journal, record, reason in carrier.unpublished:
+            pieces += [piece async for piece in rerouter.deal(journal, frames, key, uuid)]
+            for journal, record, reason in rerouter.unpublished:
                 raise rolled_back(journal, f"{reason} That stops the record {record!r:.200}.")
         try:
             self._queue(partitions, pieces, transaction)
@@ -247,17 +247,17 @@ class Publishing:
             known = self.partitions = partitions
         return known
 
-    async def _carry_over(self, refused: Refused) -> tuple[Listing, list[Piece]]:
+    async def _reroute(self, refused: Refused) -> tuple[Listing, list[Piece]]:
         refused = await without_due_acks(self._client, refused)
         journals = await refused.newer(functools.partial(self._client.journals, self._selector))
         try:
             partitions = self._adopt(journals)
         except TableChangedError:
             partitions = Partitions(journals, self._mapping)
-        carrier = Carrier(partitions)
-        pieces = await carrier.carry(refused)
-        if carrier.unpublished and (self._unpublished or self.outbox.error is None):
-            self._unpublished += carrier.unpublished
+        rerouter = Rerouter(partitions)
+        pieces = await rerouter.reroute(refused)
+        if rerouter.unpublished and (self._unpublished or self.outbox.error is None):
+            self._unpublished += rerouter.unpublished
             self.outbox.error = not_published(self._unpublished)
         return partitions.listing, pieces
 

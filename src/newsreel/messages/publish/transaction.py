@@ -60,7 +60,7 @@ class Transaction:
 
     def outlasts(self, old: Partitions, new: Partitions) -> bool:
         """A key's rows in two partitions would have no order, as they commit in both at once."""
-        return new.deals_as(old) or not (self.has_keys or new.rule)
+        return new.is_partitioned_as(old) or not (self.has_keys or new.rule)
 
     def end(self, commit: bool) -> None:
         self.is_rolled_back = not commit

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import msgspec
 
 from newsreel.client.blocking import BlockingJournalClient, inner
-from newsreel.messages.publish.acks import Dealing, append_acks
+from newsreel.messages.publish.acks import Partitioning, append_acks
 from newsreel.model import envelope
 from newsreel.model.errors import (
     ConflictError,
@@ -56,7 +56,7 @@ class Written(msgspec.Struct, frozen=True):
     journal: str
     commit: bytes
     rollback: bytes
-    dealing: Dealing | None = None
+    partitioning: Partitioning | None = None
 
 
 class Batch(msgspec.Struct, frozen=True):
@@ -82,7 +82,7 @@ class _Record(msgspec.Struct, omit_defaults=True):
     registers: dict[str, str | None] = {}
     progress: Progress | None = None
     task: Announcement | None = None
-    dealings: dict[str, Dealing] = {}
+    partitionings: dict[str, Partitioning] = {}
 
 
 class CommitLog:
@@ -146,7 +146,7 @@ class CommitLog:
                 roll_back(self._client, written)
                 return False
             self._check_tables(written)
-            acks, dealings = _by_journal([*written, *reversed(abandoned)])
+            acks, partitionings = _by_journal([*written, *reversed(abandoned)])
             registers = {_PENDING: str(head.offset)}
             if batch:
                 registers |= {
@@ -154,7 +154,7 @@ class CommitLog:
                     BATCH: str(batch.number),
                     _SWEPT: str(head.offset),
                 }
-            record = _Record(batch, acks, progress=progress, dealings=dealings)
+            record = _Record(batch, acks, progress=progress, partitionings=partitionings)
             if self._append(head, record, registers):
                 self._acknowledge(head.offset, record)
                 return True
@@ -163,8 +163,8 @@ class CommitLog:
         """A batch whose rows have gone with their table must not count as written."""
         by_table: dict[str, set[str]] = {}
         for each in written:
-            if each.dealing is not None:
-                by_table.setdefault(each.dealing.id, set()).add(each.journal)
+            if each.partitioning is not None:
+                by_table.setdefault(each.partitioning.id, set()).add(each.journal)
         for id, journals in by_table.items():
             record = None
             with contextlib.suppress(JournalNotFoundError):
@@ -279,7 +279,7 @@ class CommitLog:
         return envelope.decode(line, _Record, f"a record of the journal {self.journal!r}")
 
     def _acknowledge(self, offset: int, record: _Record) -> None:
-        _send(self._client, record.acks, record.dealings)
+        _send(self._client, record.acks, record.partitionings)
         done = {_PENDING: None}
         # A mismatch means that another writer has sent them too, and moved on.
         with contextlib.suppress(RegisterMismatchError):
@@ -293,37 +293,44 @@ class CommitLog:
 
 def roll_back(client: BlockingJournalClient, written: Iterable[Written]) -> None:
     """Tell readers that these rows will never commit, so that they stop waiting for them."""
-    undone = (_undone(e.journal, e.rollback, e.dealing.id if e.dealing else None) for e in written)
+    undone = (
+        _undone(e.journal, e.rollback, e.partitioning.id if e.partitioning else None)
+        for e in written
+    )
     _send(client, *_by_journal(undone))
 
 
 def _undone(journal: str, rollback: bytes, table: str | None) -> Written:
     """A rollback orders nothing, so any version of the table takes it, and no cut follows."""
-    return Written(journal, rollback, rollback, Dealing(table, ANY_VERSION, 0) if table else None)
+    return Written(
+        journal, rollback, rollback, Partitioning(table, ANY_VERSION, 0) if table else None
+    )
 
 
 def _send(
-    client: BlockingJournalClient, acks: Mapping[str, bytes], dealings: Mapping[str, Dealing]
+    client: BlockingJournalClient,
+    acks: Mapping[str, bytes],
+    partitionings: Mapping[str, Partitioning],
 ) -> None:
-    inner(client).call(append_acks, acks, dealings)
+    inner(client).call(append_acks, acks, partitionings)
 
 
-def _by_journal(written: Iterable[Written]) -> tuple[dict[str, bytes], dict[str, Dealing]]:
+def _by_journal(written: Iterable[Written]) -> tuple[dict[str, bytes], dict[str, Partitioning]]:
     """Each journal's ACKs, and the earliest version by which rows that they commit were dealt.
 
     The first ACK for a journal says which table it is of. Any for another table are left out.
     """
     grouped: dict[str, list[bytes]] = {}
-    dealings: dict[str, Dealing] = {}
+    partitionings: dict[str, Partitioning] = {}
     for each in written:
-        if (own := each.dealing) is not None:
-            known = dealings.setdefault(each.journal, own)
+        if (own := each.partitioning) is not None:
+            known = partitionings.setdefault(each.journal, own)
             if own.id != known.id:
                 continue
             if ANY_VERSION < own.version < known.version:
-                dealings[each.journal] = own
+                partitionings[each.journal] = own
         grouped.setdefault(each.journal, []).append(each.commit)
-    return {journal: b"".join(group) for journal, group in grouped.items()}, dealings
+    return {journal: b"".join(group) for journal, group in grouped.items()}, partitionings
 
 
 def _line(record: _Record) -> bytes:

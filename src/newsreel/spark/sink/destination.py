@@ -186,15 +186,15 @@ class Routes:
             [*destination.schema],
         )
         self.journals = partitions.names
-        self.dealings = {
-            name: partitions.dealings[journal.table.name]
+        self.partitionings = {
+            name: partitions.partitionings[journal.table.name]
             for name, journal in partitions.listing.items()
             if journal.table
         }
 
     def conditions(self, journal: str) -> Conditions:
-        dealing = self.dealings.get(journal)
-        return Conditions(table=(dealing.id, dealing.version) if dealing else None)
+        partitioning = self.partitionings.get(journal)
+        return Conditions(table=(partitioning.id, partitioning.version) if partitioning else None)
 
     def framed(self, batch: Any, stamps: Numbers) -> Iterator[tuple[str, bytes]]:
         frames = encode_frames(self.framing, batch, stamps)
@@ -245,7 +245,9 @@ class Attempt:
             return
         if not self.rows and (log := self._destination.log):
             routes, number = self._routes, self._destination.batch
-            ids = {journal: dealing.id for journal, dealing in routes.dealings.items()}
+            ids = {
+                journal: partitioning.id for journal, partitioning in routes.partitionings.items()
+            }
             task = Announcement(number, routes.journals, self._rollback, ids)
             assert self._destination.log_broker is not None
             CommitLog(client_for(self._destination.log_broker), log).announce(task)
@@ -267,8 +269,10 @@ class Attempt:
         return self._written(self._acknowledgement())
 
     def _written(self, commit: bytes) -> list[Written]:
-        dealings = self._routes.dealings
-        return [Written(j, commit, self._rollback, dealings.get(j)) for j in sorted(self._touched)]
+        partitionings = self._routes.partitionings
+        return [
+            Written(j, commit, self._rollback, partitionings.get(j)) for j in sorted(self._touched)
+        ]
 
     def _add_in_parts(self, batch: Any, reason: str) -> None:
         """Find the rows that do not fit by halving, which keeps the others in their order."""

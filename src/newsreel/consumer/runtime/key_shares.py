@@ -1,4 +1,4 @@
-"""Which of a table's keys a shard's state is made of, and whether it can follow the table."""
+"""Which of a table's keys a shard's state is made of, and which rows before a cut have them."""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -6,14 +6,19 @@ from collections.abc import Collection, Mapping
 import msgspec
 from msgspec.structs import replace
 
+from newsreel.formats.errors import RecordError
+from newsreel.formats.evolved import table_framing
+from newsreel.formats.framing import NOTHING, Unreadable
 from newsreel.formats.table_key import TableKey
+from newsreel.formats.undecoded import Undecoded
+from newsreel.messages.subscribe.blocks import Message, MessageBlocks
 from newsreel.model.errors import TableChangedError
 from newsreel.model.table import TableRecord
 
 REBUILD = "`newsreel shards retry --rebuild --app NAME` makes the state again from the table"
 
 
-class Share(msgspec.Struct, frozen=True, omit_defaults=True):
+class KeyShare(msgspec.Struct, frozen=True, omit_defaults=True):
     """State was begun at the version `since` of the table `id`, whose keys were dealt as `deal`.
 
     With no `deal`, a key's rows have gone to several shards. A shard that is `whole` reads every
@@ -34,7 +39,7 @@ class SourcesBehindError(TableChangedError):
     """A shard that read every partition can go on once its spec has the new ones."""
 
 
-def first_share(record: TableRecord, own: Collection[str], firsts: Mapping[str, int]) -> Share:
+def first_share(record: TableRecord, own: Collection[str], firsts: Mapping[str, int]) -> KeyShare:
     """For a shard with no state. `firsts` has each partition's start, if it `needs_history`."""
     share = _share(record, own, record.version)
     if not needs_history(record, own):
@@ -53,7 +58,7 @@ def needs_history(record: TableRecord, own: Collection[str]) -> bool:
     return bool(record.cuts) and not set(own).issuperset(record.partitions)
 
 
-def share_before_records(record: TableRecord, own: Collection[str]) -> Share:
+def share_before_records(record: TableRecord, own: Collection[str]) -> KeyShare:
     """For state that was begun when the table had no record, and so before any cut."""
     share = _share(record, own, 0)
     if not record.cuts:
@@ -62,7 +67,7 @@ def share_before_records(record: TableRecord, own: Collection[str]) -> Share:
     return replace(share, keyed=first.key is not None, whole=len(own) >= first.partitions)
 
 
-def followed(share: Share, record: TableRecord, own: Collection[str], routes: bool) -> Share:
+def followed(share: KeyShare, record: TableRecord, own: Collection[str], routes: bool) -> KeyShare:
     """The share under the table's present record. `routes` says that queries go by key."""
     now = _share(record, own, record.version)
     if share.deal == _deal(record, own if share.sifts else ()) and not _has_moved(record, share):
@@ -93,20 +98,20 @@ def followed(share: Share, record: TableRecord, own: Collection[str], routes: bo
     )
 
 
-def unsifted(shares: Mapping[str, Share]) -> dict[str, int]:
+def unsifted(shares: Mapping[str, KeyShare]) -> dict[str, int]:
     return {name: at for share in shares.values() for name, at in share.unsifted.items()}
 
 
-def _share(record: TableRecord, own: Collection[str], since: int) -> Share:
+def _share(record: TableRecord, own: Collection[str], since: int) -> KeyShare:
     whole = set(own).issuperset(record.partitions)
-    return Share(record.id, since, _deal(record, ()), record.key is not None, whole)
+    return KeyShare(record.id, since, _deal(record, ()), record.key is not None, whole)
 
 
 def _can_sift(record: TableRecord) -> bool:
     return record.key is not None and TableKey(record).kind is not None
 
 
-def _has_moved(record: TableRecord, share: Share) -> bool:
+def _has_moved(record: TableRecord, share: KeyShare) -> bool:
     """Whether keys were dealt otherwise for a while, even if they are as they were again."""
     today = len(record.partitions), _first_name(record, record.key, record.version)
     return any(
@@ -131,3 +136,31 @@ def _first_name(record: TableRecord, name: str | None, version: int) -> str | No
         if past and past[-1].name == name and not 0 < column.dropped_at <= version:
             return past[0].stored.lower()
     return name and name.lower()
+
+
+class Sieve:
+    """For one journal, whose rows from the offset `cut` on are where their keys are today.
+
+    It decodes for itself, since the application's class or columns may leave the key out.
+    """
+
+    def __init__(self, record: TableRecord, journal: str, cut: int, own: Collection[str]) -> None:
+        self._blocks = MessageBlocks(journal, table_framing(record), None)
+        self._key = TableKey(record)
+        self._cut = cut
+        self._own = own
+
+    def __call__(self, undecoded: Undecoded, final: bool) -> set[int]:
+        """The offsets of the records that are other shards'."""
+        messages = self._blocks.decode(undecoded, final).items
+        return {one.offset for one in messages if self._home(one) not in self._own}
+
+    def _home(self, message: Message) -> str:
+        """A record with no key to go by stays in its journal, so that just one shard meets it."""
+        value = message.value
+        if message.offset >= self._cut or value is NOTHING or type(value) is Unreadable:
+            return message.journal
+        try:
+            return self._key.partitions[self._key.partition_of(value)]
+        except RecordError:
+            return message.journal

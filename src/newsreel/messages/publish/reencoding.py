@@ -19,7 +19,7 @@ from newsreel.model.values import Journal
 _NO_TABLE = TableRecord(name="", id="")
 
 
-class Refit:
+class Reencoder:
     """`old` and `new` are partitions of one table, each with the record of its time."""
 
     def __init__(self, old: Journal, new: Journal) -> None:

@@ -9,10 +9,10 @@ from newsreel.client.journals import JournalClient
 from newsreel.formats.errors import RecordError
 from newsreel.formats.mapping import key_bytes
 from newsreel.formats.table_key import TableKey
-from newsreel.messages.publish.acks import Dealing, append_late_acks, cut_behind
+from newsreel.messages.publish.acks import Partitioning, append_late_acks, cut_behind
 from newsreel.messages.publish.outbox import Piece, Refused
 from newsreel.messages.publish.partitions import Partitions, Rule, rule_of
-from newsreel.messages.publish.refit import Refit, checked
+from newsreel.messages.publish.reencoding import Reencoder, checked
 from newsreel.messages.publish.transaction import Ack, Transaction
 from newsreel.model.errors import InvalidInputError, NotAllowedError, TableChangedError
 from newsreel.model.values import Journal
@@ -41,17 +41,17 @@ def lasting_key(key: Any) -> Any:
     return key_bytes(key) if isinstance(key, _MAY_CHANGE) else key
 
 
-class Carrier:
-    """It carries frames over to `partitions`, and lists in `unpublished` what no longer fits."""
+class Rerouter:
+    """It routes refused frames by `partitions`, and lists in `unpublished` what no longer fits."""
 
     def __init__(self, partitions: Partitions) -> None:
         self.unpublished: list[Unpublished] = []
         self._partitions = partitions
         self._homes = {one.table.id: one for one in partitions.listing.values() if one.table}
-        self._refits: dict[Any, tuple[Refit, Rule | None]] = {}
+        self._reencoders: dict[Any, tuple[Reencoder, Rule | None]] = {}
         self._rows = 0
 
-    async def carry(self, refused: Refused) -> list[Piece]:
+    async def reroute(self, refused: Refused) -> list[Piece]:
         new, pieces = self._partitions, list[Piece]()
         for journal, frames, note in refused.pieces:
             old = refused.listing[journal]
@@ -61,8 +61,8 @@ class Carrier:
                     pieces.append((journal, ack, note))
             elif not isinstance(note, Transaction):
                 pieces += [piece async for piece in self.deal(old, frames, note)]
-            elif note.commits and (refitted := self._in_place(old, frames, note)):
-                pieces.append((journal, refitted, note))
+            elif note.commits and (reencoded := self._in_place(old, frames, note)):
+                pieces.append((journal, reencoded, note))
                 await self._take_turns(len(frames) // _BYTES_PER_ROW + 1)
             else:
                 note.is_outdated = True
@@ -72,29 +72,31 @@ class Carrier:
         self, old: Journal, frames: bytes, note: Any, uuid: Callable[[], bytes] | None = None
     ) -> AsyncIterator[Piece]:
         """Each row's frame with its journal and key. With `uuid`, each gets a new one."""
-        refit = self._refit(old)[0]
+        reencoder = self._reencoder(old)[0]
         keys = note.each() if isinstance(note, Keys) else repeat(note)
-        for frame, key in zip(refit.split(frames), keys, strict=False):
+        for frame, key in zip(reencoder.split(frames), keys, strict=False):
             await self._take_turns(1)
             try:
                 yield self._dealt(old, frame, key, uuid and uuid())
             except _UNFIT as error:
-                self.unpublished.append(Unpublished(old.name, refit.published(frame), str(error)))
+                self.unpublished.append(
+                    Unpublished(old.name, reencoder.published(frame), str(error))
+                )
 
     def _dealt(self, old: Journal, frame: bytes, key: Any, uuid: bytes | None) -> Piece:
-        new, (refit, old_rule) = self._partitions, self._refit(old)
+        new, (reencoder, old_rule) = self._partitions, self._reencoder(old)
         if old.table and old.table.id not in self._homes:
             raise RecordError(f"the table {old.table.name!r} was deleted, or made again.")
-        row = refit.row(frame)[0]
+        row = reencoder.row(frame)[0]
         if new.rule is not None and new.rule.kind is not None:
             key = None
         elif key is None and old_rule is not None and new.rule is None:
-            key = _key_in(old_rule, refit.published(frame))
+            key = _key_in(old_rule, reencoder.published(frame))
         if key is None and new.rule is None and self._is_still_there(old):
             journal, framing = old.name, new.framings[old.name]
         else:
             journal, framing = new.choose(row, key)
-        if uuid is None and refit.changes_nothing and _id(new.listing[journal]) == _id(old):
+        if uuid is None and reencoder.changes_nothing and _id(new.listing[journal]) == _id(old):
             return journal, frame, key
         return journal, checked(framing, row, uuid), key
 
@@ -103,7 +105,7 @@ class Carrier:
         if not (self._is_still_there(old) and transaction.outlasts(before, self._partitions)):
             return None
         try:
-            return self._refit(old)[0].frames(frames)
+            return self._reencoder(old)[0].frames(frames)
         except RecordError:
             return None
 
@@ -111,11 +113,14 @@ class Carrier:
         now = self._partitions.listing.get(old.name)
         return now is not None and _id(now) == _id(old)
 
-    def _refit(self, old: Journal) -> tuple[Refit, Rule | None]:
+    def _reencoder(self, old: Journal) -> tuple[Reencoder, Rule | None]:
         version = old.table.stamp if old.table else old.name
-        if version not in self._refits:
-            self._refits[version] = Refit(old, self._homes.get(_id(old), old)), rule_of(old.table)
-        return self._refits[version]
+        if version not in self._reencoders:
+            self._reencoders[version] = (
+                Reencoder(old, self._homes.get(_id(old), old)),
+                rule_of(old.table),
+            )
+        return self._reencoders[version]
 
     async def _take_turns(self, rows: int) -> None:
         self._rows += rows
@@ -140,8 +145,8 @@ async def without_due_acks(client: JournalClient, refused: Refused) -> Refused:
         rest.append((journal, frames, note))
     for transaction, acks in due.items():
         tables = ((journal, refused.listing[journal].table) for journal in acks)
-        dealings = {journal: Dealing.of(record) for journal, record in tables if record}
-        ends = await append_late_acks(client, acks, dealings)
+        partitionings = {journal: Partitioning.of(record) for journal, record in tables if record}
+        ends = await append_late_acks(client, acks, partitionings)
         if transaction.commits and (gone := sorted(acks.keys() - ends.keys())):
             raise TableChangedError(
                 f"the transaction's records in {gone[0]!r} were never committed: that journal "
@@ -149,7 +154,7 @@ async def without_due_acks(client: JournalClient, refused: Refused) -> Refused:
                 journal=gone[0],
             )
         if transaction.commits and transaction.has_keys:
-            await cut_behind(client, ends, dealings)
+            await cut_behind(client, ends, partitionings)
     return refused._replace(pieces=rest)
 
 
