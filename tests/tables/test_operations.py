@@ -14,7 +14,7 @@ from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.model import envelope
 from newsreel.model.table_changes import Alteration
-from newsreel.tables import altering
+from newsreel.tables import altering, deletion, operations
 from newsreel.testing import BrokerProcess
 
 SCHEMA = {"id": "int", "tier": "string", "note": "string"}
@@ -182,6 +182,26 @@ def test_a_deleted_partitions_rows_do_not_come_back_with_growth(client, name):
     client.delete(gone)
     assert client.alter_table(name, partitions=2).partitions == 2
     assert rows(client, name) == []
+
+
+@pytest.mark.parametrize("grows_after", ["plan_deletion", "erase", "_has_grown"])
+def test_a_table_that_grows_while_it_is_deleted_goes_whole(client, name, monkeypatch, grows_after):
+    client.create_table(name)
+    step = getattr(deletion, grows_after)
+
+    async def then_grow(inner, argument):
+        monkeypatch.undo()
+        result = await step(inner, argument)
+        added = (await operations.alter_table(inner, name, partitions=2)).journals[1]
+        if grows_after == "plan_deletion":
+            await inner.append(added, b'{"n":1}\n')
+        return result
+
+    monkeypatch.setattr(deletion, grows_after, then_grow)
+    client.delete_table(name)
+    # It would find the table, or any rows that were left behind.
+    with pytest.raises(TableNotFoundError):
+        client.delete_table(name)
 
 
 async def test_the_asyncio_client_has_the_same_methods(newsreel_broker, name):

@@ -57,11 +57,25 @@ async def plan_deletion(client: JournalClient, name: str) -> Deletion:
 
 async def delete(client: JournalClient, deletion: Deletion) -> int:
     """Returns how many files went. If it is cut short, it can be planned and done again."""
-    files = await erase(client, deletion)
-    if deletion.has_ledger:
-        await ingest_ledger.start_over(client, ledger_of(deletion.table))
-    await client.apply(*(Change(journal.name, None) for journal in deletion.journals))
-    return files
+    files = 0
+    while True:
+        files += await erase(client, deletion)
+        if not await _has_grown(client, deletion):
+            if deletion.has_ledger:
+                await ingest_ledger.start_over(client, ledger_of(deletion.table))
+            await client.apply(*(Change(journal.name, None) for journal in deletion.journals))
+            if not await _has_grown(client, deletion):
+                return files
+        deletion = await plan_deletion(client, deletion.table)
+
+
+async def _has_grown(client: JournalClient, deletion: Deletion) -> bool:
+    """Whether the very table that was planned for has partitions that the plan lacks."""
+    planned = deletion.journals[0].table if deletion.journals else None
+    now = await look_up(client, deletion.table)
+    if planned is None or now is None or now.record is None or now.record.id != planned.id:
+        return False
+    return not {one.name for one in deletion.journals}.issuperset(now.journal_names)
 
 
 async def erase(client: JournalClient, deletion: Deletion) -> int:
