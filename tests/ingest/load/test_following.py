@@ -149,6 +149,38 @@ def test_files_go_by_todays_names(table):
     assert rows == [[1, None, 3], [4, "five", 6]]
 
 
+def values(table, *names):
+    return sorted([one.value.get(name) for name in names] for one in messages(table))
+
+
+def test_a_file_with_an_old_name_fills_the_renamed_column(table):
+    table.load("a,b\n1,2\n", "1.csv", key="a", partitions=2)
+    table.client.alter_table(table.name, rename={"a": "id", "b": "x"})
+    table.client.alter_table(table.name, rename={"x": "c"})
+    report = table.load("B,a\n4,3\n", "2.csv")
+    assert list(report.schema) == ["id", "c"]
+    assert "the column 'B' is named 'c'." in report.files[0].warnings
+    table.load("id,b,c\n5,7,6\n", "3.csv")
+    table.load("id,b\n8,9\n", "4.csv")
+    assert values(table, "id", "c", "b") == [[1, 2, None], [3, 4, None], [5, 6, 7], [8, None, 9]]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"rename": {"a": "b", "b": "a"}}, {"b": ["A"] * 3, "a": ["B"] * 3}),
+        ({"rename": {"a": "z"}, "add": {"a": "string"}}, {"z": ["A"] * 3, "a": [None] * 3}),
+        ({"rename": {"b": "a"}, "drop": "a"}, {"a": ["B"] * 3, "a_2": [None, "A", "A"]}),
+    ],
+)
+def test_a_file_that_grows_keeps_its_columns(table, change, expected):
+    table.load("n,a,b\n1,A,B\n")
+    table.client.alter_table(table.name, **change)
+    table.load("n,a,b\n1,A,B\n2,A,B\n")
+    table.load("n,a,b\n1,A,B\n2,A,B\n3,A,B\n")
+    assert {name: [one.value.get(name) for one in messages(table)] for name in expected} == expected
+
+
 def unlist(table):
     journals = table.client.table(table.name).journals
     table.client.apply(*(Change(journal, None) for journal in journals))

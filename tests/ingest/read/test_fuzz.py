@@ -123,7 +123,9 @@ def ingested(data, name, **options):
     options = IngestOptions(**options)
     with content_of(data, name) as content, scratch_file() as scratch:
         scan = ScannedFile(content, {}, scratch, options, FileReport(name), lambda *_: None)
-        schema, [plan] = make_plans([scan], TargetTable("t", {}, "", "_uuid"), None, options)
+        schema, [plan] = make_plans(
+            [scan], TargetTable("t", {}, "", "_uuid"), None, options, {scan: {}}
+        )
         rows = []
         for _, block in scan.spill.blocks():
             batch, faults = convert(block, plan.columns)

@@ -59,6 +59,24 @@ def names_today(load: Load, table: Table) -> dict[str, str]:
     return {old: new for old, new in names.items() if new}
 
 
+def former_names(table: Table) -> dict[str, str]:
+    """Today's name for each one, in lower case, that a column gave up and none has had since."""
+    columns = table.record.columns if table.record else ()
+    held = sorted(
+        (one.since, one.name.lower(), "" if column.dropped_at else column.name)
+        for column in columns
+        for one in column.versions
+    )
+    last = {name: today for _, name, today in held}
+    return {name: today for name, today in last.items() if today and today.lower() != name}
+
+
+def sources_today(load: Load, table: Table) -> dict[str, str]:
+    """The column that each one of the load's file went to, by the name that it has today."""
+    names = names_today(load, table)
+    return {column.source: names[column.name] for column in load.columns if column.name in names}
+
+
 def key_today(load: Load, table: Table) -> str | None:
     """The load's name for the column that is to choose partitions; "" if it has no such column."""
     if table.key is None:

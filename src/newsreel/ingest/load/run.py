@@ -12,7 +12,14 @@ from newsreel.client.tables import Table, table_named
 from newsreel.formats.framing import UUID_KEY, content_type_of
 from newsreel.formats.key_column import agreed_key
 from newsreel.ingest.load.delivery import Delivery, was_ingested_into
-from newsreel.ingest.load.following import check_columns_kept, is_outdated, key_today, table_now
+from newsreel.ingest.load.following import (
+    check_columns_kept,
+    former_names,
+    is_outdated,
+    key_today,
+    sources_today,
+    table_now,
+)
 from newsreel.ingest.load.history import Start, find_start
 from newsreel.ingest.load.ledger import Ledger, Load
 from newsreel.ingest.options import IngestOptions
@@ -115,7 +122,8 @@ class _Run:
         to_plan = [scan for scan in scans if not self._is_covered(scan)]
         plans: list[FilePlan] = []
         if to_plan:
-            self.report.schema, plans = make_plans(to_plan, target, key, self._options)
+            begun = {scan: self._columns_begun(scan) for scan in to_plan}
+            self.report.schema, plans = make_plans(to_plan, target, key, self._options, begun)
         by_scan = {plan.scan: plan for plan in plans}
         self._files = [(scan, by_scan.get(scan)) for scan in scans]
         if not plans:
@@ -144,6 +152,14 @@ class _Run:
             self._note_changes(target.schema)
         if table and self._wanted and self.report.dry_run:
             inner(self._client).call(extend, table, self._wanted, dry_run=True)
+
+    def _columns_begun(self, scan: ScannedFile) -> dict[str, str]:
+        """A file that has grown goes on in the columns that its first rows went to."""
+        load = find_start(scan, self._ledger.loads, self._options.allow_changed).load
+        table = self._table
+        if load and table and table.record and not table.record.is_stored_as_named:
+            return sources_today(load, table)
+        return {}
 
     def _is_covered(self, scan: ScannedFile) -> bool:
         """A column that was renamed or dropped since must not come back for such a file."""
@@ -263,7 +279,9 @@ class _Run:
         if schema is None and any(holds_bytes):
             schema = schema_of(self._client, table)
         uuid_key = table.journals[0].spec.label(UUID_KEY_LABEL, UUID_KEY)
-        return TargetTable(self._name, schema or {}, table.content_type, uuid_key, table.key)
+        return TargetTable(
+            self._name, schema or {}, table.content_type, uuid_key, table.key, former_names(table)
+        )
 
     def _note_changes(self, old: Schema) -> None:
         for name, kind in self.report.schema.items():

@@ -1,7 +1,7 @@
 """Chooses the table's schema from all the files of a run, and how each file is read into it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from newsreel.formats.json.inference import JSON
 from newsreel.ingest.options import IngestOptions
@@ -18,13 +18,17 @@ from newsreel.model.schema import DataType, Schema, check_evolution, parse_type
 
 @dataclass(frozen=True)
 class TargetTable:
-    """The table as it is now. Its `schema` is empty if it is new."""
+    """The table as it is now. Its `schema` is empty if it is new.
+
+    `renamed` has today's name for each that a column has given up, which is in lower case.
+    """
 
     name: str
     schema: Schema
     content_type: str
     uuid_key: str
     key: str | None = None
+    renamed: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,17 @@ class FilePlan:
 
 
 def make_plans(
-    scans: Sequence[ScannedFile], target: TargetTable, key: str | None, options: IngestOptions
+    scans: Sequence[ScannedFile],
+    target: TargetTable,
+    key: str | None,
+    options: IngestOptions,
+    begun: Mapping[ScannedFile, Mapping[str, str]],
 ) -> tuple[Schema, list[FilePlan]]:
+    """`begun` has, by their sources, the columns that a file's earlier rows are in."""
     by_name: dict[str, list[Profile]] = {name: [] for name in target.schema}
     named = []
     for scan in scans:
-        names = _names(scan, target, list(by_name))
+        names = _names(scan, target, list(by_name), begun[scan])
         named.append(names)
         for name, profile in names.items():
             by_name.setdefault(name, []).append(profile)
@@ -119,10 +128,23 @@ def _basis(name: str, forced: dict[str, DataType], target: TargetTable) -> Basis
     return Basis.FLAG if name in forced else Basis.TABLE if name in target.schema else Basis.VALUES
 
 
-def _names(scan: ScannedFile, target: TargetTable, known: list[str]) -> dict[str, Profile]:
+def _names(
+    scan: ScannedFile, target: TargetTable, known: list[str], begun: Mapping[str, str]
+) -> dict[str, Profile]:
     labels = [profile.label for profile in scan.profiles]
     # A table with no columns yet may have a key, whose spelling its other writers use.
-    names = column_names(labels, [*filter(None, [target.key]), *known], target.uuid_key)
+    spelled = [*filter(None, [target.key]), *known]
+    names = column_names(labels, spelled, target.uuid_key)
+    bound = {at: begun[one.source] for at, one in enumerate(scan.profiles) if one.source in begun}
+    for at, name in enumerate(names):
+        today = target.renamed.get(name.lower())
+        if today and today not in (*names, *bound.values()):
+            bound.setdefault(at, today)
+    if bound:
+        # These go first, so that any other column which has one of their names gives way.
+        order = [*bound, *(at for at in range(len(names)) if at not in bound)]
+        chosen = column_names([bound.get(at, names[at]) for at in order], spelled, target.uuid_key)
+        names = [name for _, name in sorted(zip(order, chosen, strict=True))]
     if not names and scan.spill.rows and not known:
         raise refusal(scan.report.name, "none of its records has a value that could be read.")
     if names and target.schema and target.schema.keys().isdisjoint(names):
