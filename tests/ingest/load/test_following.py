@@ -181,6 +181,14 @@ def test_a_file_that_grows_keeps_its_columns(table, change, expected):
     assert {name: [one.value.get(name) for one in messages(table)] for name in expected} == expected
 
 
+def test_the_flags_that_made_a_table_still_serve_once_it_has_grown(table):
+    table.load("n\n1\n", "1.csv", key="n", partitions=2)
+    table.client.alter_table(table.name, partitions=3)
+    report = table.load("n\n2\n", "2.csv", key="n", partitions=2)
+    assert report.warnings == [f"{table.name} has 3 partitions, and keeps them."]
+    assert (table.client.table(table.name).partitions, numbers(table)) == (3, [1, 2])
+
+
 def unlist(table):
     journals = table.client.table(table.name).journals
     table.client.apply(*(Change(journal, None) for journal in journals))

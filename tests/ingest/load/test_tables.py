@@ -175,12 +175,8 @@ def test_a_dry_run_writes_nothing(table):
 
 
 @pytest.mark.parametrize("dry_run", [True, False])
-@pytest.mark.parametrize(
-    ("layout", "complaint"),
-    [({"partitions": 1}, "Leave --partitions out"), ({"framing": "csv"}, "Leave --framing out")],
-)
-def test_a_layout_that_the_table_cannot_take_is_refused(table, dry_run, layout, complaint):
+def test_another_framing_is_refused(table, dry_run):
     table.load("id\n1\n", "1.csv", partitions=2)
-    with pytest.raises(InvalidInputError, match=complaint):
-        table.load("id\n2\n", "2.csv", dry_run=dry_run, **layout)
+    with pytest.raises(InvalidInputError, match="Leave --framing out"):
+        table.load("id\n2\n", "2.csv", dry_run=dry_run, framing="csv")
     assert table.load("id\n2\n", "2.csv", dry_run=dry_run, partitions=3, framing="jsonl").added == 1

@@ -105,7 +105,11 @@ class _Run:
         table = self._table = self._find_table()
         self._ledger.follow(table)
         if table is not None:
-            _check_layout(table, partitions, self._options.framing)
+            _check_framing(table, self._options.framing)
+            if partitions is not None and partitions < len(table.journals):
+                self.report.warnings.append(
+                    f"{self._name} has {len(table.journals)} partitions, and keeps them."
+                )
             if key is not None and table.key is None and len(table.journals) > 1:
                 self.report.warnings.append(
                     f"{self._name} records no key, so other writers will not partition by {key!r}. "
@@ -215,7 +219,8 @@ class _Run:
             )
         table = table_now(self._client, self._table)
         check_columns_kept(self._table, table)
-        table = inner(self._client).call(extend, table, self._wanted or None, partitions)
+        more = partitions if partitions and partitions > len(table.journals) else None
+        table = inner(self._client).call(extend, table, self._wanted or None, more)
         check_columns_kept(self._table, table)
         return table
 
@@ -323,16 +328,11 @@ class _Run:
             )
 
 
-def _check_layout(table: Table, partitions: int | None, framing: str | None) -> None:
+def _check_framing(table: Table, framing: str | None) -> None:
     if framing is not None and content_type_of(framing) != table.content_type:
         raise InvalidInputError(
             f"table {table.name!r} holds {table.content_type}, not {framing}. "
             "Leave --framing out, or use another table."
-        )
-    if partitions is not None and partitions < len(table.journals):
-        raise InvalidInputError(
-            f"table {table.name!r} has {len(table.journals)} partitions and cannot shrink to "
-            f"{partitions}. Leave --partitions out, or use another table."
         )
 
 
