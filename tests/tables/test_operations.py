@@ -204,6 +204,18 @@ def test_a_table_that_grows_while_it_is_deleted_goes_whole(client, name, monkeyp
         client.delete_table(name)
 
 
+def test_a_journal_joins_a_table_only_at_the_end_of_a_line(client, name):
+    raw = JournalSpec(f"{name}/part=000")
+    client.apply(raw)
+    client.append(raw.name, b'{"n":1}')
+    with pytest.raises(InvalidInputError, match="ends inside a line"):
+        client.apply(replace(raw, labels={"table": name}))
+    client.append(raw.name, b"\n")
+    client.apply(replace(raw, labels={"table": name}))
+    publish(client, name, {"n": 2})
+    assert rows(client, name) == [{"n": 1}, {"n": 2}]
+
+
 async def test_the_asyncio_client_has_the_same_methods(newsreel_broker, name):
     async with newsreel.aio.connect(newsreel_broker.url) as client:
         old = await client.create_table(name, schema={"n": "int"})

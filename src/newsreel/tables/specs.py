@@ -7,19 +7,29 @@ from msgspec.structs import replace
 
 from newsreel.client import tables as listed
 from newsreel.client.journals import JournalClient
-from newsreel.model.errors import ForbiddenError
-from newsreel.model.labels import TABLE
+from newsreel.formats.framing import CSV, JSON_LINES
+from newsreel.model.errors import (
+    ForbiddenError,
+    GapError,
+    HeadUnknownError,
+    InvalidSpecError,
+    NotAllowedError,
+)
+from newsreel.model.labels import CONTENT_TYPE, TABLE
 from newsreel.model.schema import Schema, may_round
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.table import tables_named
 from newsreel.model.table_changes import widest_schema
-from newsreel.model.values import Applied
+from newsreel.model.values import Applied, Journal
+
+_NAMES_AT_ONCE = 1000
 
 
 async def apply_specs(
     client: JournalClient, given: Sequence[JournalSpec | Change], dry_run: bool
 ) -> list[Applied]:
     """As `JournalClient.apply`. Brokers do not scan tables, so such changes are made first."""
+    await _check_joiners(client, given)
     pending = await _needing_rows(client, given)
     if not pending:
         return await JournalClient.apply(client, *given, dry_run=dry_run)
@@ -42,6 +52,40 @@ async def apply_specs(
         else one
         for one in outcomes
     ]
+
+
+async def _check_joiners(client: JournalClient, given: Sequence[JournalSpec | Change]) -> None:
+    """An unfinished line that a journal brought into a table would ruin the next writer's row."""
+    specs = (one.spec if isinstance(one, Change) else one for one in given)
+    names = {
+        spec.name
+        for spec in specs
+        if isinstance(spec, JournalSpec)
+        and tables_named(spec)
+        and spec.label(CONTENT_TYPE, JSON_LINES) in (JSON_LINES, CSV)
+    }
+    listing = []
+    with contextlib.suppress(ForbiddenError):
+        ordered = sorted(names)
+        for at in range(0, len(ordered), _NAMES_AT_ONCE):
+            some = ",".join(ordered[at : at + _NAMES_AT_ONCE])
+            listing += await client.journals(f"!{TABLE},name in ({some})")
+    for journal in listing:
+        if await _last_byte(client, journal) not in (b"", b"\n"):
+            raise InvalidSpecError(
+                f"journal {journal.name!r} ends inside a line, which would ruin the next row of "
+                "its table. First append the rest of that line, or a newline.",
+                field="labels",
+            )
+
+
+async def _last_byte(client: JournalClient, journal: Journal) -> bytes:
+    """Nothing if it has none, or none that this client may read."""
+    with contextlib.suppress(NotAllowedError, GapError, HeadUnknownError):
+        end = (await client.head(journal.name)).offset
+        if end > journal.first:
+            return b"".join([one.data async for one in client.read(journal.name, end - 1, end=end)])
+    return b""
 
 
 async def _needing_rows(
