@@ -155,9 +155,12 @@ class TableCheck:
         if self._framing.content_type in (JSON_LINES, CSV) and start.startswith(_UTF16_MARKS):
             reason = "it is UTF-16. Save it as UTF-8"
         stop = "" if reason.endswith((".", "?")) else "."
+        # With neither, the label `table` may be all that its owner meant by a table.
+        is_plain = number == 1 and not (self._record.columns or self._record.key)
+        hint = " For raw bytes, take the label `table` off the journal." * is_plain
         return RecordError(
             f"record {number:,} of this append to {journal!r} does not fit the table "
-            f"{self._record.name!r}: {reason}{stop} Nothing was appended.",
+            f"{self._record.name!r}: {reason}{stop}{hint} Nothing was appended.",
             journal=journal,
             number=number,
         )
@@ -184,7 +187,8 @@ def verdict(record: TableRecord, refusal: RecordError | None) -> Verdict:
 def no_framing(journal: str, cause: Exception) -> RecordError:
     return RecordError(
         f"nothing was appended to {journal!r}, since neither its broker nor this client can check "
-        f"its records. Install the framing for either of them. The cause: {cause}",
+        f"its records. Install the framing for either of them. For raw bytes, take the label "
+        f"`table` off the journal. The cause: {cause}",
         journal=journal,
         number=0,
     )

@@ -215,7 +215,7 @@ def _check_not_left_over(
             f"journal {journal!r} was deleted with its rows still stored, and they would show up "
             f"in a new table {table!r}. `newsreel tables create {table}` starts afresh under "
             "other names. To have those rows back, apply the spec without the label `table`, and "
-            "then with it.",
+            "then with it. They are then read as they are stored, without any renames and drops.",
             field="labels",
         )
 

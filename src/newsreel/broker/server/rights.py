@@ -76,9 +76,9 @@ class Rights:
 
     def check_kind(self, message: wire.Message) -> None:
         kind = type(message)
-        self.claims.require(_NEEDS.get(kind, Capability.REPLICATE))
         if isinstance(message, wire.ChangeTable) and message.step not in ("cut", "describe"):
             self.claims.require(APPLY)
+        self.claims.require(_NEEDS.get(kind, Capability.REPLICATE))
         if isinstance(message, wire.ConsumerKeys) and message.writes:
             self.claims.require(APPLY)
         if self.narrow and (kind not in _NEEDS or kind in _NEED_EVERY_JOURNAL):

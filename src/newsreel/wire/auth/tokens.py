@@ -93,7 +93,7 @@ class Claims:
     def require(self, wanted: Capability) -> None:
         if not self.allows(wanted):
             raise ForbiddenError(
-                f"the token lacks the capability {' or '.join(wanted.names).upper()}. "
+                f"the token lacks the capability {' or '.join(map(str.upper, wanted.names))}. "
                 "Ask for one that has it: see `newsreel tokens create --help`."
             )
 
