@@ -3,7 +3,7 @@
 import json
 import signal
 
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.tables.making import ensure_table
 from newsreel.testing import wait_until
 from tests.support.journals import append_unchecked

@@ -6,7 +6,7 @@ import pytest
 import newsreel
 from newsreel.client.blocking import inner
 from newsreel.client.tables import find_table
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.model import envelope
 from newsreel.tables.deletion import erase, plan_deletion
 from newsreel.tables.making import ensure_table

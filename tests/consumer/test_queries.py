@@ -6,7 +6,7 @@ import pytest
 
 import newsreel
 from newsreel.consumer import QueryError, query
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.testing import BrokerProcess, ConsumerProcess, wait_until
 from newsreel.testing.consumer import ask
 from newsreel.testing.security import Secrets

@@ -15,8 +15,8 @@ from newsreel.formats.checking import TableCheck, bytes_reader
 from newsreel.formats.evolved import table_framing
 from newsreel.formats.framing import AVRO, CSV, JSON_LINES, NOTHING, PROTOBUF, Unreadable
 from newsreel.formats.json.values import dumps
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.formats.lines import MAX_RENAMED_LINE_BYTES, mender_for
-from newsreel.formats.table_key import TableKey
 from newsreel.model.table_changes import Alteration, altered, from_specs
 
 FRAMINGS = (JSON_LINES, CSV, PROTOBUF, AVRO)

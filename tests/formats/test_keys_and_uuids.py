@@ -9,7 +9,7 @@ import pytest
 from newsreel.formats import uuids
 from newsreel.formats.arrow.keys import partitions_of, split_by_partition
 from newsreel.formats.arrow.uuids import next_uuids, parse_uuids, uuids_from_text, uuids_to_text
-from newsreel.formats.mapping import fnv1a, key_bytes, partition_of
+from newsreel.formats.keys.mapping import fnv1a, key_bytes, partition_of
 from newsreel.model.errors import InvalidInputError
 
 JOURNALS = [f"news/part-00{index}" for index in range(3)]

@@ -21,7 +21,7 @@ from newsreel.client.blocking import inner
 from newsreel.client.tables import find_table
 from newsreel.formats import uuids
 from newsreel.formats.errors import BadRecordError, RecordError
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.messages.inference import schema_of
 from newsreel.messages.position import Position
 from newsreel.model.errors import (

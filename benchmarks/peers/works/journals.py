@@ -65,7 +65,7 @@ def _check(held: Sequence[bytes | bytearray], each: int) -> None:
 def _newsreel(first: Venue) -> Iterator[_Round]:
     import newsreel.aio
     from benchmarks.peers.clients.newsreel import remove_journals, spec
-    from newsreel.formats.mapping import partition_of
+    from newsreel.formats.keys.mapping import partition_of
 
     names = [f"{first.name}/part={number:03}" for number in range(_JOURNALS)]
     key_of = {partition_of(key, names): key for key in range(100 * _JOURNALS)}

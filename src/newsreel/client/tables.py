@@ -10,7 +10,7 @@ import msgspec
 from newsreel.client.blocking import inner
 from newsreel.formats.evolved import slots_of, table_framing
 from newsreel.formats.framing import AVRO, CSV, JSON_LINES, PROTOBUF, UUID_KEY, Framing, framing_for
-from newsreel.formats.key_column import recorded_key
+from newsreel.formats.keys.label import recorded_key
 from newsreel.model.errors import (
     InvalidInputError,
     TableNotFoundError,

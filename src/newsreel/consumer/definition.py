@@ -17,7 +17,7 @@ from newsreel.consumer.queries import Query, queries_of
 from newsreel.consumer.spec import ShardSpec, check_application_name
 from newsreel.consumer.state import Store
 from newsreel.formats.bad_records import skips
-from newsreel.formats.mapping import check_keyed_mapping
+from newsreel.formats.keys.mapping import check_keyed_mapping
 from newsreel.model.errors import InvalidInputError, MissingExtraError, suggestion
 from newsreel.model.selector import parse_selector
 from newsreel.tables.making import table_specs

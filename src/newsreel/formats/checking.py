@@ -11,7 +11,7 @@ from newsreel.formats.errors import RecordError
 from newsreel.formats.evolved import EvolvedFraming, table_framing
 from newsreel.formats.framing import AVRO, CSV, JSON_LINES, MAX_RECORD_BYTES, NOTHING, PROTOBUF
 from newsreel.formats.json.spelling import check_line, spelling_check
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.formats.values import as_fields
 from newsreel.model.errors import InvalidInputError, MissingExtraError
 from newsreel.model.table import TableRecord

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from newsreel.client.watcher import REFRESH_SECONDS
 from newsreel.formats.bad_records import BadRecords, skips
 from newsreel.formats.errors import OnBad
-from newsreel.formats.mapping import check_mapping
+from newsreel.formats.keys.mapping import check_mapping
 from newsreel.messages.position import Position
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.units import parse_time

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from newsreel.client import tables as listed
 from newsreel.client.journals import JournalClient
 from newsreel.formats.framing import content_type_of
-from newsreel.formats.key_column import check_key
+from newsreel.formats.keys.label import check_key
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import Schema, check_schema
 from newsreel.model.spec import Change

@@ -10,7 +10,7 @@ from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.journals import JournalClient, deleted_journals
 from newsreel.client.tables import Table, look_up, tables_of
 from newsreel.formats.framing import JSON_LINES, content_type_of, framing_for
-from newsreel.formats.key_column import check_key, key_label
+from newsreel.formats.keys.label import check_key, key_label
 from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.model.labels import CONTENT_TYPE, TABLE
 from newsreel.model.schema import Schema, check_schema

@@ -15,7 +15,7 @@ from newsreel.consumer.runtime import failures
 from newsreel.formats import uuids
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.json.stamping import drafts_for
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.model.spec import Flags
 from newsreel.testing import ShardFailedError, wait_until
 from tests.consumer.apps import Count, in_order, keys, running_counts

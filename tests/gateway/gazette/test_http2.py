@@ -8,10 +8,10 @@ import h2.connection
 import h2.events
 import pytest
 
-from newsreel.gateway.gazette import http2
-from newsreel.gateway.gazette.calls import Service
 from newsreel.gateway.gazette.messages import protocol
-from newsreel.gateway.gazette.over_grpc import GrpcTransport
+from newsreel.gateway.gazette.transport import http2
+from newsreel.gateway.gazette.transport.calls import Service
+from newsreel.gateway.gazette.transport.over_grpc import GrpcTransport
 
 HEADERS = {":method": "POST", ":scheme": "http", ":path": "/protocol.Journal/Read"}
 HEADERS |= {":authority": "localhost", "content-type": "application/grpc", "te": "trailers"}

@@ -20,9 +20,9 @@ import newsreel
 from newsreel.client.blocking import inner
 from newsreel.client.journals import change_table
 from newsreel.client.verify import verify
+from newsreel.gateway.gazette.journals.specs import spec_from, spec_message
 from newsreel.gateway.gazette.messages import protocol
 from newsreel.gateway.gazette.routes import make_route, route_token
-from newsreel.gateway.gazette.specs import spec_from, spec_message
 from newsreel.model.table_changes import Alteration
 from newsreel.model.values import Journal, Peer
 from newsreel.testing import BrokerProcess, wait_until

@@ -11,8 +11,8 @@ import h2.events
 import pytest
 
 import newsreel
-from newsreel.gateway.gazette.http2 import FrameCutter
 from newsreel.gateway.gazette.messages import protocol
+from newsreel.gateway.gazette.transport.http2 import FrameCutter
 from newsreel.model.selector import MAX_TERMS
 from tests.gateway.gazette.stubs import named, status
 

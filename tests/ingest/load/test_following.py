@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from newsreel import Change, ConflictError, InvalidInputError, RecordError
 from newsreel.client.blocking import inner
 from newsreel.client.journals import deleted_journals
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.ingest.read import scan
 from newsreel.ingest.read.csv_reader import CsvReader
 from tests.ingest.load.test_exactly_once import InterruptError, meddled

@@ -10,7 +10,7 @@ import pytest
 
 from newsreel.client.tables import find_table
 from newsreel.formats.arrow.codec import decode_batch
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.model.errors import InvalidInputError
 from newsreel.tables.making import ensure_table
 

@@ -11,7 +11,7 @@ from newsreel.client.tables import find_table
 from newsreel.formats.arrow.codec import identities
 from newsreel.formats.arrow.keys import partitions_of
 from newsreel.formats.arrow.types import to_arrow_schema
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.ingest import RefusedFileError, ingest
 from newsreel.tables.latest import latest_label
 

@@ -11,7 +11,7 @@ from newsreel.formats import uuids
 from newsreel.formats.arrow.keys import split_by_partition
 from newsreel.formats.framing import content_type_of
 from newsreel.formats.json.rows import JsonFraming
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.messages.publish import batches
 from newsreel.messages.publish.partitions import Partitions
 from newsreel.model.spec import JournalSpec

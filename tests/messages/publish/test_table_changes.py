@@ -14,7 +14,7 @@ import pytest
 import newsreel
 import newsreel.aio
 from newsreel.client.tables import find_table
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.model.errors import JournalNotFoundError, NotAllowedError, TableChangedError
 from newsreel.testing import Cluster, wait_until
 

@@ -5,7 +5,7 @@ import pytest
 from pyspark.sql.types import LongType, StructField, StructType
 
 from newsreel.client.tables import find_table
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.model.errors import InvalidInputError, TableChangedError
 from newsreel.spark.options import SinkOptions
 from newsreel.spark.sink import commit_log, destination

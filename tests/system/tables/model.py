@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import newsreel
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.mapping import partition_of
 
 KEYS = 12
 NAMES = ("a", "b", "c", "d")

@@ -96,8 +96,8 @@ def append(
         from newsreel.cli.journals.records import publish_all
         from newsreel.client.tables import select_table
         from newsreel.formats.framing import content_type_of, framing_class
-        from newsreel.formats.key_column import agreed_key
-        from newsreel.formats.mapping import check_keyed_mapping, check_mapping
+        from newsreel.formats.keys.label import agreed_key
+        from newsreel.formats.keys.mapping import check_keyed_mapping, check_mapping
 
         with usage_errors():
             kind = framing_class(content_type_of(input_format or "jsonl"))

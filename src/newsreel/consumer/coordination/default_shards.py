@@ -21,8 +21,8 @@ from newsreel.consumer.coordination.layout import whole_readers
 from newsreel.consumer.definition import Definition
 from newsreel.consumer.recovery.log import LABEL as RECOVERY_LOG_LABEL
 from newsreel.consumer.spec import ShardSpec, Source, default_id
-from newsreel.formats.key_column import mapping_for
-from newsreel.formats.mapping import partition_of
+from newsreel.formats.keys.label import mapping_for
+from newsreel.formats.keys.mapping import partition_of
 from newsreel.messages.publish.partitions import Rule, rule_of
 from newsreel.model import envelope
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from newsreel.formats.errors import RecordError
 from newsreel.formats.evolved import table_framing
 from newsreel.formats.framing import NOTHING, Unreadable
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.formats.undecoded import Undecoded
 from newsreel.messages.subscribe.blocks import Message, MessageBlocks
 from newsreel.model.errors import TableChangedError

@@ -18,7 +18,7 @@ from newsreel.formats import uuids
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
 from newsreel.formats.json.stamping import Drafts, drafts_for
-from newsreel.formats.key_column import mapping_for
+from newsreel.formats.keys.label import mapping_for
 from newsreel.messages.publish.acks import Partitioning, append_late_acks
 from newsreel.messages.publish.outbox import Listing, Outbox, Piece, Refused
 from newsreel.messages.publish.partitions import Partitions

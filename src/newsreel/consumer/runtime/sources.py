@@ -20,7 +20,7 @@ from newsreel.consumer.runtime.key_shares import (
     share_before_records,
 )
 from newsreel.consumer.spec import ShardSpec, Source
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.messages.position import holds_rows_read, is_of_earlier_build
 from newsreel.model.errors import (
     JournalNotFoundError,

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from newsreel.formats import mapping as rules
 from newsreel.formats.arrow.buffers import BYTES, TEXT, Array, Numbers, offsets_and_bytes, whole
 from newsreel.formats.arrow.codec import identities
 from newsreel.formats.arrow.types import conform, conform_fields, from_arrow_schema, to_arrow_schema
 from newsreel.formats.json.columns_out import json_text
 from newsreel.formats.json.values import loads
-from newsreel.formats.latest_key import LatestKey
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys import mapping as rules
+from newsreel.formats.keys.latest_key import LatestKey
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.model.schema import parse_type
 
 _HASHED_AS_THEY_ARE = ("boolean", "int", "bigint", "string", "date")

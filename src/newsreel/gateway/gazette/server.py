@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, cast
 from aiohttp import web
 
 from newsreel.gateway.doors import Doorman, Doors
-from newsreel.gateway.gazette.calls import Service
 from newsreel.gateway.gazette.routes import ProcessId
+from newsreel.gateway.gazette.transport.calls import Service
 from newsreel.gateway.http.server import HttpServer
 
 if TYPE_CHECKING:
     from newsreel.consumer.coordination.host import Host
-    from newsreel.gateway.gazette.over_grpc import GrpcTransport
+    from newsreel.gateway.gazette.transport.over_grpc import GrpcTransport
     from newsreel.gateway.http.queries import QueryServer
 
 
@@ -50,15 +50,17 @@ class GrpcServer:
 
     async def _load(self) -> None:
         # The imports would hold the loop for a fifth of a second.
-        await asyncio.to_thread(importlib.import_module, "newsreel.gateway.gazette.over_json")
+        await asyncio.to_thread(
+            importlib.import_module, "newsreel.gateway.gazette.transport.over_json"
+        )
         self._service = await asyncio.to_thread(self._make_service)
-        from newsreel.gateway.gazette.over_grpc import GrpcTransport
+        from newsreel.gateway.gazette.transport.over_grpc import GrpcTransport
 
         self._transport = GrpcTransport(self._service)
 
     async def _serve_json(self, method: str, request: web.BaseRequest) -> web.StreamResponse:
         await asyncio.shield(self._loaded())
-        from newsreel.gateway.gazette.over_json import serve_json
+        from newsreel.gateway.gazette.transport.over_json import serve_json
 
         return await serve_json(self._service, method, request)
 
@@ -111,7 +113,7 @@ def make_grpc_server(doors: Doors, me: ProcessId, http: HttpServer) -> GrpcServe
     """A broker's Journal service. Its JSON routes are added to `http`."""
 
     def make_service() -> Service:
-        from newsreel.gateway.gazette.journal_service import journal_service
+        from newsreel.gateway.gazette.journals.service import journal_service
 
         return journal_service(doors, me)
 
@@ -125,7 +127,7 @@ def make_shard_server(
     """A consumer process's Shard service. Its JSON routes are added to `http`."""
 
     def make_service() -> Service:
-        from newsreel.gateway.gazette.shard_service import shard_service
+        from newsreel.gateway.gazette.shards.service import shard_service
 
         return shard_service(host, doorman, queries)
 

@@ -15,7 +15,7 @@ from newsreel.broker.scheduling import in_turns
 from newsreel.formats.lines import LineMender, mender_for
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.gazette.reading import fragment_at, readable_head
+from newsreel.gateway.gazette.journals.reading import fragment_at, readable_head
 from newsreel.gateway.gazette.routes import route_of, route_token
 from newsreel.gateway.gazette.statuses import journal_name, status_for
 from newsreel.gateway.http.replies import INERT, RefusedError, error_response, receive_piece

@@ -22,7 +22,7 @@ from newsreel.formats.arrow.codec import encode_frames, join_frames
 from newsreel.formats.arrow.keys import partitions_of, split_by_partition, table_partitions
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.ingest.load.following import is_dealt_as, key_today, names_today, table_now
 from newsreel.ingest.load.ledger import Deal, Ledger, Load
 from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows

@@ -10,7 +10,7 @@ import msgspec
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.tables import Table, table_named
 from newsreel.formats.framing import UUID_KEY, content_type_of
-from newsreel.formats.key_column import agreed_key
+from newsreel.formats.keys.label import agreed_key
 from newsreel.ingest.load.delivery import Delivery, was_ingested_into
 from newsreel.ingest.load.following import (
     check_columns_kept,

@@ -18,9 +18,9 @@ from newsreel.formats.arrow.keys import (
 )
 from newsreel.formats.arrow.uuids import next_uuids
 from newsreel.formats.framing import Framing
-from newsreel.formats.key_column import agreed_key
-from newsreel.formats.latest_key import LatestKey
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.label import agreed_key
+from newsreel.formats.keys.latest_key import LatestKey
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.formats.uuids import CONTINUE_TXN, Producer
 from newsreel.messages.publish.outbox import Piece
 from newsreel.messages.publish.partitions import Partitions

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from newsreel.client.tables import framing_of
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
-from newsreel.formats.key_column import check_mapping_agrees, recorded_key
-from newsreel.formats.latest_key import LatestKey
-from newsreel.formats.mapping import partition_of
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.label import check_mapping_agrees, recorded_key
+from newsreel.formats.keys.latest_key import LatestKey
+from newsreel.formats.keys.mapping import partition_of
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.messages.publish.acks import Partitioning
 from newsreel.model.errors import InvalidInputError, NotAllowedError
 from newsreel.model.spec import Flags

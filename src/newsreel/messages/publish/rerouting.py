@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from newsreel.client.journals import JournalClient
 from newsreel.formats.errors import RecordError
-from newsreel.formats.mapping import key_bytes
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.mapping import key_bytes
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.messages.publish.acks import Partitioning, append_late_acks, cut_behind
 from newsreel.messages.publish.outbox import Piece, Refused
 from newsreel.messages.publish.partitions import Partitions, Rule, rule_of

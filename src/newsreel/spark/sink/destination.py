@@ -20,7 +20,7 @@ from newsreel.formats.arrow.keys import split_by_partition
 from newsreel.formats.arrow.uuids import next_uuids
 from newsreel.formats.errors import RecordError
 from newsreel.formats.json.rows import JsonFraming
-from newsreel.formats.key_column import agreed_key, check_key, check_mapping_agrees, recorded_key
+from newsreel.formats.keys.label import agreed_key, check_key, check_mapping_agrees, recorded_key
 from newsreel.messages.publish.batches import chosen_partitions, key_column
 from newsreel.messages.publish.partitions import Partitions
 from newsreel.model.errors import (

@@ -24,8 +24,8 @@ from newsreel.formats.arrow.keys import (
 )
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
-from newsreel.formats.latest_key import LatestKey
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.latest_key import LatestKey
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
 from newsreel.model.schema import column_named

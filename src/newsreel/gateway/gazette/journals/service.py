@@ -3,10 +3,10 @@
 import functools
 
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.gazette import appending, catalog, content
-from newsreel.gateway.gazette.calls import Service
+from newsreel.gateway.gazette.journals import appending, catalog, content
 from newsreel.gateway.gazette.messages import protocol
 from newsreel.gateway.gazette.routes import ProcessId
+from newsreel.gateway.gazette.transport.calls import Service
 
 _METHODS = {
     "List": catalog.list_journals,

@@ -7,9 +7,9 @@ from msgspec.structs import asdict
 from newsreel.consumer.coordination.catalog import ReplicaStatus, ShardStatus
 from newsreel.consumer.coordination.records import ApplicationRecord, Role
 from newsreel.consumer.spec import ShardSpec, Source
+from newsreel.gateway.gazette.journals.specs import changed, duration, seconds_in
 from newsreel.gateway.gazette.messages import Message, consumer
 from newsreel.gateway.gazette.routes import long_enough, make_route
-from newsreel.gateway.gazette.specs import changed, duration, seconds_in
 from newsreel.gateway.gazette.statuses import journal_name
 from newsreel.gateway.gazette.values import labels_from, labels_message, route_message
 from newsreel.model.errors import InvalidInputError, InvalidSpecError

@@ -10,7 +10,7 @@ import msgspec
 
 from newsreel.formats.errors import RecordError
 from newsreel.formats.json.values import dumps, loads
-from newsreel.formats.mapping import fnv1a, key_bytes
+from newsreel.formats.keys.mapping import fnv1a, key_bytes
 from newsreel.formats.values import as_fields, fitter, is_protobuf
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import JSON_LINES, DataType, parse_type

@@ -20,8 +20,8 @@ from newsreel.formats.errors import RecordError
 from newsreel.formats.evolved import table_framing
 from newsreel.formats.framing import AVRO, CSV, JSON_LINES, PROTOBUF
 from newsreel.formats.json.values import dumps, loads
-from newsreel.formats.mapping import partition_of
-from newsreel.formats.table_key import TableKey
+from newsreel.formats.keys.mapping import partition_of
+from newsreel.formats.keys.table_key import TableKey
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import check_evolution
 from newsreel.model.spec import JournalSpec

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from newsreel.broker.scheduling import in_turns
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.gazette.calls import Call, first_request
-from newsreel.gateway.gazette.locating import RefusalError, Resolution
+from newsreel.gateway.gazette.journals.locating import RefusalError, Resolution
+from newsreel.gateway.gazette.journals.reading import Announcement, ReadCursor
+from newsreel.gateway.gazette.journals.specs import seconds_in
 from newsreel.gateway.gazette.messages import Message, protocol
-from newsreel.gateway.gazette.reading import Announcement, ReadCursor
 from newsreel.gateway.gazette.routes import ProcessId
-from newsreel.gateway.gazette.specs import seconds_in
 from newsreel.gateway.gazette.statuses import journal_name
+from newsreel.gateway.gazette.transport.calls import Call, first_request
 from newsreel.gateway.gazette.values import fragment_message, header_message, mod_time
 from newsreel.model.errors import InvalidInputError, NewsreelError, UnauthenticatedError
 from newsreel.model.fragment import LAST_OFFSET, Codec, Fragment

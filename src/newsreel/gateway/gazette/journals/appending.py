@@ -4,12 +4,12 @@ import contextlib
 
 from newsreel.client.journals import JournalClient
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.gazette.calls import Call, converted, first_request
-from newsreel.gateway.gazette.locating import RefusalError, Resolution
+from newsreel.gateway.gazette.journals.locating import RefusalError, Resolution
+from newsreel.gateway.gazette.journals.reading import readable_head
 from newsreel.gateway.gazette.messages import Message, enum_name, protocol
-from newsreel.gateway.gazette.reading import readable_head
 from newsreel.gateway.gazette.routes import ProcessId
 from newsreel.gateway.gazette.statuses import journal_name
+from newsreel.gateway.gazette.transport.calls import Call, converted, first_request
 from newsreel.gateway.gazette.values import (
     fragment_message,
     labels_from,

@@ -8,10 +8,10 @@ from newsreel.broker.scheduling import in_turns
 from newsreel.client.watcher import Watcher
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Caller, Doors
-from newsreel.gateway.gazette.calls import Call, converted, first_request
+from newsreel.gateway.gazette.journals.specs import spec_from, spec_message
 from newsreel.gateway.gazette.messages import Message, enum_name, protocol
 from newsreel.gateway.gazette.routes import ProcessId, make_route
-from newsreel.gateway.gazette.specs import spec_from, spec_message
+from newsreel.gateway.gazette.transport.calls import Call, converted, first_request
 from newsreel.gateway.gazette.values import header_message, route_message, selector_from
 from newsreel.model.errors import (
     ConflictError,

@@ -7,7 +7,7 @@ from newsreel import extras
 from newsreel.formats.errors import RecordError
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.json.values import dumps, loads
-from newsreel.formats.mapping import fnv1a, key_bytes
+from newsreel.formats.keys.mapping import fnv1a, key_bytes
 from newsreel.formats.values import as_fields
 from newsreel.model.schema import column_named, row_type
 from newsreel.model.table import TableRecord

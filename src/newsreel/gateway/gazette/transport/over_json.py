@@ -9,8 +9,8 @@ from aiohttp import hdrs, web
 from google.protobuf import json_format
 from google.protobuf.message_factory import GetMessageClass
 
-from newsreel.gateway.gazette.calls import MAX_MESSAGE_BYTES, Service, converted
-from newsreel.gateway.gazette.over_grpc import code_for
+from newsreel.gateway.gazette.transport.calls import MAX_MESSAGE_BYTES, Service, converted
+from newsreel.gateway.gazette.transport.over_grpc import code_for
 from newsreel.gateway.http.replies import INERT, error_headers, receive_piece, status_of
 from newsreel.model.errors import InvalidInputError, LimitExceededError, NewsreelError
 

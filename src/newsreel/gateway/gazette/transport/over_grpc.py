@@ -15,8 +15,8 @@ from google.protobuf.message_factory import GetMessageClass
 
 from newsreel.formats.errors import RecordError
 from newsreel.gateway import upload
-from newsreel.gateway.gazette.calls import MAX_MESSAGE_BYTES, Service
-from newsreel.gateway.gazette.http2 import Connection, Stream
+from newsreel.gateway.gazette.transport.calls import MAX_MESSAGE_BYTES, Service
+from newsreel.gateway.gazette.transport.http2 import Connection, Stream
 from newsreel.model import errors
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from newsreel.consumer.coordination.catalog import (
 from newsreel.consumer.coordination.host import Host
 from newsreel.consumer.spec import ShardChange, ShardSpec, labels_with_id
 from newsreel.gateway.doors import Doorman
-from newsreel.gateway.gazette.calls import Call, Service, first_request
-from newsreel.gateway.gazette.catalog import ANY_REVISION, changed_names
+from newsreel.gateway.gazette.journals.catalog import ANY_REVISION, changed_names
 from newsreel.gateway.gazette.messages import Message, consumer
 from newsreel.gateway.gazette.routes import NO_ROUTE, ProcessId, Route, long_enough, make_route
-from newsreel.gateway.gazette.shard_specs import shard_message, spec_from
+from newsreel.gateway.gazette.shards.specs import shard_message, spec_from
+from newsreel.gateway.gazette.transport.calls import Call, Service, first_request
 from newsreel.gateway.gazette.values import header_message, selector_from
 from newsreel.gateway.http.queries import QueryServer
 from newsreel.model.errors import (

@@ -1,0 +1,1 @@
+"""Gazette's Journal service."""

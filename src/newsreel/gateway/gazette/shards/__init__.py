@@ -1,0 +1,1 @@
+"""Gazette's Shard service."""

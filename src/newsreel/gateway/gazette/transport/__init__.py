@@ -1,0 +1,1 @@
+"""How a call arrives: as gRPC over HTTP/2, or as JSON over HTTP."""
