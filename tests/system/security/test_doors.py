@@ -174,6 +174,7 @@ NATIVE_LISTINGS = [wire.ListJournals(0, Selector(), ""), wire.ListDeleted(0, "",
 NATIVE_OVERVIEWS = [wire.ListBrokers(0), wire.ViewCluster(0), wire.CheckStores(0, Selector())]
 NATIVE_OTHERS = [
     wire.Apply(0, [msgspec.msgpack.encode(Change(JOURNAL, None))], dry_run=True),
+    wire.ChangeTable(0, f"{APP}_in", "pause", ("other", 1)),
     wire.Describe(0, JOURNAL),
     wire.Locate(0, JOURNAL),
     wire.Open(0, JOURNAL),

@@ -162,7 +162,7 @@ def test_commands_rotate_a_key(tmp_path):
     listed = map(json.loads, run("keys", "list", file, "-o", "jsonl").splitlines())
     assert [(key["id"], key["signs"]) for key in listed] == [(new_id, True), (old_id, False)]
     new = run(*make)
-    assert json.loads(run(*check, "-o", "json", input=new))["can"] == ["list", "read"]
+    assert json.loads(run(*check, "-o", "jsonl", input=new))["can"] == ["list", "read"]
     assert "everything" in run(*check, input=old)
     run("keys", "remove", file, old_id)
     assert "list,read" in run(*check, input=new)
