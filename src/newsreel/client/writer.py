@@ -154,7 +154,9 @@ class Writer:
         self, data: bytes | FileRange, conditions: Conditions | None
     ) -> asyncio.Future[Commit]:
         # A table's stamp is judged alike for every append that states it, so those can be joined.
-        may_join = conditions is None or conditions == Conditions(table=conditions.table)
+        may_join = conditions is None or conditions == Conditions(
+            table=conditions.table, keyed=conditions.keyed
+        )
         if conditions and not may_join and (excess := conditions.excess(self._journal)):
             refused: asyncio.Future[Commit] = self._loop.create_future()
             refused.set_exception(excess)

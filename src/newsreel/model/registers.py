@@ -20,7 +20,8 @@ RESET = "newsreel/reset"
 class Conditions(msgspec.Struct, frozen=True, array_like=True):
     """`remove_if` drops a register only if it has just these values, as Gazette's clients ask.
 
-    `table` says which version of its table the append's rows were checked by.
+    `table` says which version of its table the append's rows were checked by. `keyed` says
+    that a key chose their journal, which the table records before it takes them.
     """
 
     offset: int | None = None
@@ -29,6 +30,7 @@ class Conditions(msgspec.Struct, frozen=True, array_like=True):
     remove: tuple[str, ...] = ()
     remove_if: Labels = {}
     table: Stamp | None = None
+    keyed: bool = False
 
     @property
     def changes_registers(self) -> bool:

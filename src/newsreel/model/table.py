@@ -88,6 +88,8 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     `former` has the journals that have left it. The `id` is empty if no keyspace has the record.
     With a `source`, it is a copy of that store's note, and nothing else changes it: the table is
     mounted, or not all its partitions are restored yet.
+    `keyed_since` is the version from which writers may have dealt its rows by keys of their own,
+    or 0 if none has said so. An `inherited` table was written before writers could say.
     """
 
     _format: ClassVar = TABLE_RECORD
@@ -108,6 +110,8 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     paused: bool = False
     next_cut: Cut | None = None
     source: str = ""
+    keyed_since: int = 0
+    inherited: bool = False
 
     @property
     def _record_version(self) -> int:
@@ -125,6 +129,16 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     def partitioned_by(self) -> tuple[str, ...] | None:
         """The columns that choose a row's partition, or None if its writer does."""
         return self.latest_per if self.key is None else (self.key,)
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether rows with equal keys are known to share a partition, whoever chose it."""
+        return self.partitioned_by is not None or self.keyed_since > 0
+
+    @property
+    def had_keys_before_layout(self) -> bool:
+        """Whether the last change of partitions may have parted the rows of a key."""
+        return self.partitioned_by is not None or 0 < self.keyed_since < self.layout
 
     @property
     def is_stored_as_named(self) -> bool:

@@ -29,6 +29,7 @@ from newsreel.model.table import (
     Column,
     ColumnVersion,
     Cut,
+    Stamp,
     TableRecord,
     columns_in_label,
 )
@@ -214,6 +215,17 @@ def resumed(record: TableRecord, heads: Mapping[str, int]) -> TableRecord:
     if record.next_cut and offsets and not (cuts and offsets.items() <= cuts[-1].offsets.items()):
         cuts += (replace(record.next_cut, offsets=offsets),)
     return replace(record, version=record.version + 1, cuts=cuts, paused=False, next_cut=None)
+
+
+def awaits_keys(record: TableRecord, stamp: Stamp) -> bool:
+    """Whether an append that its writer dealt by key must wait for the record to say so."""
+    return not (record.has_keys or record.paused or record.source) and record.accepts(stamp)
+
+
+def with_keys(record: TableRecord) -> TableRecord:
+    """Rows that nobody could speak for are taken to have gone by the same keys."""
+    version = record.version + 1
+    return replace(record, version=version, keyed_since=1 if record.inherited else version)
 
 
 def extension(old: Schema | None, new: Schema | None) -> Alteration:

@@ -94,6 +94,8 @@ async def test_labels_become_the_record(client):
         "us",
     ]
     assert (labelled.key, labelled.latest_per, labelled.uuid_key) == ("id", ("id",), "Meta.UUID")
+    assert gazette.inherited
+    assert not gazette.has_keys
 
 
 async def test_compatible_partitions_all_get_the_widest_schema(client):

@@ -7,7 +7,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from newsreel import InvalidSpecError, TableChangedError
+from newsreel import InvalidSpecError, JournalSpec, TableChangedError
 from newsreel.consumer import Application, JSONFile, QueryError, ShardSpec, Source, query
 from newsreel.consumer.runtime.key_shares import followed, share_before_records
 from newsreel.consumer.runtime.progress import Checkpoint
@@ -79,10 +79,10 @@ def shards(setup, cli):
     return run
 
 
-def fill(setup, n, column="user"):
+def fill(setup, n, column="user", keyed=True):
     with setup.client.publisher(setup.source) as publisher:
         for user in USERS:
-            publisher.publish({column: user, "n": n}, key=user)
+            publisher.publish({column: user, "n": n}, key=user if keyed else None)
 
 
 def set_key(client, selector, key):
@@ -222,12 +222,83 @@ def test_an_empty_table_may_grow_under_running_shards(setup, client, table):
     assert len(shards_of(runner)) == 3
 
 
+def test_a_key_that_only_publishers_know_keeps_a_table_from_growing(setup, client, table, shards):
+    client.create_table(table, schema=SCHEMA, partitions=2)
+    with running(setup, Plain) as runner:
+        fill(setup, 1)
+        assert runner.query("/all", key="u0")["u0"] == [1]
+        with pytest.raises(InvalidSpecError, match=f"'{setup.name}'.*the label key-column"):
+            client.alter_table(table, partitions=3)
+    shards("forget", "--yes")
+    client.alter_table(table, partitions=3)
+    fill(setup, 2)
+    with running(setup, Plain) as runner, pytest.raises(ShardFailedError, match="no key column"):
+        runner.catch_up()
+    shards("forget", "--yes")
+    set_key(client, setup.source, "user")
+    states = setup.run(Plain).query("/all", shard="*").values()
+    assert sorted(item for state in states for item in state.items()) == sorted(each(1, 2).items())
+
+
+def test_a_lone_shard_gets_the_new_partitions_if_publishers_go_by_key(setup, client, table):
+    client.create_table(table, schema=SCHEMA)
+    fill(setup, 1)
+    runner = setup.run(Plain)
+    runner.catch_up()
+    client.alter_table(table, partitions=3)
+    fill(setup, 2)
+    runner.catch_up()
+    assert list(runner.query("/all", shard="*").values()) == [each(1, 2)]
+
+
+def test_a_table_of_latest_rows_counts_as_keyed(setup, client, table):
+    labels = {"table": table, "latest-per": "user"}
+    client.apply(*(JournalSpec(f"{table}/part-00{n}", labels=labels) for n in range(2)))
+    fill(setup, 1, keyed=False)
+    setup.run(Plain).catch_up()
+    with pytest.raises(InvalidSpecError, match="cannot gain partitions"):
+        client.alter_table(table, partitions=3)
+
+
+def test_rows_from_before_a_tables_record_count_as_keyed_once_a_writer_has_a_key(
+    setup, client, table
+):
+    specs = [JournalSpec(f"{table}/part-00{n}") for n in range(2)]
+    client.apply(*specs)
+    for spec in specs:
+        client.append(spec.name, b'{"user":"u0","n":1}\n')
+    client.apply(*(replace(spec, labels={"table": table}) for spec in specs))
+    runner = setup.run(Plain)
+    runner.catch_up()
+    client.alter_table(table, partitions=3)
+    runner.catch_up()
+    fill(setup, 2)
+    with pytest.raises(ShardFailedError, match="no key column"):
+        runner.catch_up()
+
+
+@pytest.mark.parametrize("key", ["u0", None])
+def test_a_consumers_output_says_whether_it_goes_by_key(setup, client, table, key):
+    class Forwarding(Plain):
+        def keep(self, shard, rows):
+            shard.publish(f"table={table}_out", rows[0], key=key)
+
+    client.create_table(table, schema=SCHEMA)
+    client.create_table(f"{table}_out", schema=SCHEMA)
+    fill(setup, 1)
+    setup.run(Forwarding).catch_up()
+    [journal] = client.journals(f"table={table}_out")
+    assert client.head(journal.name).offset
+    assert journal.table.has_keys == (key is not None)
+
+
 def test_with_no_key_a_table_grows_and_no_query_is_routed_by_one(setup, client, table, shards):
     client.create_table(table, schema=SCHEMA, partitions=2)
-    fill(setup, 1)
+    fill(setup, 1, keyed=False)
     with running(setup, Plain) as runner:
-        assert runner.query("/all", key="u0")["u0"] == [1]
+        assert isinstance(runner.query("/all", key="u0"), dict)
         client.alter_table(table, partitions=3)
+        # No row with a key lies before the cut, so these do not stop the shards.
         fill(setup, 2)
         states = runner.query("/all", shard="*").values()
         assert sum(len(numbers) for state in states for numbers in state.values()) == 24

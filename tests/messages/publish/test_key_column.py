@@ -124,6 +124,7 @@ def test_ingest_says_that_a_table_does_not_keep_its_key(client, make_table, tmp_
     table, path = make_table(partitions=2), tmp_path / "rows.csv"
     path.write_text("who,n\na,1\n")
     assert "records no key" in " ".join(ingest(client, path, table.name, key="who").warnings)
+    assert client.journals(table.selector)[0].table.has_keys
 
 
 def test_what_has_no_such_key_is_refused(client, make_table):

@@ -15,6 +15,7 @@ from newsreel.messages.publish import outbox as outbox_module
 from newsreel.messages.publish.outbox import Outbox
 from newsreel.messages.publish.publisher import Publisher
 from newsreel.model.errors import ClosedError, JournalNotFoundError, TableChangedError
+from newsreel.model.table import TableRecord
 from newsreel.testing import wait_until
 
 MANY = [f"j{n}" for n in range(33)]
@@ -158,7 +159,7 @@ async def test_everything_leaves_in_order_with_no_last_flush(seed, monkeypatch):
 
 async def test_nothing_overtakes_what_a_table_may_still_refuse():
     old, new = (
-        dict.fromkeys("ab", types.SimpleNamespace(table=types.SimpleNamespace(stamp=("id", at))))
+        dict.fromkeys("ab", types.SimpleNamespace(table=TableRecord(name="t", id="id", version=at)))
         for at in (1, 2)
     )
 

@@ -1,6 +1,7 @@
 """Publishers whose table changes. One that never lists learns of that only by being refused."""
 
 import collections
+import contextlib
 import datetime
 import decimal
 import random
@@ -392,3 +393,42 @@ def test_publishers_race_growth_and_alterations(cluster, seed):
         assert failures == []
         found = by_key(one.value for one in messages(client, table))
     assert found == by_key(row for rows in sent for row in rows)
+
+
+@pytest.mark.parametrize("partitions", [1, 3])
+@pytest.mark.parametrize("way", ["row", "batch", "transaction"])
+def test_a_table_records_once_that_a_publisher_has_keys(client, create, way, partitions):
+    table = create(partitions=partitions)
+
+    def publish(publisher, key):
+        if way == "batch":
+            publisher.publish_batch(pa.Table.from_pylist(ROWS), key=key)
+            return
+        with publisher.transaction() if way == "transaction" else contextlib.nullcontext():
+            for row in ROWS:
+                publisher.publish(row, key=row.get(key))
+
+    with unaware(client, table, mapping="random") as publisher:
+        publish(publisher, "who")
+    with unaware(client, table) as publisher:
+        publish(publisher, None)
+        publisher.flush()
+        assert find_table(client, table.name).record == table.record
+        for _ in range(2):
+            publish(publisher, "who")
+            publisher.flush()
+            record = find_table(client, table.name).record
+            assert (record.keyed_since, record.version, record.fence) == (2, 2, 1)
+    assert len(messages(client, table)) == 4 * len(ROWS)
+
+
+def test_keyed_rows_that_a_cut_refused_count_from_after_it(client, create):
+    table = create()
+    with unaware(client, table) as publisher:
+        client.alter_table(table.name, partitions=3)
+        for row in ROWS:
+            publisher.publish(row, key=row["who"])
+    record = find_table(client, table.name).record
+    assert record.has_keys
+    assert not record.had_keys_before_layout
+    assert by_key(one.value for one in messages(client, table)) == by_key(ROWS)

@@ -125,3 +125,10 @@ def test_a_key_is_not_written_to_another_partition_than_its_own(client, name):
     with pytest.raises(InvalidInputError, match="which the selector does not match"):
         planned(client, name, selector=f"name={first}").write([rows(1)])
     assert visible(client, name) == []
+
+
+@pytest.mark.parametrize("options", [{}, {"key": "id", "mapping": "rendezvous"}])
+def test_a_key_that_is_no_key_column_is_noted_in_the_tables_record(client, name, options):
+    planned(client, name, table=name, **options).write([rows(1)])
+    record = find_table(client, name).record
+    assert (record.key, record.has_keys) == (None, bool(options))

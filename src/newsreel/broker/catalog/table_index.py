@@ -6,7 +6,7 @@ from newsreel.cluster.keyspace.mirror import KeyRange, Mirror
 from newsreel.model.errors import NewsreelError
 from newsreel.model.labels import CONTENT_TYPE
 from newsreel.model.spec import JournalSpec
-from newsreel.model.table import UUID_KEY_LABEL, TableRecord, tables_named
+from newsreel.model.table import UUID_KEY_LABEL, Stamp, TableRecord, tables_named
 from newsreel.model.table_changes import first_columns
 
 
@@ -18,6 +18,8 @@ class TableIndex:
         # The journals that carry each table's label, whether or not it has a record.
         self.members: dict[str, set[str]] = {}
         self.on_respecified: Callable[[str], object] = lambda _: None
+        # Given a table and the stamp of an append that `awaits_keys`.
+        self.on_keyed_append: Callable[[str, Stamp], object] = lambda *_: None
         self._specs = specs
         self._labelled: dict[str, tuple[str, ...]] = {}
         # For each partition: its stored spec, the record, and the one applied to the other.

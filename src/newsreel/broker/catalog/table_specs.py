@@ -81,7 +81,7 @@ def _migrated(context: Context, table: str, specs: list[JournalSpec]) -> TableRe
 
     Spark has always dealt them as all writers now do.
     """
-    record = from_specs(table, specs, _new_id(context))
+    record = replace(from_specs(table, specs, _new_id(context)), inherited=True)
     is_dealt_anew = record.latest_per is not None and record.key is None and len(specs) > 1
     if is_dealt_anew and TRANSACTIONAL_LABEL not in specs[0].labels and has_rows(context, record):
         return repartitioned(record, record)
@@ -179,7 +179,7 @@ def _record_after(
             return None
         raise
     check_key(made)
-    return made
+    return replace(made, inherited=has_rows(context, made))
 
 
 def _needs_scan(old: TableRecord, new: TableRecord) -> InvalidSpecError:

@@ -29,10 +29,12 @@ from newsreel.model.table import MAX_RECORD_BYTES, Stamp, TableRecord
 from newsreel.model.table_changes import (
     Alteration,
     altered,
+    awaits_keys,
     check_keys_stay,
     depends_on_rows,
     repartitioned,
     resumed,
+    with_keys,
 )
 from newsreel.model.values import Head
 from newsreel.wire import messages as wire
@@ -53,11 +55,14 @@ class Tables:
         # Tables whose record may lag behind their journals' specs.
         self._unreviewed: set[str] = set()
         self._is_oldest = False
+        # Tables that are to record that their writers go by keys.
+        self._keyed: dict[str, Stamp] = {}
         # When this broker first saw each paused table at its present version.
         self._paused_at: dict[str, float] = {}
         warn = functools.partial(context.warn, "bring a table's record up to date")
         self.chore = Chore(context.env, warn, self._review, lambda: None, PAUSE_SECONDS)
         index.on_respecified = lambda table: self._unreviewed.add(table)
+        index.on_keyed_append = self._on_keyed_append
         index.records.on_change(self._on_record_change)
 
     def tick(self) -> None:
@@ -196,6 +201,7 @@ class Tables:
 
     async def _review(self) -> None:
         """One table's trouble does not keep the others waiting."""
+        await self._record_keys()
         now, failure = self._context.env.monotonic(), None
         # The oldest may be the one that cannot reach a partition's primary.
         limit = PAUSE_SECONDS if self._is_oldest else 2 * PAUSE_SECONDS
@@ -213,6 +219,17 @@ class Tables:
                 failure = error
         if failure is not None:
             raise failure
+
+    async def _record_keys(self) -> None:
+        """One try each, since a writer that still waits asks again."""
+        while self._keyed:
+            table, stamp = self._keyed.popitem()
+            if (record := await self.record(table)) is not None and awaits_keys(record, stamp):
+                await self.store(table, with_keys(record))
+
+    def _on_keyed_append(self, table: str, stamp: Stamp) -> None:
+        self._keyed[table] = stamp
+        self.chore.wake()
 
     def _on_record_change(self, table: str) -> None:
         record = self._index.get(table)

@@ -22,6 +22,7 @@ from newsreel.model.errors import (
 from newsreel.model.registers import MAX_REGISTER_BYTES
 from newsreel.model.spec import Flags, JournalSpec
 from newsreel.model.table import TableRecord
+from newsreel.model.table_changes import awaits_keys
 from newsreel.model.values import Head
 from newsreel.wire import messages as wire
 from newsreel.wire.errors import InDoubtError
@@ -123,9 +124,8 @@ class Primary:
         is_checked: bool = False,
     ) -> None:
         refusal = self.refusal
-        if (table := self._context.tables.checked_by(self._journal.name)) and _must_wait(
-            table, request
-        ):
+        table = self._context.tables.checked_by(self._journal.name)
+        if table and (_must_wait(table, request) or self._brings_keys(table, request)):
             refusal = UnavailableError(
                 f"table {table.name!r} is changing, and takes no appends yet."
             )
@@ -145,6 +145,15 @@ class Primary:
         client.fail(request.id, refusal or UnavailableError(too_fast))
         if staged is not None:
             staged.close()
+
+    def _brings_keys(self, table: TableRecord, request: wire.Append) -> bool:
+        """Whether it is the first to go by a key, and must wait until the table has noted that."""
+        conditions = request.conditions
+        stamp = conditions.table if conditions and conditions.keyed else None
+        if stamp is None or not awaits_keys(table, stamp):
+            return False
+        self._context.tables.on_keyed_append(table.name, stamp)
+        return True
 
     def withdraw(self, client: Requester, call_id: int | None = None) -> None:
         """Drop a client's queued request, or all of them: it must not land long after a timeout."""

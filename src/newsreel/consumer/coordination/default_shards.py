@@ -194,6 +194,6 @@ class DefaultShards:
 
     def _heirs(self, record: TableRecord) -> list[str]:
         """The shards that are to read the table's new partitions, in place of new shards."""
-        if not record.cuts or (record.key is None and not self._routes_by_key):
+        if not record.cuts or not (record.had_keys_before_layout or self._routes_by_key):
             return []
         return whole_readers(record, [row.value for row in self._specs.values()])

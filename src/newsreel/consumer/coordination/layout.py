@@ -35,7 +35,7 @@ async def check_consumers_follow(
             continue
         # One that has never run has no state.
         application = await application_record(keys, name)
-        if application and (old.key or new.key or application.routes_by_key):
+        if application and (old.has_keys or new.has_keys or application.routes_by_key):
             by_key.append(name)
     if not by_key or not any((await heads(old.partitions)).values()):
         return

@@ -74,7 +74,7 @@ def followed(share: KeyShare, record: TableRecord, own: Collection[str], routes:
         return replace(share, whole=now.whole)
     if now.whole and not share.sifts:
         return now
-    if not (routes or share.keyed or now.keyed):
+    if not (routes or share.keyed or record.had_keys_before_layout):
         return replace(share, deal="", whole=False)
     table, journal = record.name, min(own)
     if share.whole:

@@ -83,6 +83,7 @@ class Outputs:
         self._mapping = mapping
         self._producer = uuids.Producer()
         self._routes: dict[str, _Route] = {}
+        self._keyed: set[str] = set()
         self._drafts: dict[str, Drafts] = {}
         self._draft_bytes = 0
         self._version = directory.version
@@ -109,6 +110,8 @@ class Outputs:
         if self._previous is None:
             raise _outside_a_transaction()
         route = self._routes.get(selector) or self._find(selector)
+        if key is not None and not route.partitions.has_met_key:
+            route.partitions.meet_key()
         try:
             only = route.only if key is None or route.ignores_keys else None
             drafts = only or self._drafts[route.partitions.choose(value, key)[0]]
@@ -198,7 +201,8 @@ class Outputs:
         previous = self._previous
         assert previous is not None
         if self._outbox is None:
-            self._outbox = Outbox(self._client, _after(previous, self._loop), self._reroute)
+            call_soon = _after(previous, self._loop)
+            self._outbox = Outbox(self._client, call_soon, self._reroute, self._keyed)
         outbox, table = self._outbox, self._listing[journal].table
         if table is not None:
             now = self._partitionings[table.name]
@@ -250,7 +254,7 @@ class Outputs:
             raise InvalidInputError("say where to publish, with a selector such as 'table=totals'.")
         journals = self._start(self._directory.journals(selector, fresh=fresh))
         found = journals.result()
-        partitions = Partitions(found, mapping_for(found, self._mapping))
+        partitions = Partitions(found, mapping_for(found, self._mapping), self._keyed)
         if any(
             self._partitionings.get(name, one) != one
             for name, one in partitions.partitionings.items()

@@ -70,6 +70,7 @@ class _Destination:
         self._client = client
         self._name = journal.name
         self._stamp = journal.table and journal.table.stamp
+        self._is_keyed = load.key is not None and journal.name != load.bad_rows_journal
         self._load = load
         self._ledger = ledger
         self._may_repeat = may_repeat
@@ -113,7 +114,7 @@ class _Destination:
         changes = self._sweep() | {self._register: str(share.end)}
         conditions = make_conditions(None, check, changes)
         assert conditions is not None
-        stamped = replace(conditions, table=self._stamp)
+        stamped = replace(conditions, table=self._stamp, keyed=self._is_keyed)
         future = submit_on(self._client, self._name, join_frames(share.frames), stamped)
         self._pending = future, share
         self._registers = {n: v for n, v in (self._registers | changes).items() if v is not None}

@@ -102,6 +102,8 @@ def _split(
 def chosen_partitions(partitions: Partitions, batch: Any, key: str | None) -> Numbers | None:
     """Each row's partition, or None if any one will do for all."""
     rule, names = partitions.rule, partitions.names
+    if key is not None:
+        partitions.meet_key()
     if len(rule.partitions if rule else names) == 1:
         return None
     if isinstance(rule, TableKey):

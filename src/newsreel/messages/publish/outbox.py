@@ -16,7 +16,7 @@ import collections
 import functools
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
@@ -82,7 +82,9 @@ class Outbox:
         client: JournalClient,
         call_soon: Callable[[Callable[[], object]], object],
         reroute: Reroute,
+        keyed: Container[str] = (),
     ) -> None:
+        """`keyed` has the tables whose frames were dealt by their writer's keys."""
         # Hold it to `add`.
         self.lock = threading.Lock()
         # The first failure. Nothing more goes to its journal: it would follow a hole.
@@ -94,6 +96,7 @@ class Outbox:
         self._client = client
         self._call_soon = call_soon
         self._reroute = reroute
+        self._keyed = keyed
         self._waiting: collections.deque[_Shipment] = collections.deque()
         self._shipments = 0
         # Those of the last waiting shipment, which `add` extends.
@@ -220,7 +223,9 @@ class Outbox:
             if error and not self._is_refusal(journal, error):
                 self._failed.add(journal)
         table = self._sending[journal].table
-        conditions = Conditions(table=table.stamp) if table else None
+        conditions = None
+        if table is not None:
+            conditions = Conditions(table=table.stamp, keyed=table.name in self._keyed)
         for data, some in _appends(entries):
             if journal in self._failed:
                 self.settled_bytes += len(data)

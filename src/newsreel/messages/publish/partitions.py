@@ -30,10 +30,15 @@ Rule: TypeAlias = TableKey | LatestKey
 class Partitions:
     """The journals of one listing that take appends, and the keys seen since.
 
-    With a `rule`, the table says where each row goes. Otherwise the caller's key and `mapping` do.
+    With a `rule`, the table says where each row goes. Otherwise the caller's key and `mapping` do,
+    and the tables' names are then put in `keyed`, for their appends to say so.
     """
 
-    def __init__(self, journals: list[Journal], mapping: str) -> None:
+    def __init__(
+        self, journals: list[Journal], mapping: str, keyed: set[str] | None = None
+    ) -> None:
+        self.keyed = set() if keyed is None else keyed
+        self.has_met_key = False
         self.listing = {one.name: one for one in journals if one.spec.flags != Flags.O_RDONLY}
         if not self.listing:
             raise NotAllowedError(
@@ -82,10 +87,18 @@ class Partitions:
         if key is None or self.mapping == "random":
             return self.choose_any()
         target = self.targets[partition_of(key, self.names, self.mapping)]
+        if not self.has_met_key:
+            self.meet_key()
         is_short = type(key) is int or (is_simple and len(key) <= _MAX_CACHED_KEY_LENGTH)
         if is_short and len(self.by_key) < _MAX_CACHED_KEYS:
             self.by_key[key] = target
         return target
+
+    def meet_key(self) -> None:
+        """Call it before queueing a row that has a key, even if there is only one journal."""
+        if self.rule is None and self.mapping != "random":
+            self.keyed.update(self.tables)
+        self.has_met_key = True
 
     def choose_any(self) -> tuple[str, Framing]:
         return self.targets[int(random.random() * len(self.targets))]

@@ -59,7 +59,8 @@ class Publishing:
         selector: str,
         options: PublishOptions,
     ) -> None:
-        self.outbox = Outbox(client, call_soon, self._reroute)
+        self._keyed: set[str] = set()
+        self.outbox = Outbox(client, call_soon, self._reroute, self._keyed)
         self.buffer_bytes = options.buffer_bytes
         self.partitions: Partitions | None = None
         self._client = client
@@ -236,7 +237,7 @@ class Publishing:
     def _adopt(self, journals: list[Journal]) -> Partitions:
         known = self.partitions
         if known is None or not known.is_of(journals):
-            partitions = Partitions(journals, self._mapping)
+            partitions = Partitions(journals, self._mapping, self._keyed)
             for name, record in partitions.tables.items():
                 if known and known.tables.get(name, record).id != record.id:
                     raise TableChangedError(
@@ -253,7 +254,7 @@ class Publishing:
         try:
             partitions = self._adopt(journals)
         except TableChangedError:
-            partitions = Partitions(journals, self._mapping)
+            partitions = Partitions(journals, self._mapping, self._keyed)
         rerouter = Rerouter(partitions)
         pieces = await rerouter.reroute(refused)
         if rerouter.unpublished and (self._unpublished or self.outbox.error is None):

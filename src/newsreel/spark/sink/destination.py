@@ -193,8 +193,10 @@ class Routes:
         }
 
     def conditions(self, journal: str) -> Conditions:
-        partitioning = self.partitionings.get(journal)
-        return Conditions(table=(partitioning.id, partitioning.version) if partitioning else None)
+        if (partitioning := self.partitionings.get(journal)) is None:
+            return Conditions()
+        keyed = bool(self._partitions.keyed)
+        return Conditions(table=(partitioning.id, partitioning.version), keyed=keyed)
 
     def framed(self, batch: Any, stamps: Numbers) -> Iterator[tuple[str, bytes]]:
         frames = encode_frames(self.framing, batch, stamps)
