@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import datetime
 
 import pytest
@@ -16,6 +17,7 @@ from newsreel.model import envelope
 from newsreel.model.table_changes import Alteration
 from newsreel.tables import altering, deletion, operations
 from newsreel.testing import BrokerProcess
+from tests.support.journals import append_unchecked
 
 SCHEMA = {"id": "int", "tier": "string", "note": "string"}
 
@@ -269,3 +271,47 @@ def test_broken_tables_leave_the_others_listed(tmp_path):
         with pytest.raises(newsreel.DamagedDataError):
             rows(client, "torn")
         broker.kill()
+
+
+@pytest.mark.parametrize("reserved", ["newsreel-ingest", "newsreel-spark", "newsreel-export"])
+def test_a_folder_of_bookkeeping_names_no_table(client, reserved):
+    with pytest.raises(InvalidInputError, match="another table name"):
+        client.create_table(reserved)
+
+
+def test_a_journal_of_bookkeeping_joins_no_table(client, name):
+    with pytest.raises(InvalidInputError, match="cannot be in a table"):
+        client.apply(JournalSpec(f"newsreel-ingest/{name}", {"table": name}))
+
+
+@pytest.mark.parametrize("has_rows", [True, False])
+@pytest.mark.parametrize("loses_after", ["look_up", "plan_deletion", "erase"])
+def test_the_loser_of_two_deletions_finds_no_table(
+    client, name, monkeypatch, loses_after, has_rows
+):
+    client.create_table(name)
+    if has_rows:
+        publish(client, name, {"n": 1})
+    step = getattr(deletion, loses_after)
+
+    async def then_lose(inner, argument):
+        monkeypatch.undo()
+        result = await step(inner, argument)
+        await operations.delete_table(inner, name)
+        return result
+
+    monkeypatch.setattr(deletion, loses_after, then_lose)
+    with contextlib.suppress(TableNotFoundError):
+        client.delete_table(name)
+    with pytest.raises(TableNotFoundError):
+        client.delete_table(name)
+
+
+@pytest.mark.parametrize("framing", ["jsonl", "csv"])
+def test_a_newline_ends_a_line_that_an_earlier_release_left_open(client, name, framing):
+    [journal] = client.create_table(name, schema={"n": "int"}, framing=framing).journals
+    append_unchecked(client, journal, b'{"n":1}' if framing == "jsonl" else b"1")
+    for _ in range(2):
+        client.append(journal, b"\n")
+    publish(client, name, {"n": 2})
+    assert rows(client, name) == [{"n": 1}, {"n": 2}]

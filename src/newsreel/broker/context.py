@@ -38,6 +38,7 @@ from newsreel.model.histogram import Histogram
 from newsreel.model.spec import DEFAULT_REPLICATION, Flags, JournalSpec
 from newsreel.store.policy import StorePolicy
 from newsreel.store.tenancy import Tenancy
+from newsreel.store.urls import normalise
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.link import Link
 
@@ -123,7 +124,7 @@ class Context:
         self.gate = settings.gate
         self.policy = settings.policy or StorePolicy(settings.store)
         self._store_calls = StoreCalls(settings.tenancy)
-        self.noted_tables = NotedTables(mirror, self.tables, self.in_store)
+        self.noted_tables = NotedTables(mirror, self.tables, self.in_store, self._noted_in)
         # Given a mounted journal, it takes up what that one's own cluster has done to its table.
         self.follow_table: Callable[[str], Awaitable[None]]
         self._warned_at: dict[str, float] = {}
@@ -162,6 +163,9 @@ class Context:
         spec = self.spec(name)
         named = self.record(name).stores if spec is None else spec.fragment.stores
         return self.resolve(named)
+
+    def _noted_in(self, name: str) -> tuple[str, str]:
+        return self.settings.store, normalise(self.stores(name)[0])
 
     def resolve(self, named: Iterable[str]) -> tuple[str, ...]:
         """The stores that a spec means by these."""

@@ -85,7 +85,9 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     Every change raises `version`. Rows that were checked by a version below `fence` are refused.
     `layout` is the version at which a key's partition last changed. A `paused` table takes no
     appends; if it has a `next_cut`, that gets its offsets before the table resumes.
-    `former` has the journals that have left it. The `id` is empty if no keyspace has the record.
+    `former` has the journals that have left it, and `left` those of them that may return with rows,
+    each with the version of the cut that it left at. One with no partitions has ended, and is kept
+    for those. The `id` is empty if no keyspace has the record.
     With a `source`, it is a copy of that store's note, and nothing else changes it: the table is
     mounted, or not all its partitions are restored yet.
     `keyed_since` is the version from which writers may have dealt its rows by keys of their own,
@@ -106,6 +108,7 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     latest_per: tuple[str, ...] | None = None
     partitions: tuple[str, ...] = ()
     former: tuple[str, ...] = ()
+    left: dict[str, int] = {}
     cuts: tuple[Cut, ...] = ()
     paused: bool = False
     next_cut: Cut | None = None

@@ -209,12 +209,22 @@ def repartitioned(record: TableRecord, changed: TableRecord) -> TableRecord:
 
 def resumed(record: TableRecord, heads: Mapping[str, int]) -> TableRecord:
     """`heads` are those of the journals that its `next_cut` names."""
-    cuts = record.cuts
     offsets = {name: head for name, head in heads.items() if head}
+    left = {name: version for name, version in record.left.items() if name not in heads}
+
+    def with_returned(cut: Cut) -> Cut:
+        """A journal's rows lie before every cut that was made since it left."""
+        back = (name for name, at in record.left.items() if name in offsets and at <= cut.version)
+        return replace(cut, offsets=cut.offsets | {name: offsets[name] for name in back})
+
+    cuts = tuple(map(with_returned, record.cuts))
     # With no rows since the last cut, there is nothing to put in order.
-    if record.next_cut and offsets and not (cuts and offsets.items() <= cuts[-1].offsets.items()):
+    has_grown = offsets and not (cuts and offsets.items() <= cuts[-1].offsets.items())
+    if record.next_cut and (has_grown or record.next_cut.version in left.values()):
         cuts += (replace(record.next_cut, offsets=offsets),)
-    return replace(record, version=record.version + 1, cuts=cuts, paused=False, next_cut=None)
+    return replace(
+        record, version=record.version + 1, left=left, cuts=cuts, paused=False, next_cut=None
+    )
 
 
 def awaits_keys(record: TableRecord, stamp: Stamp) -> bool:
@@ -357,8 +367,9 @@ def _check_framing_kept(old: TableRecord, new: TableRecord) -> None:
         _refuse(
             old.name,
             "labels",
-            f"its rows are read by its {label}, so that cannot change. Keep it, or use a new "
-            "table. If it was wrong, take the label `table` off the journals and put it back.",
+            f"its rows are read by its {label}, so that cannot change. Keep it, or use a new table."
+            + " If it was wrong, take the label `table` off the journals and put it back."
+            * old.is_stored_as_named,
         )
 
 

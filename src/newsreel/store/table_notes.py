@@ -9,7 +9,13 @@ import re
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-from newsreel.model.errors import ArchivedError, BlobNotFoundError, DamagedDataError, StoreError
+from newsreel.model.errors import (
+    ArchivedError,
+    BlobNotFoundError,
+    DamagedDataError,
+    NewerFormatError,
+    StoreError,
+)
 from newsreel.model.names import RESERVED_FOLDER
 from newsreel.model.table import TableRecord, tables_named
 from newsreel.store import notes
@@ -50,6 +56,17 @@ def delete_table_notes(store: str, table: str, ids: Container[str]) -> None:
     for file in sorted(_files(store, table)):
         if file.id in ids:
             notes.delete_note(store, file.path)
+
+
+def read_ended_notes(store: str) -> list[TableRecord]:
+    """The last records of tables that have ended, which their journals' rows still need."""
+    newest = {file.id: file for file in sorted(_files(store, ""))}
+    records = []
+    for file in newest.values():
+        # If a table needs this note, the restore of its partitions says so.
+        with contextlib.suppress(ArchivedError, DamagedDataError, NewerFormatError):
+            records.append(notes.read_note(store, file.path, TableRecord))
+    return [one for one in records if one and one.left and not one.partitions]
 
 
 def read_table_note(note: JournalNote, found_in: str) -> TableRecord | None:

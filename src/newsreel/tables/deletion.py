@@ -6,7 +6,13 @@ from msgspec.structs import replace
 
 from newsreel.client.journals import JournalClient, deleted_journals, erase_deleted
 from newsreel.client.tables import look_up, no_table, tables_of
-from newsreel.model.errors import ForbiddenError, InvalidInputError, NotAllowedError
+from newsreel.model.errors import (
+    ConflictError,
+    ForbiddenError,
+    InvalidInputError,
+    JournalNotFoundError,
+    NotAllowedError,
+)
 from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.labels import TABLE, values_of
 from newsreel.model.spec import Change, Flags, JournalSpec
@@ -41,7 +47,11 @@ async def plan_deletion(client: JournalClient, name: str) -> Deletion:
     journals = table.journals if table else []
     files = []
     for journal in journals:
-        files += await _erasable_files(client, name, journal)
+        try:
+            files += await _erasable_files(client, name, journal)
+        except JournalNotFoundError:
+            # Someone else is deleting it.
+            return await plan_deletion(client, name)
     for gone in deleted:
         files += await erase_deleted(client, gone.name, dry_run=True)
     if not (table or files or any(one.has_bytes for one in deleted)):
@@ -59,14 +69,36 @@ async def delete(client: JournalClient, deletion: Deletion) -> int:
     """Returns how many files went. If it is cut short, it can be planned and done again."""
     files = 0
     while True:
-        files += await erase(client, deletion)
+        try:
+            files += await erase(client, deletion)
+        except (JournalNotFoundError, ConflictError):
+            if await _is_there(client, deletion):
+                raise
+            # Someone else has deleted it, and may have left its files.
+            gone = await deleted_journals(client, f"{deletion.table}/")
+            names = {*deletion.deleted, *(one.name for one in deletion.journals)}
+            deletion = deletion._replace(
+                journals=[], deleted=[one.name for one in gone if one.name in names]
+            )
+            continue
         if not await _has_grown(client, deletion):
             if deletion.has_ledger:
                 await ingest_ledger.start_over(client, ledger_of(deletion.table))
-            await client.apply(*(Change(journal.name, None) for journal in deletion.journals))
+            try:
+                await client.apply(*(Change(journal.name, None) for journal in deletion.journals))
+            except JournalNotFoundError:
+                if await _is_there(client, deletion):
+                    raise
             if not await _has_grown(client, deletion):
                 return files
         deletion = await plan_deletion(client, deletion.table)
+
+
+async def _is_there(client: JournalClient, deletion: Deletion) -> bool:
+    """Whether a failure cannot be put down to another deletion of the same journals."""
+    now = await look_up(client, deletion.table)
+    planned = {one.name for one in deletion.journals}
+    return not planned or (now is not None and not planned.isdisjoint(now.journal_names))
 
 
 async def _has_grown(client: JournalClient, deletion: Deletion) -> bool:

@@ -15,6 +15,7 @@ from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.model.labels import CONTENT_TYPE, TABLE
 from newsreel.model.schema import Schema, check_schema
 from newsreel.model.spec import Change, JournalSpec
+from newsreel.store.bookkeeping import is_our_folder
 from newsreel.tables.altering import ATTEMPTS, extend
 from newsreel.tables.names import builds_of, check_partitions, check_table_name, journal_name
 
@@ -30,6 +31,10 @@ def table_specs(
 ) -> list[JournalSpec]:
     """The specs of a table's first build. It refuses a table that could not work."""
     check_table_name(name)
+    if is_our_folder(name):
+        raise InvalidInputError(
+            f"newsreel keeps journals of its own under {name!r}. Choose another table name."
+        )
     check_partitions(partitions)
     all_labels = {**(labels or {}), **key_label(key), TABLE: name}
     all_labels[CONTENT_TYPE] = content_type_of(

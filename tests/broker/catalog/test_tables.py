@@ -155,7 +155,10 @@ async def test_rows_do_not_move_into_or_out_of_a_table_with_a_renamed_column(cli
     await client.apply(own, outsider)
     await asyncio.gather(client.append(own.name, ROW), client.append(outsider.name, ROW))
     await change(client, table, Alteration(rename={"id": "number"}))
-    for moved in (JournalSpec(own.name), replace(outsider, labels=own.labels)):
+    for moved in (
+        JournalSpec(own.name, {"table": f"{table}b"}),
+        replace(outsider, labels=own.labels),
+    ):
         with pytest.raises(InvalidSpecError, match="would be misread"):
             await client.apply(moved)
 

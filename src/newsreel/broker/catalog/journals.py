@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from newsreel.broker.catalog import departures
 from newsreel.broker.catalog.table_specs import (
     Records,
     check_members_know,
@@ -129,7 +130,7 @@ class Catalog:
                         tables = frozenset((*tables_named(current), *tables_named(change.spec)))
                         writes.append(_Write(given, outcome, revision, size, tables))
                 await asyncio.gather(*(self._check_vacant(*one) for one in new_stores.items()))
-                batches = _transactions(writes, records)
+                batches = _transactions(writes, self._sizes(records))
                 await self._write(batches, changes, decide, creation, outcomes)
         for table in () if dry_run else sorted(touched):
             # Or else the oldest broker resumes it, once its partitions answer.
@@ -190,8 +191,13 @@ class Catalog:
                 _check_not_nested(name, self.names)
                 return "created"
             table, has_bytes = tables_named(current), may_have_bytes(context.record(name))
-            # A table judges only what stays in it.
-            if not table or (has_bytes and set(table).isdisjoint(tables_named(spec))):
+            holder = departures.holder_of(context, name)
+            returns = holder and (
+                holder.name in tables_named(spec) or (tables_named(spec) and not holder.partitions)
+            )
+            # A table judges only what stays in it, or returns to it.
+            is_outside = not table or (has_bytes and set(table).isdisjoint(tables_named(spec)))
+            if is_outside and not returns:
                 check_evolution(current.schema, spec.schema, spec.label(CONTENT_TYPE))
                 if has_bytes:
                     _check_not_rounded(current.schema or {}, spec.schema or {})
@@ -279,6 +285,12 @@ class Catalog:
                     operations.append(
                         Delete(key) if record is None else Put(key, envelope.encode(record))
                     )
+                for id, ended in departures.ended_with(context, table, record).items():
+                    key = tables.ended.key(id)
+                    expect[key] = tables.ended.revision(id)
+                    operations.append(
+                        Delete(key) if ended is None else Put(key, envelope.encode(ended))
+                    )
             creates = any(one.outcome == "created" for one in batch)
             if creates:
                 expect[_CREATION_KEY] = creation
@@ -293,6 +305,16 @@ class Catalog:
             for change, *_ in batch:
                 for callback in self.on_deleted if change.spec is None else ():
                     callback(change.name)
+
+    def _sizes(self, records: Records) -> dict[str, list[int]]:
+        """Of each record that a transaction may write for each table."""
+        return {
+            table: [
+                len(envelope.encode(one)) if one else 0
+                for one in (record, *departures.ended_with(self._context, table, record).values())
+            ]
+            for table, record in records.items()
+        }
 
     def _records_with(
         self, batch: list[_Write], of_table: dict[str, list[Change]], decide: Decide
@@ -345,20 +367,18 @@ def _check_not_rounded(old: Schema, new: Schema) -> None:
             )
 
 
-def _transactions(writes: Sequence[_Write], records: Records) -> Iterator[list[_Write]]:
+def _transactions(writes: Sequence[_Write], sizes: dict[str, list[int]]) -> Iterator[list[_Write]]:
     """Deletions go first, so that a table which is replaced never has partitions of both."""
-    sizes = {
-        table: len(envelope.encode(record)) if record else 0 for table, record in records.items()
-    }
     batch: list[_Write] = []
     tables: frozenset[str] = frozenset()
     size = 0
     for write in sorted(writes, key=lambda one: one.change.spec is not None):
         own = write.size + 2 * len(write.change.name.encode())
         wider = tables | write.tables
-        total = size + own + sum(sizes.get(table, 0) for table in wider)
+        records = [one for table in wider for one in sizes.get(table, [0])]
+        total = size + own + sum(records)
         if batch and (
-            len(batch) + len(wider) >= MAX_TRANSACTION_OPERATIONS - 1
+            len(batch) + len(records) >= MAX_TRANSACTION_OPERATIONS - 1
             or total > MAX_TRANSACTION_BYTES * 3 // 4
         ):
             yield batch

@@ -33,7 +33,7 @@ from newsreel.store.base import Blob
 from newsreel.store.fragments import list_fragments
 from newsreel.store.index import FragmentIndex
 from newsreel.store.notes import HeadClaim, JournalNote
-from newsreel.store.table_notes import TableNotes
+from newsreel.store.table_notes import TableNotes, read_ended_notes
 from newsreel.store.urls import normalise
 from newsreel.wire.messages import Restore
 
@@ -56,6 +56,8 @@ async def restore(broker: Broker, request: Restore) -> tuple[list[Restored], str
         )
     if not (request.read_only or request.dry_run):
         await context.begin_writing([store])
+        if not request.after:
+            await _remember_ended(broker, store)
     # Their paths sort before those of the notes.
     left = [blob for blob in lone if blob.path > request.after][:_NOTES_PER_PAGE]
     if left and not request.dry_run:
@@ -116,6 +118,17 @@ async def _unnoted(
     )
     pairs = zip(names, found, strict=True)
     return [Restored(name, "failed", None, problem) for name, note in pairs if note is None]
+
+
+async def _remember_ended(broker: Broker, store: str) -> None:
+    context = broker.context
+    records = await context.in_store(Work.UPKEEP, [store], lambda: read_ended_notes(store))
+    await context.mirror.catch_up()
+    for record in records:
+        # Journals that this keyspace knows do not go by another's record.
+        is_known = any(context.record(name).number for name in record.left)
+        if not is_known and record.id not in context.tables.ended.entries:
+            await broker.catalog.tables.store_ended(record.id, record)
 
 
 async def _remember_deleted(broker: Broker, request: Restore, store: str, blob: Blob) -> None:

@@ -15,6 +15,8 @@ class TableIndex:
 
     def __init__(self, mirror: Mirror, specs: KeyRange[JournalSpec]) -> None:
         self.records = mirror.key_range("tables/", TableRecord)
+        # By id: the last records of tables whose journals' rows still need them.
+        self.ended = mirror.key_range("ended-tables/", TableRecord)
         # The journals that carry each table's label, whether or not it has a record.
         self.members: dict[str, set[str]] = {}
         self.on_respecified: Callable[[str], object] = lambda _: None
@@ -25,7 +27,11 @@ class TableIndex:
         # For each partition: its stored spec, the record, and the one applied to the other.
         self._derived: dict[str, tuple[JournalSpec, TableRecord, JournalSpec]] = {}
         self._stand_ins: dict[str, TableRecord] = {}
+        # For each journal that a record waits for. None until it is next needed.
+        self._awaited: dict[str, TableRecord] | None = None
+        self._waiting: set[str] = set()
         specs.on_change(self._on_spec_change)
+        self.ended.on_change(self._on_ended_change)
         self.records.on_change(self._on_record_change)
 
     def get(self, table: str) -> TableRecord | None:
@@ -36,6 +42,17 @@ class TableIndex:
         """The record of the table that this journal is a partition of."""
         tables = self._labelled.get(journal)
         return self.get(tables[0]) if tables else None
+
+    def left_by(self, journal: str) -> TableRecord | None:
+        """The record that waits for this journal, which is in no table, to return."""
+        return None if journal in self._labelled else self.awaiting(journal)
+
+    def awaiting(self, journal: str) -> TableRecord | None:
+        if self._awaited is None:
+            records = [row.value for row in self.ended.values()]
+            records += filter(None, map(self.get, sorted(self._waiting)))
+            self._awaited = {name: one for one in records for name in one.left}
+        return self._awaited.get(journal)
 
     def checked_by(self, journal: str) -> TableRecord | None:
         """What appends to it must fit. While its table has no record, that is its own spec."""
@@ -92,6 +109,14 @@ class TableIndex:
                 self.members.setdefault(table, set()).add(journal)
                 self.on_respecified(table)
 
+    def _on_ended_change(self, _: str) -> None:
+        self._awaited = None
+
     def _on_record_change(self, table: str) -> None:
+        record = self.get(table)
+        waits = record is not None and record.left and not record.source
+        if waits or table in self._waiting:
+            (self._waiting.add if waits else self._waiting.discard)(table)
+            self._awaited = None
         for journal in sorted(self.members.get(table, ())):
             self._specs.notify(journal)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from newsreel.broker.catalog import departures
 from newsreel.broker.context import Context
 from newsreel.model import envelope
 from newsreel.model.errors import InvalidInputError, InvalidSpecError, LimitExceededError
@@ -20,6 +21,7 @@ from newsreel.model.table_changes import (
     respecified,
     rounded,
 )
+from newsreel.store.bookkeeping import why_kept
 
 # By the table's name. None is for one that is to have no record.
 Records = dict[str, TableRecord | None]
@@ -37,13 +39,16 @@ def records_after(context: Context, changes: Sequence[Change]) -> Records:
                 "Give it one label `table`, and another label to select it by.",
                 field="labels",
             )
-        if change.spec is not None and after != before and change.name in context.specs:
-            _check_rows_can_move(context, change.name, (*before, *after))
+        if after and after != before and (reason := why_kept(change.name)):
+            raise InvalidSpecError(
+                f"{reason} So it cannot be in a table. Choose another name.", field="name"
+            )
         for table in after:
             assert change.spec is not None
             applied.setdefault(table, []).append(change.spec)
         for table in set(before) - set(after):
             removed.setdefault(table, []).append(change.name)
+    departures.check_moves(context, changes)
     return {
         table: _record_after(context, table, applied.get(table, []), removed.get(table, []))
         for table in sorted({*applied, *removed})
@@ -71,6 +76,9 @@ def current_record(context: Context, table: str) -> TableRecord | None:
             if record is None:
                 return within_limit(_migrated(context, table, specs))
             later = _caught_up(context, record, specs)
+            if later is not record:
+                later = departures.with_departures(context, record, later)
+            later = departures.without_spent(context, later)
             return record if later is record else within_limit(later)
     # Specs can stand in for a record that has no history, and are then judged by each reader.
     return record if record and record.has_history else None
@@ -163,16 +171,23 @@ def _record_after(
             raise not_ours(record)
         return record
     if record is not None:
-        changed = respecified(record, applied, removed, has_rows(context, record))
+        # Those that are away have only this record to say what their framing is.
+        keeps_framing = has_rows(context, record) or bool(record.left)
+        changed = respecified(record, applied, removed, keeps_framing)
         if depends_on_rows(record, changed) and has_rows(context, record):
             raise _needs_scan(record, changed)
-        return changed
+        joining = sorted(set(changed.partitions) - set(record.partitions))
+        departures.check_rows_fit(record, changed, joining)
+        return departures.with_departures(context, record, changed)
     specs = {name: context.specs[name].value for name in staying}
     specs |= {spec.name: spec for spec in applied}
     if not specs or any(len(tables_named(spec)) > 1 for spec in specs.values()):
         return None
+    id = _new_id(context)
+    if not staying and (again := departures.taken_up(context, table, applied, id)):
+        return within_limit(again)
     try:
-        made = within_limit(from_specs(table, list(specs.values()), _new_id(context)))
+        made = within_limit(from_specs(table, list(specs.values()), id))
     except (InvalidSpecError, LimitExceededError):
         # It had no record before either, and may take several steps to mend.
         if staying:
@@ -193,29 +208,19 @@ def _needs_scan(old: TableRecord, new: TableRecord) -> InvalidSpecError:
     )
 
 
-def _check_rows_can_move(context: Context, journal: str, tables: Sequence[str]) -> None:
-    """Only its table's record says which column a stored name or position is."""
-    for record in filter(None, map(context.tables.get, tables)):
-        is_own = journal in record.former and context.tables.of(journal) is None
-        if not (record.is_stored_as_named or is_own) and may_have_bytes(context.record(journal)):
-            raise InvalidSpecError(
-                f"journal {journal!r}: labels: table {record.name!r} has had columns renamed or "
-                "dropped, so rows would be misread if they moved into or out of it. Copy them.",
-                field="labels",
-            )
-
-
 def _check_not_left_over(
     context: Context, table: str, journal: str, record: TableRecord | None
 ) -> None:
     """A deleted journal's bytes come back with its name."""
     returns = journal not in context.specs and may_have_bytes(context.record(journal))
-    if returns and not (record and (record.source or journal in record.former)):
+    holder = context.tables.left_by(journal)
+    is_own = record and journal in record.former and (holder or record).id == record.id
+    if returns and not (is_own or (record and record.source)):
         raise InvalidSpecError(
             f"journal {journal!r} was deleted with its rows still stored, and they would show up "
             f"in a new table {table!r}. `newsreel tables create {table}` starts afresh under "
             "other names. To have those rows back, apply the spec without the label `table`, and "
-            "then with it. They are then read as they are stored, without any renames and drops.",
+            "then with it.",
             field="labels",
         )
 

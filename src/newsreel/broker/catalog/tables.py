@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from newsreel.broker.catalog.departures import without_spent
 from newsreel.broker.catalog.table_specs import (
     check_members_know,
     current_record,
@@ -18,6 +19,7 @@ from newsreel.broker.context import Context
 from newsreel.broker.hosted_journal import HostedJournal
 from newsreel.broker.scheduling import Chore, in_turns
 from newsreel.cluster.keyspace.base import Delete, Put
+from newsreel.cluster.keyspace.mirror import KeyRange
 from newsreel.model import envelope
 from newsreel.model.errors import (
     ConflictError,
@@ -54,6 +56,7 @@ class Tables:
         self._index = index = context.tables
         # Tables whose record may lag behind their journals' specs.
         self._unreviewed: set[str] = set()
+        self._unreviewed_ended: set[str] = set()
         self._is_oldest = False
         # Tables that are to record that their writers go by keys.
         self._keyed: dict[str, Stamp] = {}
@@ -64,6 +67,9 @@ class Tables:
         index.on_respecified = lambda table: self._unreviewed.add(table)
         index.on_keyed_append = self._on_keyed_append
         index.records.on_change(self._on_record_change)
+        index.ended.on_change(self._unreviewed_ended.add)
+        context.epochs.on_change(self._on_journal_change)
+        context.specs.on_change(self._on_journal_change)
 
     def tick(self) -> None:
         context = self._context
@@ -76,9 +82,11 @@ class Tables:
         )
         if not self._is_oldest:
             self._unreviewed.clear()
+            self._unreviewed_ended.clear()
         elif not was_oldest:
             self._unreviewed.update(self._index.members, self._index.records)
-        if self._unreviewed or self._paused_at:
+            self._unreviewed_ended.update(self._index.ended)
+        if self._unreviewed or self._unreviewed_ended or self._paused_at:
             self.chore.wake()
 
     async def answer(self, call: wire.ChangeTable) -> tuple[TableRecord | None, dict[str, int]]:
@@ -191,10 +199,17 @@ class Tables:
 
     async def store(self, table: str, record: TableRecord | None) -> bool:
         """Compare-and-set, against the record that this broker has now."""
-        records, mirror = self._index.records, self._context.mirror
-        key = records.key(table)
+        return await self._store(self._index.records, table, record)
+
+    async def store_ended(self, id: str, record: TableRecord | None) -> bool:
+        return await self._store(self._index.ended, id, record)
+
+    async def _store(
+        self, records: KeyRange[TableRecord], name: str, record: TableRecord | None
+    ) -> bool:
+        key, mirror = records.key(name), self._context.mirror
         write = Delete(key) if record is None else Put(key, envelope.encode(record))
-        revision = await mirror.keyspace.transact({key: records.revision(table)}, [write])
+        revision = await mirror.keyspace.transact({key: records.revision(name)}, [write])
         if revision is not None:
             await mirror.reach(revision)
         return revision is not None
@@ -217,6 +232,8 @@ class Tables:
             except NewsreelError as error:
                 self._unreviewed.add(table)
                 failure = error
+        async for id in in_turns(sorted(self._unreviewed_ended)):
+            await self._review_ended(id)
         if failure is not None:
             raise failure
 
@@ -230,6 +247,22 @@ class Tables:
     def _on_keyed_append(self, table: str, stamp: Stamp) -> None:
         self._keyed[table] = stamp
         self.chore.wake()
+
+    async def _review_ended(self, id: str) -> None:
+        """It goes with the last of its rows."""
+        while (row := self._index.ended.get(id)) is not None:
+            if (kept := without_spent(self._context, row.value)) is row.value:
+                break
+            if not await self.store_ended(id, kept if kept.left else None):
+                await self._context.catch_up()
+        self._unreviewed_ended.discard(id)
+
+    def _on_journal_change(self, name: str) -> None:
+        if (record := self._index.awaiting(name)) is not None:
+            if record.partitions:
+                self._unreviewed.add(record.name)
+            else:
+                self._unreviewed_ended.add(record.id)
 
     def _on_record_change(self, table: str) -> None:
         record = self._index.get(table)

@@ -133,6 +133,12 @@ class Primary:
             refusal = NotAllowedError(
                 f"{self._journal.name!r} is read-only. Change `flags` in its spec to append to it."
             )
+        held = None if table else self._context.tables.left_by(self._journal.name)
+        if held and not held.is_stored_as_named and (staged is not None or request.data):
+            refusal = NotAllowedError(
+                f"{self._journal.name!r} has rows of table {held.name!r}, which had columns "
+                "renamed or dropped, so new ones would be misread. Put its label `table` back."
+            )
         if refusal is None:
             checks = self.checks
             if (table or checks.lanes) and not is_checked and checks.must_see(table, request):

@@ -14,7 +14,7 @@ from newsreel.broker.storage.calls import Work
 from newsreel.cluster.keyspace.base import Put
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.model import envelope
-from newsreel.model.errors import UnavailableError
+from newsreel.model.errors import InvalidInputError, StoreError, UnavailableError
 from newsreel.model.table import TableRecord
 from newsreel.store.table_notes import delete_table_notes, read_version, write_table_note
 
@@ -29,10 +29,19 @@ class _Copy:
     record: TableRecord | None = None
     is_renewed: bool = False
     gone: set[str] = field(default_factory=set)
+    # The ids of those that have ended, and whose last records are yet to be noted.
+    ended: set[str] = field(default_factory=set)
 
 
 class NotedTables:
-    def __init__(self, mirror: Mirror, tables: TableIndex, in_store: InStore) -> None:
+    def __init__(
+        self,
+        mirror: Mirror,
+        tables: TableIndex,
+        in_store: InStore,
+        stores_of: Callable[[str], Iterable[str]],
+    ) -> None:
+        self._stores_of = stores_of
         self._mirror = mirror
         self._tables = tables
         self._in_store = in_store
@@ -40,10 +49,12 @@ class NotedTables:
         self._copies: dict[str, dict[str, _Copy]] = {}
         # Each table's last record, and the history of the keyspace that it is from.
         self._last: dict[str, tuple[TableRecord, str]] = {}
-        # Tables whose past selves still have notes.
+        self._last_ended: dict[str, tuple[TableRecord, str]] = {}
+        # Tables whose past selves have notes to be removed, or to be written a last time.
         self.to_remove: dict[str, None] = {}
         self.on_removal: Callable[[], None] = lambda: None
         tables.records.on_change(self._on_change)
+        tables.ended.on_change(self._on_ended_change)
 
     async def ensure(self, store: str, journal: str, work: Work, *, renew: bool = False) -> None:
         """Return once the store has the record of the journal's table, as this broker knows it.
@@ -97,17 +108,46 @@ class NotedTables:
 
     async def _remove_everywhere(self, table: str) -> None:
         copies = self._copies.get(table, {})
-        while store := next((store for store, copy in copies.items() if copy.gone), None):
+        while store := next(
+            (store for store, copy in copies.items() if copy.gone or copy.ended), None
+        ):
             async with copies[store].lock:
                 await self._remove(store, table, copies[store], Work.NOTE)
         self.to_remove.pop(table, None)
-        if self._tables.get(table) is None:
+        if self._tables.get(table) is None and not any(
+            one.name == table for one, _ in self._last_ended.values()
+        ):
             self._copies.pop(table, None)
 
     async def _remove(self, store: str, table: str, copy: _Copy, work: Work) -> None:
+        for id in sorted(copy.ended):
+            if (row := self._tables.ended.get(id)) is not None:
+                write = functools.partial(write_table_note, store, row.value)
+                await self._in_store(work, [store], write)
+            copy.ended.discard(id)
+        copy.gone = {id for id in copy.gone if id not in self._tables.ended.entries}
         if gone := set(copy.gone):
             await self._in_store(work, [store], lambda: delete_table_notes(store, table, gone))
             copy.gone -= gone
+
+    def _on_ended_change(self, id: str) -> None:
+        if id in self._tables.ended.unreadable:
+            return
+        row, history = self._tables.ended.get(id), self._mirror.history
+        record, seen_in = (row.value, history) if row else self._last_ended.pop(id, (None, ""))
+        if record is None or seen_in != history:
+            return
+        if row is not None:
+            self._last_ended[id] = (record, history)
+        copies = self._copies.setdefault(record.name, {})
+        for journal in record.former:
+            with contextlib.suppress(InvalidInputError, StoreError):
+                for store in self._stores_of(journal):
+                    copies.setdefault(store, _Copy())
+        for copy in copies.values():
+            (copy.ended if row else copy.gone).add(id)
+        self.to_remove[record.name] = None
+        self.on_removal()
 
     def _on_change(self, table: str) -> None:
         if table in self._tables.records.unreadable:

@@ -32,9 +32,9 @@ from newsreel.model.names import RESERVED_FOLDER
 from newsreel.model.schema import Schema
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.store.base import Store, in_blocks
+from newsreel.store.bookkeeping import EXPORT_CLAIMS
 from newsreel.store.urls import local_folder
 
-CLAIMS_FOLDER = "newsreel-export"
 LATEST_FILE = "latest.parquet"
 _MANIFEST = f"{RESERVED_FOLDER}/export.json"
 _OUR_FILE = re.compile(r"([^/]+=[^/]+/)*(latest|rows-\d+-[0-9a-f]{8})\.parquet")
@@ -154,7 +154,7 @@ def exclusive(client: BlockingJournalClient, store: Store) -> Iterator[Callable[
 def _claim(client: BlockingJournalClient, url: str) -> Callable[[], None]:
     """A bucket has no locks, so the latest export to begin names itself in a journal."""
     digest = hashlib.sha256(url.partition("?")[0].encode()).hexdigest()[:16]
-    journal, owner = f"{CLAIMS_FOLDER}/{digest}", secrets.token_hex(16)
+    journal, owner = f"{EXPORT_CLAIMS}/{digest}", secrets.token_hex(16)
     try:
         with contextlib.suppress(ConflictError):
             client.apply(Change(journal, JournalSpec(journal), 0))
