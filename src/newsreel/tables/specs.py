@@ -58,7 +58,7 @@ async def _check_joiners(client: JournalClient, given: Sequence[JournalSpec | Ch
     """An unfinished line that a journal brought into a table would ruin the next writer's row."""
     specs = (one.spec if isinstance(one, Change) else one for one in given)
     names = {
-        spec.name
+        spec.name: spec.label(CONTENT_TYPE)
         for spec in specs
         if isinstance(spec, JournalSpec)
         and tables_named(spec)
@@ -71,7 +71,9 @@ async def _check_joiners(client: JournalClient, given: Sequence[JournalSpec | Ch
             some = ",".join(ordered[at : at + _NAMES_AT_ONCE])
             listing += await client.journals(f"!{TABLE},name in ({some})")
     for journal in listing:
-        if await _last_byte(client, journal) not in (b"", b"\n"):
+        # A spec that returns to its table may leave the framing out.
+        framing = names[journal.name] or journal.spec.label(CONTENT_TYPE, JSON_LINES)
+        if framing in (JSON_LINES, CSV) and await _last_byte(client, journal) not in (b"", b"\n"):
             raise InvalidSpecError(
                 f"journal {journal.name!r} ends inside a line, which would ruin the next row of "
                 "its table. First append the rest of that line, or a newline.",

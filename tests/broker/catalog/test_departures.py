@@ -135,6 +135,7 @@ def test_what_would_not_be_exact_is_refused(client, name):
     apply(client, map(outside_tables, specs))
     with pytest.raises(NotAllowedError, match="label `table` back"):
         client.append(specs[0].name, b'{"b":"hidden"}\n')
+    client.append(specs[0].name, b"\n")
     with pytest.raises(InvalidSpecError, match="'a' was dropped or renamed"):
         apply(client, (replace(spec, schema={"id": "int", "a": "int"}) for spec in specs))
     client.apply(JournalSpec(f"{name}/other", {"table": name}))

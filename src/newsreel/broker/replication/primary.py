@@ -14,6 +14,7 @@ from newsreel.broker.replication.core.records import Record
 from newsreel.broker.server.check_queue import CheckQueue
 from newsreel.broker.server.staging import StagedAppend
 from newsreel.broker.spool.epoch import Spool
+from newsreel.formats.framing import CSV, JSON_LINES
 from newsreel.model.errors import (
     NewsreelError,
     NotAllowedError,
@@ -50,6 +51,12 @@ def _must_wait(table: TableRecord, request: wire.Append) -> bool:
     """Also for a writer that has heard of a change before this broker."""
     stamp = request.conditions.table if request.conditions else None
     return table.paused or (stamp is not None and stamp[0] == table.id and stamp[1] > table.version)
+
+
+def _would_be_misread(table: TableRecord, request: wire.Append) -> bool:
+    """In a journal that has left this table. It may have to end a line before it can return."""
+    ends_line = request.data == b"\n" and table.content_type in (None, JSON_LINES, CSV)
+    return not (table.is_stored_as_named or ends_line)
 
 
 class Primary:
@@ -134,7 +141,7 @@ class Primary:
                 f"{self._journal.name!r} is read-only. Change `flags` in its spec to append to it."
             )
         held = None if table else self._context.tables.left_by(self._journal.name)
-        if held and not held.is_stored_as_named and (staged is not None or request.data):
+        if held and (staged is not None or request.data) and _would_be_misread(held, request):
             refusal = NotAllowedError(
                 f"{self._journal.name!r} has rows of table {held.name!r}, which had columns "
                 "renamed or dropped, so new ones would be misread. Put its label `table` back."
