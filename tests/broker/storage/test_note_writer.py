@@ -41,8 +41,8 @@ class OneJournal:
         self.route = lambda _: (self.primary,)
         self.looks_after = lambda _: self.primary == "me"
         self.is_readable, self.is_mounted = lambda _: True, lambda _: False
-        self.tables = SimpleNamespace(of=lambda _: None, records=Table())
-        self.noted_tables = NotedTables(None, self.tables, self.in_store)
+        self.tables = SimpleNamespace(of=lambda _: None, records=Table(), ended=Table())
+        self.noted_tables = NotedTables(None, self.tables, self.in_store, self.stores)
         self.warn = lambda what, error: pytest.fail(str(error))
 
     async def in_store(self, work, stores, function):

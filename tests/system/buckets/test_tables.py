@@ -25,6 +25,7 @@ from newsreel.model.registers import Conditions
 from newsreel.model.table_changes import Alteration, repartitioned
 from newsreel.store import notes
 from newsreel.store.table_notes import read_table_note, write_table_note
+from newsreel.tables.operations import delete_table
 from newsreel.testing import BrokerProcess
 from newsreel.wire.messages import ChangeTable
 
@@ -199,17 +200,22 @@ async def test_a_store_gives_no_rows_beyond_a_cut_without_those_before(source, n
         await ids()
 
 
-async def test_a_note_goes_with_its_table_from_every_store(source, name, tmp_path):
+async def test_a_note_goes_with_its_tables_rows_from_every_store(source, name, tmp_path):
     await give_history(source, name, stores=(f"{tmp_path.as_uri()}/",))
     await is_listed(source.store, name, 3)
     note = notes.read_journal_note(source.store, spec(name, 0).name)
     await source.apply(*(Change(spec(name, part).name, None) for part in range(3)))
 
-    async def is_gone():
-        return read_table_note(replace(note, needs_table=False), source.store) is None
+    async def has_ended():
+        return not read_table_note(note, source.store).partitions and table_files(tmp_path)
 
+    async def is_gone():
+        found = read_table_note(replace(note, needs_table=False), source.store)
+        return found is None and not table_files(tmp_path)
+
+    await until(has_ended)
+    await delete_table(source, name)
     await until(is_gone)
-    assert table_files(tmp_path) == []
 
 
 def test_a_version_that_lands_late_replaces_no_later_one(stopped, copy):
