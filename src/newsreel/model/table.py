@@ -6,7 +6,7 @@ from typing import ClassVar, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
-from newsreel.model.errors import TableChangedError
+from newsreel.model.errors import TableChangedError, UnavailableError
 from newsreel.model.formats import TABLE_RECORD
 from newsreel.model.labels import CONTENT_TYPE, TABLE, Labels, escape_value, values_of
 from newsreel.model.schema import AVRO, Schema
@@ -149,6 +149,11 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
         return all(not one.dropped_at and one.stored_names == (one.name,) for one in self.columns)
 
     @property
+    def is_taking_back(self) -> bool:
+        """Whether a partition has returned, and the cuts do not yet say where its rows belong."""
+        return self.paused and not self.left.keys().isdisjoint(self.partitions)
+
+    @property
     def has_history(self) -> bool:
         """Whether its rows would be misread by its partitions' specs alone."""
         return bool(self.cuts) or not self.is_stored_as_named
@@ -199,6 +204,12 @@ def table_changed(journal: str) -> TableChangedError:
     return TableChangedError(
         f"the table of {journal!r} has changed since this client last looked. Try again.",
         journal=journal,
+    )
+
+
+def taking_back(table: str) -> UnavailableError:
+    return UnavailableError(
+        f"table {table!r} is taking a partition back, and cannot yet order its rows. Try again."
     )
 
 

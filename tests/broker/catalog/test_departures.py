@@ -1,5 +1,7 @@
 """Journals that leave a table with their rows, and come back."""
 
+import asyncio
+import itertools
 import secrets
 import shutil
 
@@ -10,9 +12,13 @@ import newsreel
 from newsreel import Change, InvalidSpecError, JournalSpec, NotAllowedError
 from newsreel.client.blocking import inner
 from newsreel.client.journals import JournalClient
+from newsreel.cluster.keyspace.base import Put
+from newsreel.model import envelope
 from newsreel.model.table import outside_tables
+from newsreel.model.table_changes import respecified
 from newsreel.testing import BrokerProcess
 from newsreel.testing.waiting import wait_until
+from tests.broker.catalog.test_migration import store as put
 
 KEYS = range(8)
 
@@ -91,6 +97,7 @@ def test_the_way_back_gives_the_same_rows(client, name, framing, at_once, delete
 @pytest.mark.parametrize("ends", [True, False])
 def test_rows_of_a_partition_that_was_away_come_before_later_ones(client, name, ends):
     specs = with_history(client, name)
+    specs.reverse()
     delete(client, specs[:1])
     publish(client, name, n=3)
     client.alter_table(name, rename={"n": "m"})
@@ -179,3 +186,24 @@ def test_the_record_outlives_the_keyspace_and_goes_with_the_rows(tmp_path):
         assert by_key(client, "kept", skip_gaps=True) == rows
         client.delete_table("kept")
         wait_until(lambda: not notes())
+
+
+def test_readers_wait_until_a_returning_partition_is_measured(tmp_path):
+    with BrokerProcess(tmp_path / "data") as broker:
+        with newsreel.connect(broker.url) as client:
+            staying, _, away = with_history(client, "rides")
+            client.delete(away.name)
+            publish(client, "rides", n=3)
+            record = client.journal(staying.name).table
+        assert broker.terminate() == 0
+        # As if its broker had died between taking it back and resuming the table.
+        paused = respecified(record, [away], (), True)
+        cut = replace(paused.next_cut, offsets=paused.next_cut.offsets | {away.name: 0})
+        values = {f"journals/{away.name}": away, "tables/rides": replace(paused, next_cut=cut)}
+        asyncio.run(put(broker, [Put(key, envelope.encode(one)) for key, one in values.items()]))
+        with newsreel.connect(broker.start().url) as client:
+            with pytest.raises(newsreel.UnavailableError, match="taking a partition back"):
+                by_key(client, "rides")
+            with client.subscribe("table=rides") as live:
+                rows = [message.value for message in itertools.islice(live, 3 * len(KEYS))]
+    assert {tuple(row["n"] for row in rows if row["id"] == key) for key in KEYS} == {(1, 2, 3)}

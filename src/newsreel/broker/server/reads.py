@@ -21,7 +21,7 @@ from newsreel.model.errors import (
 from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.gaps import gap_error, intersect, pruned_ranges
 from newsreel.model.spec import Flags, JournalSpec
-from newsreel.model.table import table_changed
+from newsreel.model.table import table_changed, taking_back
 from newsreel.store.base import Buffer
 from newsreel.store.fragments import read_fragment, signed
 from newsreel.wire import messages as wire
@@ -146,6 +146,9 @@ class ReadStream:
                 journal.table_revision = 0
                 if not self._knows_table():
                     raise table_changed(journal.name)
+        record = journal.context.tables.of(journal.name) if self._request.table else None
+        if record and record.is_taking_back:
+            raise taking_back(record.name)
 
     def _send(self, data: Buffer) -> None:
         # Any buffer is encoded as bytes are.

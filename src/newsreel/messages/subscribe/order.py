@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from newsreel.model.errors import UnavailableError
-from newsreel.model.table import Cut
+from newsreel.model.table import Cut, taking_back
 from newsreel.model.values import Journal
 
 
@@ -31,6 +31,8 @@ def check_ends(journals: Sequence[Journal], ends: Mapping[str, int]) -> None:
     records = {one.table.name: one.table for one in journals if one.table and one.table.cuts}
     for record in records.values():
         own = {name: ends[name] for name in record.partitions if name in ends}
+        if own and record.is_taking_back:
+            raise taking_back(record.name)
         for cut in record.cuts:
             short = [name for name, end in own.items() if end < cut.offsets.get(name, 0)]
             if short and any(end > cut.offsets.get(name, 0) for name, end in own.items()):
