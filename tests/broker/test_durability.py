@@ -10,6 +10,7 @@ import pytest
 
 from newsreel.client.journals import JournalClient
 from newsreel.model import errors
+from newsreel.model.spec import FragmentSpec, JournalSpec
 from newsreel.model.values import Commit, Head
 from newsreel.testing import BrokerProcess, StartError, eventually
 from tests.support.journals import (
@@ -262,7 +263,9 @@ async def test_a_store_that_hangs_holds_up_no_other(tmp_path):
     ):
         url = f"s3://lake/?region=test&endpoint=http://127.0.0.1:{silent.getsockname()[1]}"
         async with JournalClient(broker.url, timeout=5) as client:
-            hung = [await make_journal(client, fragment={"stores": url}) for _ in range(100)]
+            hung = [f"hung/{number}" for number in range(100)]
+            fragment = FragmentSpec(stores=[url])
+            await client.apply(*(JournalSpec(name, fragment=fragment) for name in hung))
             waiting = [client.submit(name, b"x") for name in hung]
             refusals = await asyncio.gather(*waiting, return_exceptions=True)
         assert all("s3://lake/" in str(error) for error in refusals)

@@ -136,7 +136,7 @@ def test_the_demo_adds_nothing_to_a_users_own_table(tmp_path, schema):
     with newsreel.connect(data=tmp_path) as client:
         journal = "airlines/part=000"
         client.apply(newsreel.JournalSpec(journal, labels={"table": "airlines"}, schema=schema))
-        end = client.append(journal, b'{"carrier": "SK", "name": "Scandinavian"}\n').end
+        end = append_unchecked(client, journal, b'{"carrier": "SK", "name": "Scandinavian"}\n').end
         demo = [*COMMAND, "demo", "--broker", client.url]
         done = subprocess.run(demo, capture_output=True, text=True)
         assert (done.returncode, done.stdout) == (1, "")

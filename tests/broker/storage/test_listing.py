@@ -26,9 +26,9 @@ def listing(asked):
         return FragmentIndex([Fragment("rides", 0, await answer)])
 
     epochs = SimpleNamespace(revision=lambda _: 1)
-    return BrokerListing(
-        SimpleNamespace(env=SYSTEM, in_store=in_store, epochs=epochs, stores=lambda _: ()), "rides"
-    )
+    context = SimpleNamespace(env=SYSTEM, in_store=in_store, epochs=epochs, stores=lambda _: ())
+    context.is_mounted = lambda _: False
+    return BrokerListing(context, "rides")
 
 
 async def test_a_listing_outlasts_a_caller_who_gives_up_and_serves_the_retry(listing, asked):

@@ -40,7 +40,7 @@ def test_executors_read_what_a_plan_needs(spark, client, name, blind_driver):
     store(client, journal, lines([1]), stamped(1, 5, CONTINUE_TXN, 99))
     client.append(journal, lines([2]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("newsreel.messages.inference._scan", None)
+        patch.setattr("newsreel.messages.inference.InferredSchema._scan", None)
         stream = Stream(client, name)
         assert ids(newsreel.spark.table(spark, name).collect()) == [1, 2]
     end = stream.reader.latestOffset(stream.offset, stream.reader.getDefaultReadLimit())
