@@ -25,6 +25,7 @@ from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Member
 from newsreel.model.errors import InvalidInputError, NewsreelError, StoreError, UnavailableError
 from newsreel.model.spec import Change
+from newsreel.model.table import tables_named
 from newsreel.model.units import format_size
 from newsreel.model.values import Applied
 from newsreel.wire.link import Link
@@ -99,6 +100,11 @@ class Broker:
     async def apply(
         self, changes: list[Change], dry_run: bool, check: Callable[[Change], None]
     ) -> list[Applied]:
+        # A table takes a journal of an old name only if that is known to be empty.
+        joining = (one.name for one in changes if tables_named(one.spec))
+        await self.views.wait_until_closed(
+            [one for one in joining if one not in self.context.specs]
+        )
         outcomes = await self.catalog.apply(changes, dry_run, check)
         moved = [change for change in changes if change.spec and change.head and not dry_run]
         await asyncio.gather(*(adopt_applied(self.journal(one.name), one) for one in moved))

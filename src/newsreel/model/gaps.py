@@ -38,11 +38,9 @@ def pruned_ranges(gaps: Iterable[Gap]) -> list[Range]:
 
 
 def may_have_bytes(record: EpochRecord) -> bool:
-    pruned = pruned_ranges(record.gaps)
-    if record.members:
-        # Nobody has closed it, so its end is unknown. Erasing prunes past the epoch's start.
-        return not any(begin == 0 and end >= record.start for begin, end in pruned)
-    return bool(record.start and subtract([(0, record.start)], pruned))
+    """An open journal may always have some beyond all that was pruned."""
+    unpruned = record.start and subtract([(0, record.start)], pruned_ranges(record.gaps))
+    return bool(record.members or unpruned)
 
 
 def with_pruned(gaps: tuple[Gap, ...], ranges: Iterable[Range]) -> tuple[Gap, ...]:

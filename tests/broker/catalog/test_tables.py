@@ -75,6 +75,30 @@ async def test_a_spec_from_before_a_drop_does_not_bring_the_column_back(client, 
         await client.apply(listed)
 
 
+async def test_rows_after_all_that_was_pruned_still_count(client, table):
+    first = spec(table, 0, {"id": "bigint"})
+    await client.apply(first)
+    end = (await client.append(first.name, ROW)).end
+    await client.flush(first.name)
+    await client.prune(first.name, end=end)
+    await client.append(first.name, b'{"id":9007199254740993}\n')
+    with pytest.raises(InvalidSpecError, match="would round"):
+        await client.apply(spec(table, 0, {"id": "double"}))
+    await client.delete(first.name)
+    with pytest.raises(InvalidSpecError, match="starts afresh"):
+        await client.apply(first)
+
+
+async def test_a_journal_that_was_emptied_and_deleted_may_start_a_table(client, table):
+    first = spec(table, 0)
+    await client.apply(first)
+    end = (await client.append(first.name, ROW)).end
+    await client.flush(first.name)
+    await client.prune(first.name, end=end)
+    await client.delete(first.name)
+    assert [one.outcome for one in await client.apply(first)] == ["created"]
+
+
 async def test_a_table_of_more_partitions_than_a_transaction_holds(client, table):
     specs = [spec(table, n, {"id": "int"}, key_column="id") for n in range(300)]
     await client.apply(*specs)

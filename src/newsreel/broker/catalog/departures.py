@@ -20,10 +20,7 @@ from newsreel.model.table_changes import repartitioned, respecified
 
 def holder_of(context: Context, journal: str) -> TableRecord | None:
     """The record that the stored rows of a journal in no table go by."""
-    epoch = context.record(journal)
-    if may_have_bytes(epoch) or (epoch.members and journal in context.specs):
-        return context.tables.left_by(journal)
-    return None
+    return context.tables.left_by(journal) if may_have_bytes(context.record(journal)) else None
 
 
 def _ended_for(context: Context, table: str, names: Sequence[str]) -> TableRecord | None:
@@ -45,7 +42,7 @@ def with_departures(context: Context, old: TableRecord, new: TableRecord) -> Tab
     if (cut := new.next_cut) is None:
         return new
     gone = sorted(set(old.partitions) - set(new.partitions))
-    left = {name: cut.version for name in gone if _may_have_rows(context, name)} | new.left
+    left = {name: cut.version for name in gone if may_have_bytes(context.record(name))} | new.left
     back = {name: 0 for name in new.partitions if name in left}
     return replace(new, left=left, next_cut=replace(cut, offsets=cut.offsets | back))
 
@@ -58,7 +55,7 @@ def without_spent(context: Context, record: TableRecord) -> TableRecord:
             return True
         # A restore may not have come to it yet.
         is_unknown = not context.record(name).number
-        return is_unknown or (_may_have_rows(context, name) and not context.tables.of(name))
+        return is_unknown or (may_have_bytes(context.record(name)) and not context.tables.of(name))
 
     left = {name: version for name, version in record.left.items() if is_awaited(name)}
     if left == record.left:
@@ -176,12 +173,6 @@ _REMEDY = (
 
 def _moves(context: Context, change: Change) -> bool:
     return tables_named(context.spec(change.name)) != tables_named(change.spec)
-
-
-def _may_have_rows(context: Context, journal: str) -> bool:
-    """An open journal may have rows after all that was pruned."""
-    epoch = context.record(journal)
-    return bool(epoch.members) or may_have_bytes(epoch)
 
 
 def _refuse(journal: str, reason: str) -> NoReturn:

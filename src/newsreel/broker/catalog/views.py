@@ -91,7 +91,7 @@ class Views:
         first = max(bisect.bisect_left(self._names, prefix), bisect.bisect(self._names, after))
         under = itertools.takewhile(lambda name: name.startswith(prefix), self._names[first:])
         names = [name async for name in in_turns(under) if name not in context.specs]
-        deadline = context.env.monotonic() + _CLOSING_SECONDS
+        await self.wait_until_closed(names)
         page: list[DeletedJournal] = []
         async for name in in_turns(names):
             if not in_reach(name):
@@ -99,13 +99,18 @@ class Views:
             if len(page) == _DELETED_PER_PAGE:
                 return page, True
             context.require_readable(name)
-            # Its end is recorded only when its epoch has closed, just after the deletion.
-            while context.record(name).members and context.env.monotonic() < deadline:
-                await self._epochs_changed.wait(deadline - context.env.monotonic())
             record = context.record(name)
             if record.number:
                 page.append(DeletedJournal(name, may_have_bytes(record), record.stores))
         return page, False
+
+    async def wait_until_closed(self, deleted: Iterable[str]) -> None:
+        """A deleted journal's end is recorded only when its epoch has closed, a moment later."""
+        context = self._context
+        deadline = context.env.monotonic() + _CLOSING_SECONDS
+        async for name in in_turns(deleted):
+            while context.record(name).members and (left := deadline - context.env.monotonic()) > 0:
+                await self._epochs_changed.wait(left)
 
     async def describe(self, name: str, missing_ok: bool = False) -> Journal | None:
         context = self._context
