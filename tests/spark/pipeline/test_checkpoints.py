@@ -35,8 +35,8 @@ def test_a_driver_lost_at_any_step_resumes_from_the_bucket_alone(run, lake, name
     def lost(*_):
         raise StoreError("the machine is lost.")
 
-    def send_one(client, acks, send=commit_log._send):
-        send(client, dict(list(acks.items())[:1]))
+    def send_one(client, acks, *rest, send=commit_log._send):
+        send(client, dict(list(acks.items())[:1]), *rest)
         lost()
 
     def taken_over(log, *arguments, commit=CommitLog.commit):
