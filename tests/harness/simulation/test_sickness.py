@@ -32,6 +32,25 @@ def test_a_sick_broker_is_replaced_within_two_leases(sickness):
         run_script(script, seed, brokers=3 + seed % 2)
 
 
+@pytest.mark.parametrize("sickness", SICKNESSES, ids=lambda sickness: sickness.__name__)
+def test_a_takeover_stops_waiting_for_a_broker_that_falls_sick_meanwhile(sickness):
+    def during_a_takeover(world, machine, until):
+        world.journal.apply(JournalSpec(world.journal.name, replication=3))
+        sickness(world, machine, until)
+
+    async def script(world):
+        await world.start_brokers()
+        world.journal.apply(JournalSpec(world.journal.name, replication=2))
+        await world.journal.resume()
+        if tail := world.journal.tail:
+            tail.process.spawn(tail.follow())
+        await endure(world, during_a_takeover)
+        await world.journal.audit()
+
+    for seed in range(8):
+        run_script(script, seed, brokers=4)
+
+
 @pytest.mark.parametrize(("bytes_per_second", "sick"), [(100, False), (1 << 20, True)])
 def test_a_sync_may_take_longer_the_more_it_has_to_write(monkeypatch, bytes_per_second, sick):
     monkeypatch.setattr(disk_health, "_SLOWEST_BYTES_PER_SECOND", bytes_per_second)

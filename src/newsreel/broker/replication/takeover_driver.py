@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from msgspec.structs import replace
 
@@ -28,7 +28,8 @@ from newsreel.wire.link import Link
 
 log = logging.getLogger(__name__)
 
-_SICK_WITNESS_SECONDS = 0.25
+# How often a call that has no answer yet is reconsidered.
+_RECONSIDER_SECONDS = 0.25
 
 
 class TakeoverDriver:
@@ -92,8 +93,10 @@ class TakeoverDriver:
                 if member == self._context.id:
                     await follower.join_epoch(self._journal, handover, self._plan)
                 else:
-                    call = wire.Hand(0, self._journal.name, handover, self._plan)
-                    await self._links[member].call(call, type(None))
+                    name, route = self._journal.name, self._context.route
+                    call = wire.Hand(0, name, handover, self._plan)
+                    async with _unless(lambda: member not in route(name), member):
+                        await self._links[member].call(call, type(None))
                 await self._perform(self._takeover.handed(member))
             case AskToCopyTail(span):
                 if span.members == (self._context.id,):
@@ -117,14 +120,15 @@ class TakeoverDriver:
         if member == self._context.id:
             return self._journal.fence(epoch, "a new epoch is starting")
         context, call = self._context, wire.Fence(0, self._journal.name, epoch)
-        # One witness is enough, so a sick one is not waited for where there is a healthy one.
-        spare = member in context.sick and any(map(context.is_healthy, self._current.members))
+
+        def is_spare() -> bool:
+            """One witness is enough, so a sick one is not waited for beside a healthy one."""
+            return member in context.sick and any(map(context.is_healthy, self._current.members))
+
         try:
-            async with (
-                asyncio.timeout(_SICK_WITNESS_SECONDS) if spare else contextlib.nullcontext()
-            ):
+            async with _unless(is_spare, member):
                 found = await (await context.peers.link_to(member)).call(call, list[Testimony])
-        except (NewsreelError, TimeoutError):
+        except NewsreelError:
             self._away.append(member)
             return None
         return found[0] if found else None
@@ -171,3 +175,25 @@ class TakeoverDriver:
         message = f"nothing can prove where {name!r} ends: {cause}."
         epoch = self._current.id
         return HeadUnknownError(message, journal=name, epoch=epoch, transient=bool(self._away))
+
+
+@contextlib.asynccontextmanager
+async def _unless(is_needless: Callable[[], bool], member: str) -> AsyncIterator[None]:
+    """A member may be found sick only after it was called, and then never answer."""
+    loop = asyncio.get_running_loop()
+
+    def reconsider() -> None:
+        nonlocal timer
+        if is_needless():
+            timeout.reschedule(loop.time())
+        else:
+            timer = loop.call_later(_RECONSIDER_SECONDS, reconsider)
+
+    timer = loop.call_later(_RECONSIDER_SECONDS, reconsider)
+    try:
+        async with asyncio.timeout(None) as timeout:
+            yield
+    except TimeoutError:
+        raise UnavailableError(f"broker {member!r} does not answer.") from None
+    finally:
+        timer.cancel()
