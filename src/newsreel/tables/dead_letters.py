@@ -6,14 +6,14 @@ from newsreel.model.schema import Schema
 
 SCHEMA: Schema = {
     "table_name": "string",
+    "file": "string",
+    "line": "bigint",
+    "column_name": "string",
     "journal": "string",
     "offset": "bigint",
     "reason": "string",
     "record": "string",
     "record_bytes": "binary",
-    "file": "string",
-    "line": "bigint",
-    "column_name": "string",
     "shard": "string",
 }
 MAX_KEPT_BYTES = 1 << 20
@@ -38,14 +38,14 @@ def dead_letter(
     text = kept.decode(errors="backslashreplace")
     row = {
         "table_name": table_name,
+        "file": file,
+        "line": line,
+        "column_name": column_name,
         "journal": journal,
         "offset": offset,
         "reason": reason[:_MAX_REASON].encode(errors="backslashreplace").decode(),
         "record": text,
         "record_bytes": None if text.encode() == kept else kept,
-        "file": file,
-        "line": line,
-        "column_name": column_name,
         "shard": shard,
     }
     return {name: value for name, value in row.items() if value is not None}
