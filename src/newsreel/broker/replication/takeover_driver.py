@@ -181,6 +181,7 @@ class TakeoverDriver:
 async def _unless(is_needless: Callable[[], bool], member: str) -> AsyncIterator[None]:
     """A member may be found sick only after it was called, and then never answer."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def reconsider() -> None:
         nonlocal timer
