@@ -43,12 +43,18 @@ def stamped(value, producer, clock, flags):
 
 def test_state_and_offsets_outlive_the_disk_and_partitions_may_join(setup):
     setup.table(partitions=2)
-    # With a query by key, the table could not grow.
+
+    def append(letters):
+        for letter in letters:
+            journal = f"{setup.name}_in/part=00{ord(letter) % 2}"
+            setup.client.append(journal, b'{"key": "%s"}\n' % letter.encode())
+
+    # With a query by key, or a publisher that states keys, the table could not grow.
     app = setup.run(Count, count=None)
-    app.publish(setup.source, keys(*"abcab"), key="key")
+    append("abcab")
     assert in_order(app.output(setup.out)) == in_order(running_counts("abcab"))
     app.restart()
-    app.publish(setup.source, keys(*"ac"), key="key")
+    append("ac")
     assert in_order(app.output(setup.out)) == in_order(running_counts("abcabac"))
 
     setup.table(partitions=3)
