@@ -33,7 +33,7 @@ from newsreel.model.names import check_journal_name
 from newsreel.model.registers import Conditions, make_conditions
 from newsreel.model.selector import Selector, parse_selector
 from newsreel.model.spec import Change, JournalSpec, spec_too_large
-from newsreel.model.table import Stamp, TableRecord, tables_named
+from newsreel.model.table import Stamp, TableRecord, record_for
 from newsreel.model.units import Time, parse_time
 from newsreel.model.values import (
     Applied,
@@ -470,9 +470,7 @@ def with_records(journals: list[Journal]) -> list[Journal]:
     records = {one.table.name: one.table for one in journals if one.table}
     if not records:
         return journals
-    shared = (
-        next(filter(None, map(records.get, tables_named(one.spec))), None) for one in journals
-    )
+    shared = (record_for(one.spec, records) for one in journals)
     return [
         one if record is None else replace(one, spec=record.applied_to(one.spec), table=record)
         for one, record in zip(journals, shared, strict=True)

@@ -9,7 +9,7 @@ import msgspec
 
 from newsreel.client.blocking import inner
 from newsreel.formats.evolved import slots_of, table_framing
-from newsreel.formats.framing import AVRO, CSV, JSON_LINES, PROTOBUF, UUID_KEY, Framing, framing_for
+from newsreel.formats.framing import AVRO, CSV, JSON_LINES, PROTOBUF, Framing, framing_for
 from newsreel.formats.keys.label import recorded_key
 from newsreel.model.errors import (
     InvalidInputError,
@@ -19,7 +19,7 @@ from newsreel.model.errors import (
 from newsreel.model.labels import CONTENT_TYPE, TABLE, values_of
 from newsreel.model.schema import Schema, check_evolution, may_round
 from newsreel.model.selector import parse_selector
-from newsreel.model.table import UUID_KEY_LABEL, TableRecord, tables_named
+from newsreel.model.table import UUID_KEY, UUID_KEY_LABEL, TableRecord, tables_named
 from newsreel.model.table_changes import from_specs, widest_schema
 from newsreel.model.values import Journal
 

@@ -15,7 +15,6 @@ from newsreel.formats.framing import (
     JSON_LINES,
     NOTHING,
     PARSE_ERRORS,
-    UUID_KEY,
     Decoded,
     Framing,
     Unreadable,
@@ -25,7 +24,7 @@ from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.values import as_fields
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import Schema, parse_type
-from newsreel.model.table import TableRecord
+from newsreel.model.table import UUID_KEY, TableRecord
 
 _COLUMN_IN_REASON = re.compile(r"(?<=column ')[^'.]+")
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

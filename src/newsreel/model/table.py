@@ -1,6 +1,7 @@
 """A table's record: its columns, framing, key and partitions, and how those have changed."""
 
 import urllib.parse
+from collections.abc import Mapping
 from typing import ClassVar, TypeAlias
 
 import msgspec
@@ -14,6 +15,7 @@ from newsreel.model.spec import JournalSpec
 
 MAX_RECORD_BYTES = 448 << 10
 
+UUID_KEY = "_uuid"
 UUID_KEY_LABEL = "uuid-key"
 KEY_COLUMN = "key-column"
 # Its values are columns. With an empty value, the table is its one latest row.
@@ -194,6 +196,13 @@ class TableRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
 def tables_named(spec: JournalSpec | None) -> tuple[str, ...]:
     """The tables that a spec's labels put it in. Only release 0.1.0 allowed more than one."""
     return tuple(filter(None, values_of(spec.labels, TABLE))) if spec else ()
+
+
+def record_for(
+    spec: JournalSpec | None, records: Mapping[str, TableRecord | None]
+) -> TableRecord | None:
+    """Among these, by name, that of the table which the spec's labels put it in."""
+    return next(filter(None, map(records.get, tables_named(spec))), None)
 
 
 def outside_tables(spec: JournalSpec) -> JournalSpec:

@@ -25,6 +25,7 @@ from newsreel.model.table import (
     KEY_COLUMN,
     LATEST_PER,
     TABLE_LABELS,
+    UUID_KEY,
     UUID_KEY_LABEL,
     Column,
     ColumnVersion,
@@ -34,7 +35,7 @@ from newsreel.model.table import (
     columns_in_label,
 )
 
-_DEFAULTS = {CONTENT_TYPE: JSON_LINES, UUID_KEY_LABEL: "_uuid"}
+_DEFAULTS = {CONTENT_TYPE: JSON_LINES, UUID_KEY_LABEL: UUID_KEY}
 
 
 class Alteration(msgspec.Struct, frozen=True, kw_only=True):

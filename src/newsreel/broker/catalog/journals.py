@@ -40,7 +40,7 @@ from newsreel.model.gaps import may_have_bytes
 from newsreel.model.labels import CONTENT_TYPE
 from newsreel.model.schema import Schema, check_evolution, may_round
 from newsreel.model.spec import MAX_SPEC_BYTES, Change, Flags, JournalSpec, spec_too_large
-from newsreel.model.table import TableRecord, tables_named
+from newsreel.model.table import TableRecord, record_for, tables_named
 from newsreel.model.table_changes import moves_keys
 from newsreel.model.values import Applied
 from newsreel.store.fragments import list_fragments
@@ -351,7 +351,7 @@ def _same(one: JournalSpec | None, other: JournalSpec | None) -> bool:
 
 
 def _as_its_table_has_it(change: Change, records: Records) -> Change:
-    record = next(filter(None, map(records.get, tables_named(change.spec))), None)
+    record = record_for(change.spec, records)
     if record is None or change.spec is None:
         return change
     return replace(change, spec=record.applied_to(change.spec))

@@ -13,11 +13,12 @@ from typing import Any
 
 import fastavro
 
-from newsreel.formats.framing import AVRO, MAX_RECORD_BYTES, UUID_KEY, Framing, register_framing
+from newsreel.formats.framing import AVRO, MAX_RECORD_BYTES, Framing, register_framing
 from newsreel.formats.json.values import loads, nested_to_text
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.formats import AVRO_FRAME
 from newsreel.model.schema import DataType, Schema
+from newsreel.model.table import UUID_KEY
 
 _NAME = b"\xc3newsreel-avro"
 # The version is spelled in two bytes, so that one damaged byte cannot pass for a later one.

@@ -18,7 +18,6 @@ from newsreel.formats.framing import (
     JSON_LINES,
     NOTHING,
     PARSE_ERRORS,
-    UUID_KEY,
     Decoded,
     Framing,
     Unreadable,
@@ -41,6 +40,7 @@ from newsreel.formats.values import (
     is_protobuf,
 )
 from newsreel.model.schema import DataType, Schema
+from newsreel.model.table import UUID_KEY
 
 _NEWLINE = ord("\n")
 _NIL_TEXT = uuids.to_text(uuids.NIL)

@@ -9,7 +9,7 @@ import msgspec
 
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.tables import Table, table_named
-from newsreel.formats.framing import UUID_KEY, content_type_of
+from newsreel.formats.framing import content_type_of
 from newsreel.formats.keys.label import agreed_key
 from newsreel.ingest.load.delivery import Delivery, was_ingested_into
 from newsreel.ingest.load.following import (
@@ -33,7 +33,7 @@ from newsreel.messages.inference import schema_of
 from newsreel.model.errors import ConflictError, InvalidInputError, NotAllowedError
 from newsreel.model.schema import Schema
 from newsreel.model.spec import Flags
-from newsreel.model.table import KEY_COLUMN, UUID_KEY_LABEL
+from newsreel.model.table import KEY_COLUMN, UUID_KEY, UUID_KEY_LABEL
 from newsreel.tables import dead_letters
 from newsreel.tables.altering import extend
 from newsreel.tables.making import ensure_table, table_specs
