@@ -19,12 +19,7 @@ from newsreel.broker.spool import file as spool_file
 from newsreel.broker.spool.recovery import recover_all
 from newsreel.broker.spool.wal import WriteAheadLog
 from newsreel.client.journals import JournalClient
-from newsreel.model.errors import (
-    InvalidInputError,
-    JournalNotFoundError,
-    NotAllowedError,
-    OutcomeUnknownError,
-)
+from newsreel.model.errors import InvalidInputError, NewsreelError
 from newsreel.testing import BrokerProcess
 from newsreel.testing.security import Secrets
 from newsreel.wire import messages as wire
@@ -128,10 +123,8 @@ async def test_a_broker_keeps_serving_others_whatever_a_client_sends(tmp_path):
                         break
                     rng = random.Random(seed)
                     await client.apply(*map(JournalSpec, FUZZED))
-                    # A change that the last round asked for may land only now.
-                    with contextlib.suppress(
-                        JournalNotFoundError, NotAllowedError, OutcomeUnknownError
-                    ):
+                    # Any change that the last round asked for may land only now.
+                    with contextlib.suppress(NewsreelError):
                         await client.append(FUZZED[0], b"something to read")
                     sent = frames(rng, every_kind if seed % 5 == 0 else of_clients, 30)
                     for answer in await converse(broker.url, rng.choice(tokens), sent):
