@@ -24,7 +24,8 @@ from newsreel.ingest.load.history import Start, find_start
 from newsreel.ingest.load.ledger import Ledger, Load
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import scratch_file
-from newsreel.ingest.read.scan import ScannedFile, byte_digests
+from newsreel.ingest.read.digests import byte_digests
+from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.read.sources import Sources
 from newsreel.ingest.report import FileReport, IngestReport, Progress, refusal
 from newsreel.ingest.types.columns import Column
