@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from newsreel.ingest.types.columns import column_names
+from newsreel.ingest.types.names import column_names
 
 SAME = None
 TEXT_COLUMNS = [

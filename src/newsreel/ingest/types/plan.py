@@ -8,7 +8,8 @@ from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Guess, Progress, refusal
-from newsreel.ingest.types.columns import Column, column_names, convert
+from newsreel.ingest.types.columns import Column, convert
+from newsreel.ingest.types.names import column_names
 from newsreel.ingest.types.profiles import Basis, Profile, TextColumn, warn_of_rounding, widened
 from newsreel.ingest.types.rounding import rounds
 from newsreel.ingest.types.text_profile import STRING
