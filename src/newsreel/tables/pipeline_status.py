@@ -21,10 +21,38 @@ PROGRESS = "progress"
 BUILD = "build"
 
 
+class Totals(msgspec.Struct, frozen=True):
+    """What some batches did. `broken` has the rows that broke each expectation, by its name.
+
+    A row that is left out for its time is `late` or `future`, and any other dead letter is `bad`.
+    """
+
+    batches: int = 0
+    rows_in: int = 0
+    rows_out: int = 0
+    late: int = 0
+    future: int = 0
+    bad: int = 0
+    broken: dict[str, int] = {}
+
+    def plus(self, batch: "Totals") -> "Totals":
+        """An expectation that `batch` no longer has is forgotten."""
+        return Totals(
+            self.batches + batch.batches,
+            self.rows_in + batch.rows_in,
+            self.rows_out + batch.rows_out,
+            self.late + batch.late,
+            self.future + batch.future,
+            self.bad + batch.bad,
+            {name: self.broken.get(name, 0) + rows for name, rows in batch.broken.items()},
+        )
+
+
 class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     """`sources` has the selector of each table that is read incrementally.
 
-    `tables` has the record by which each table was read or written. Release 0.1.0 kept none.
+    `tables` has the record by which each table was read or written. `totals` are of the whole
+    build, and are committed with each batch, so none counts twice. Release 0.1.0 kept neither.
     """
 
     sources: dict[str, str]
@@ -32,6 +60,8 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     committed_at: float | None = None
     error: str | None = None
     tables: dict[str, Stamp] = {}
+    totals: Totals = Totals()
+    watermark: float | None = None
 
 
 class PipelineStatus(msgspec.Struct, frozen=True):

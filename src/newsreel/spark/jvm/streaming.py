@@ -71,6 +71,14 @@ class MicroBatch:
         while ends.hasNext():
             yield json.loads(ends.next().json())
 
+    def watermark(self) -> float | None:
+        """The Unix time that the batch runs by, if the query has a watermark yet."""
+        return self._stream.lastExecution().offsetSeqMetadata().batchWatermarkMs() / 1000 or None
+
+    def rows_in(self) -> int:
+        """The rows that its scans of streams gave, once the batch has run."""
+        return _rows_scanned(self._stream.lastExecution().executedPlan())
+
     def observed_count(self, name: str) -> int | None:
         """What `observe` counted under this name, once the batch has run.
 
@@ -88,3 +96,17 @@ class MicroBatch:
                     leaf.inputRDD(), leaf.schema(), False
                 )
                 yield DataFrame(rows, spark)
+
+
+def _rows_scanned(plan: Any) -> int:
+    leaves, rows = plan.collectLeaves(), 0
+    for leaf in map(leaves.apply, range(leaves.size())):
+        name = leaf.nodeName()
+        if name == "MicroBatchScan":
+            rows += leaf.metrics().apply("numOutputRows").value()
+        # An adaptive plan and its stages pass for leaves.
+        elif name == "AdaptiveSparkPlan":
+            rows += _rows_scanned(leaf.executedPlan())
+        elif name.endswith("QueryStage"):
+            rows += _rows_scanned(leaf.plan())
+    return rows

@@ -19,7 +19,7 @@ from newsreel.client.tables import table_named
 from newsreel.formats.errors import RecordError
 from newsreel.model.errors import TableChangedError
 from newsreel.model.labels import TABLE
-from newsreel.model.table import table_changed
+from newsreel.model.table import Stamp, table_changed
 from newsreel.spark.changes import UNKNOWN, is_remade
 from newsreel.spark.errors import CheckpointError
 from newsreel.spark.jvm.streaming import MicroBatch, query_id
@@ -39,7 +39,7 @@ from newsreel.spark.sink.destination import (
 from newsreel.spark.sink.writers import run_tasks
 from newsreel.spark.source.offsets import StreamOffset
 from newsreel.tables.dead_letters import SCHEMA
-from newsreel.tables.pipeline_status import Progress
+from newsreel.tables.pipeline_status import Progress, Totals
 
 HOW_TO_SET_ASIDE = "To set such records aside and go on, give the table `dead_letters: NAME`."
 
@@ -101,13 +101,31 @@ class QueryOutput:
             bad = dead_letters.bad_records(frame, running, streams)
             results += [] if bad is None else run_tasks(bad, task.write_letters)
         written = [each for result in results for each in result.written]
-        progress = Progress(self._build.sources, _offsets(running), time.time(), None, stamps)
+        progress = self._progress(running, stamps, results)
         # A commit that an outage left unanswered may have landed, and is not yet counted.
         is_ours, self._unanswered = self._unanswered == number, number
         if self._build.log.commit(written, Batch(query, number), progress) or is_ours:
             for result in results:
                 self.tally.add(result.tally)
         self._unanswered = None
+
+    def _progress(
+        self, running: MicroBatch, stamps: dict[str, Stamp], results: list[_Result]
+    ) -> Progress:
+        """The table's status once this batch is committed."""
+        before, tally = self._build.log.progress(), Tally()
+        for result in results:
+            tally.add(result.tally)
+        broken = {each.name: tally.broken[each.name] for each in self._table.expectations}
+        batch = Totals(1, running.rows_in(), tally.rows, bad=tally.dead_letters, broken=broken)
+        return Progress(
+            self._build.sources,
+            _offsets(running),
+            time.time(),
+            tables=stamps,
+            totals=before.totals.plus(batch) if before else batch,
+            watermark=running.watermark(),
+        )
 
     def _check_table(self) -> None:
         """Refuse to write, unless the table is the build's and has the columns that it had."""
