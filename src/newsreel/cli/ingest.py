@@ -16,6 +16,7 @@ from newsreel.cli.common.output import (
     printable,
     progress,
 )
+from newsreel.model.errors import InvalidInputError
 from newsreel.model.units import parse_size
 
 if TYPE_CHECKING:
@@ -78,6 +79,10 @@ def ingest(
         list[str] | None,
         _option("COLUMN=TYPE", "A column's type, as in zip=string; repeat for more.", "--type"),
     ] = None,
+    rename: Annotated[
+        list[str] | None,
+        _option("OLD=NEW", "The table's column for one of the file's; #3 is its third."),
+    ] = None,
     all_text: Annotated[
         bool, typer.Option("--all-text", help="Keep every value of a CSV file as it is written.")
     ] = False,
@@ -121,6 +126,7 @@ def ingest(
             decimal=decimal,
             date_order=date_order,
             types=column_types(types),
+            rename=_renames(rename),
             all_text=all_text,
             framing=framing,
             dead_letters=dead_letters_of(table, bad_records, dead_letters, bad_rows),
@@ -142,6 +148,13 @@ def ingest(
         )
     _explain(report)
     print(printable(report.summary()))
+
+
+def _renames(texts: list[str] | None) -> dict[str, str]:
+    for text in texts or ():
+        if "=" not in text:
+            raise InvalidInputError(f"--rename {text!r} is not of the form OLD=NEW.")
+    return {old: new for old, _, new in (text.rpartition("=") for text in texts or ())}
 
 
 def _explain(report: "IngestReport") -> None:

@@ -29,6 +29,7 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     decimal: str | None = None
     date_order: str | None = None
     types: dict[str, str] = {}
+    rename: dict[str, str] = {}
     all_text: bool = False
     framing: str | None = None
     dead_letters: str | None = None
@@ -60,6 +61,11 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
             raise InvalidInputError(f"--max-size is {self.max_size}. Give a size such as 50GiB.")
         if self.encoding is not None:
             _check_encoding(self.encoding)
+        for label, name in self.rename.items():
+            if not name or name != name.strip() or not name.isprintable():
+                raise InvalidInputError(
+                    f"--rename gives {label!r} the name {name!r}. Give another."
+                )
         types = {column: str(parse_type(text)) for column, text in self.types.items()}
         force_setattr(self, "types", types)
 

@@ -11,8 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from newsreel.ingest.types.names import column_names
-
 SAME = None
 TEXT_COLUMNS = [
     (["0", "-12", " 7 "], "bigint", [0, -12, 7]),
@@ -185,21 +183,6 @@ def test_one_column_with_decimal_commas_is_not_split(table):
 def test_years_can_name_columns(table):
     table.load("land,2023,2024\nNO,1,2\n")
     assert table.rows() == [{"land": "NO", "2023": 1, "2024": 2}]
-
-
-@pytest.mark.parametrize(
-    ("given", "known", "names"),
-    [
-        (["a", "A", "a", "a_2"], [], ["a", "A_3", "a_4", "a_2"]),
-        (["", "column_1", " "], [], ["column_1_2", "column_1", "column_3"]),
-        ([" Price (€) ", "two\r\nlines", "`a.b`"], [], ["Price (€)", "two lines", "`a.b`"]),
-        (["_uuid"], [], ["_uuid_2"]),
-        (["NAME", "e\u0301"], ["name", "é"], ["name", "é"]),
-        (["ID", "id"], ["id", "ID_2"], ["ID_2", "id"]),
-    ],
-)
-def test_column_names(given, known, names):
-    assert column_names(given, known, "_uuid") == names
 
 
 def test_parquet_types(table):

@@ -20,6 +20,7 @@ from newsreel.ingest.load.following import (
     sources_today,
     table_now,
 )
+from newsreel.ingest.load.headers import earlier_headers
 from newsreel.ingest.load.history import Start, find_start
 from newsreel.ingest.load.ledger import Ledger, Load
 from newsreel.ingest.options import IngestOptions
@@ -128,7 +129,10 @@ class _Run:
         plans: list[FilePlan] = []
         if to_plan:
             begun = {scan: self._columns_begun(scan) for scan in to_plan}
-            self.report.schema, plans = make_plans(to_plan, target, key, self._options, begun)
+            headers = earlier_headers(self._ledger.loads, table)
+            self.report.schema, plans = make_plans(
+                to_plan, target, key, self._options, begun, headers
+            )
         by_scan = {plan.scan: plan for plan in plans}
         self._files = [(scan, by_scan.get(scan)) for scan in scans]
         if not plans:
@@ -318,7 +322,7 @@ class _Run:
 
     def _note_resumption(self, plan: FilePlan | None, load: Load) -> None:
         def reading(columns: list[Column]) -> list[object]:
-            return [msgspec.structs.replace(column, proven=False) for column in columns]
+            return [msgspec.structs.replace(column, proven=False, label=None) for column in columns]
 
         if load.bad_rows_journal and not self.report.bad_rows_table:
             self.report.bad_rows_table = load.bad_rows_journal

@@ -31,7 +31,8 @@ _HINTS = {
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     """How one column of a file becomes the table's column `name`. The ledger stores these.
 
-    `proven` means that every value of the file is known to fit.
+    `proven` means that every value of the file is known to fit. `label` is the file's name for it,
+    which release 0.1.0 did not record.
     """
 
     source: str
@@ -41,6 +42,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     spelling: str | None = None
     missing: tuple[str, ...] = ()
     proven: bool = False
+    label: str | None = None
 
 
 def convert(block: RawRows, columns: Sequence[Column]) -> tuple[pa.RecordBatch, dict[int, Fault]]:

@@ -1,7 +1,9 @@
 """Chooses the table's schema from all the files of a run, and how each file is read into it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import msgspec
 
 from newsreel.formats.json.inference import JSON
 from newsreel.ingest.options import IngestOptions
@@ -9,7 +11,7 @@ from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Guess, Progress, refusal
 from newsreel.ingest.types.columns import Column, convert
-from newsreel.ingest.types.names import column_names
+from newsreel.ingest.types.names import Header, Naming, Source, folded, is_named_by
 from newsreel.ingest.types.profiles import Basis, Profile, TextColumn, warn_of_rounding, widened
 from newsreel.ingest.types.rounding import rounds
 from newsreel.ingest.types.text_profile import STRING
@@ -45,13 +47,15 @@ def make_plans(
     key: str | None,
     options: IngestOptions,
     begun: Mapping[ScannedFile, Mapping[str, str]],
+    headers: Iterable[Header] = (),
 ) -> tuple[Schema, list[FilePlan]]:
-    """`begun` has, by their sources, the columns that a file's earlier rows are in."""
+    """`begun` has, by their sources, the columns that a file's earlier rows are in.
+
+    `headers` has those that earlier files went to.
+    """
     by_name: dict[str, list[Profile]] = {name: [] for name in target.schema}
-    named = []
-    for scan in scans:
-        names = _names(scan, target, list(by_name), begun[scan])
-        named.append(names)
+    named = _name_all(scans, target, options, begun, headers)
+    for names in named:
         for name, profile in names.items():
             by_name.setdefault(name, []).append(profile)
     forced = {
@@ -87,7 +91,10 @@ def _plan(
     options: IngestOptions,
 ) -> FilePlan:
     report = scan.report
-    columns = [profile.column(name, *types[name], report) for name, profile in profiles.items()]
+    columns = [
+        msgspec.structs.replace(profile.column(name, *types[name], report), label=profile.label)
+        for name, profile in profiles.items()
+    ]
     for column in columns:
         kind = types[column.name][0]
         if column.cells is Cells.TYPED and profiles[column.name].type(kind) != kind:
@@ -129,33 +136,63 @@ def _basis(name: str, forced: dict[str, DataType], target: TargetTable) -> Basis
     return Basis.FLAG if name in forced else Basis.TABLE if name in target.schema else Basis.VALUES
 
 
+def _sources(scan: ScannedFile) -> list[Source]:
+    return [Source(profile.place, profile.label) for profile in scan.profiles]
+
+
+def _name_all(
+    scans: Sequence[ScannedFile],
+    target: TargetTable,
+    options: IngestOptions,
+    begun: Mapping[ScannedFile, Mapping[str, str]],
+    headers: Iterable[Header],
+) -> list[dict[str, Profile]]:
+    sources = [source for scan in scans for source in _sources(scan)]
+    for flag in options.rename:
+        if not any(is_named_by(flag, source) for source in sources):
+            hint = suggestion(flag, [source.label for source in sources])
+            raise InvalidInputError(f"--rename names {flag!r}, but no file has that column.{hint}")
+    naming = Naming(target.schema, headers, target.renamed, target.uuid_key, target.key)
+    # A file that has both Name and name shows that they differ, so it goes before the others.
+    order = sorted(
+        scans, key=lambda s: len({folded(p.label) for p in s.profiles}) - len(s.profiles)
+    )
+    named = {scan: _names(scan, target, naming, options, begun[scan]) for scan in order}
+    if not (target.schema or any(named.values())):
+        for scan in scans:
+            if scan.spill.rows:
+                reason = "none of its records has a value that could be read."
+                raise refusal(scan.report.name, reason)
+    return [named[scan] for scan in scans]
+
+
 def _names(
-    scan: ScannedFile, target: TargetTable, known: list[str], begun: Mapping[str, str]
+    scan: ScannedFile,
+    target: TargetTable,
+    naming: Naming,
+    options: IngestOptions,
+    begun: Mapping[str, str],
 ) -> dict[str, Profile]:
-    labels = [profile.label for profile in scan.profiles]
-    # A table with no columns yet may have a key, whose spelling its other writers use.
-    spelled = [*filter(None, [target.key]), *known]
-    names = column_names(labels, spelled, target.uuid_key)
+    sources = _sources(scan)
+    asked = {
+        at: name
+        for flag, name in options.rename.items()
+        for at, source in enumerate(sources)
+        if is_named_by(flag, source)
+    }
     bound = {at: begun[one.source] for at, one in enumerate(scan.profiles) if one.source in begun}
-    for at, name in enumerate(names):
-        today = target.renamed.get(name.lower())
-        if today and today not in (*names, *bound.values()):
-            bound.setdefault(at, today)
-    if bound:
-        # These go first, so that any other column which has one of their names gives way.
-        order = [*bound, *(at for at in range(len(names)) if at not in bound)]
-        chosen = column_names([bound.get(at, names[at]) for at in order], spelled, target.uuid_key)
-        names = [name for _, name in sorted(zip(order, chosen, strict=True))]
-    if not names and scan.spill.rows and not known:
-        raise refusal(scan.report.name, "none of its records has a value that could be read.")
+    try:
+        names = naming.names(sources, bound | asked)
+    except InvalidInputError as error:
+        raise refusal(scan.report.name, str(error)) from None
     if names and target.schema and target.schema.keys().isdisjoint(names):
         raise refusal(
             scan.report.name,
             f"it has none of the columns of {target.name} ({', '.join(list(target.schema)[:10])}), "
             f"but {', '.join(names[:10])}. Check its header, or use another table.",
         )
-    for label, name in zip(labels, names, strict=True):
-        if label.strip().lower() != name.lower():
+    for at, ((_, label), name) in enumerate(zip(sources, names, strict=True)):
+        if label.strip().lower() != name.lower() and at not in asked:
             scan.report.warnings.append(f"the column {label!r} is named {name!r}.")
     return dict(zip(names, scan.profiles, strict=True))
 

@@ -51,6 +51,11 @@ class Profile(abc.ABC):
         self.source = source
         self.label = label
 
+    @property
+    def place(self) -> int:
+        """Its number among the file's columns, or 0 if they have no order."""
+        return int(self.source) + 1 if self.source.isdecimal() else 0
+
     @abc.abstractmethod
     def add(self, column: pa.Array, lines: pa.Array) -> None: ...
 
@@ -110,6 +115,10 @@ class JsonColumn(Profile):
         self._options = options
         self._values = JsonInference()
         self.text = TextProfile(options, (), TIME_KINDS)
+
+    @property
+    def place(self) -> int:
+        return 0
 
     def add(self, column: pa.Array, lines: pa.Array) -> None:
         self._values.add(as_lines(column))
