@@ -19,7 +19,7 @@ FAULTS = {
     "open-quote.csv": ('a,b\n1,x\n2,"y\n3,z\n', 3, 2, "not closed"),
     "inner-quote.csv": ('a,b\n"say \\"hi\\"",1\n', 2, 1, "after its closing quote"),
     "header-quote.csv": ('a,"b\n1,2\n', 1, 1, "not closed"),
-    "damaged.csv": ("a,b\né,å\nø,".encode() + b"\xff\n", 3, 2, "--encoding"),
+    "damaged.csv": ("a,b\né,å\nø,".encode() + b"\xff\n", 3, 3, "--encoding"),
     "no-header.csv": ("x,1\ny,2\n", 1, 2, "--no-header"),
     "two-separators.csv": ("name;price, EUR\nx;1,5\n", None, None, "--separator"),
     "title-or-header.csv": ("name\nSmith, J\nDoe, A\n", 1, 1, "--skip-rows 1"),
@@ -146,7 +146,8 @@ def test_bad_rows_are_set_aside_once(table):
 
 def test_bad_json_is_set_aside(table):
     bad = f"{table.name}_bad"
-    table.load('{"a": "é"}\n{"a": \n'.encode() + b'{"a": "\xff"}\n', "data.jsonl", bad_rows=bad)
+    content = '{"a": "é"}\n{"a": \n'.encode() + b'{"a": "\xff"}\n'
+    table.load(content, "data.jsonl", bad_rows=bad, encoding="utf-8")
     assert table.rows() == [{"a": "é"}]
     assert [row["record"] for row in table.rows(bad)] == ['{"a":', '{"a": "\\xff"}']
 

@@ -98,8 +98,6 @@ def test_only_the_name_is_required(text):
     [
         TREE.encode("utf-8-sig"),
         TREE.encode("utf-16"),
-        TREE.encode("utf-16-le"),
-        TREE.encode("utf-16-be"),
         codecs.BOM_UTF16_BE + TREE.encode("utf-16-be"),
         TREE.encode("utf-32"),
         TREE.replace("\n", "\r\n").encode(),
@@ -107,7 +105,7 @@ def test_only_the_name_is_required(text):
         TREE.replace("\n", "  \n\n").encode(),
         b"# header\n" + TREE.encode("utf-8-sig"),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_a_file_reads_the_same_however_it_was_saved(saved):
     assert parse_specs(saved, "specs.yaml") == parse(TREE)
@@ -179,6 +177,7 @@ MISTAKES = [
     ('name: "a/bc\\ud83d"', "half of an escaped character"),
     ("# nothing\n", "specs.yaml is empty"),
     ("name: a/bc\ncomment: blå".encode("latin-1"), ":2: this is not UTF-8 text"),
+    ("name: a/bc".encode("utf-16-le"), ":1: this is not UTF-8 text"),
 ]
 
 

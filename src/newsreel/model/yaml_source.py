@@ -3,7 +3,6 @@
 Scalars stay text until the reader asks for a type, so `no`, `007` and `1.10` mean what was typed.
 """
 
-import codecs
 import dataclasses
 import re
 import warnings
@@ -15,16 +14,12 @@ from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
+from newsreel.model.decoding import decode_text
 from newsreel.model.errors import InvalidInputError, InvalidSpecError, suggestion
 
 MAX_DEPTH = 100
 MAX_FILE_BYTES = 64 << 20
 
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
@@ -147,7 +142,7 @@ def parse_yaml(content: bytes | str, source: str) -> list[Node]:
     """The documents in `content`, of which there is at least one. Errors call it `source`."""
     if len(content) > MAX_FILE_BYTES:
         raise InvalidSpecError(f"{source} is over {MAX_FILE_BYTES >> 20} MiB. Split it.")
-    text = content if isinstance(content, str) else _decode(content, source)
+    text = content if isinstance(content, str) else decode_text(content, source, InvalidSpecError)
     # Joining files with `cat` leaves a byte-order mark at the start of a later line.
     text = re.sub("(?m)^\ufeff+", "", re.sub(r"\r\n?", "\n", text))
     nodes = [Node(raw, source, raw.start_mark.line + 1) for raw in _compose(text, source)]
@@ -155,18 +150,6 @@ def parse_yaml(content: bytes | str, source: str) -> list[Node]:
     if not documents:
         raise InvalidSpecError(f"{source} is empty.")
     return documents
-
-
-def _decode(content: bytes, source: str) -> str:
-    encoding = next((name for marks, name in _ENCODINGS if content.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and content[:2].count(0) == 1:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
-        message = f"this is not {encoding.upper()} text. Save the file as UTF-8."
-        raise _error_at(source, line, message) from None
 
 
 def _compose(text: str, source: str) -> Iterator[Any]:

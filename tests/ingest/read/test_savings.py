@@ -79,9 +79,7 @@ SAVINGS = {
     "fenced.csv": f"```csv\n{CSV}```\n",
     "bom.csv": CSV.encode("utf-8-sig"),
     "utf-16.tsv": CSV.replace(",", "\t").encode("utf-16"),
-    "utf-16-unmarked.csv": CSV.encode("utf-16-be"),
     "utf-32.csv": CSV.encode("utf-32"),
-    "windows.csv": CSV.encode("cp1252"),
     "marker.csv": CSV.replace("2.25,", "2.25,NA"),
     "mysql-marker.csv": CSV.replace("2.25,", "2.25,\\N"),
     "exponent.csv": CSV.replace("1234.5", "1.2345E+03"),
@@ -142,23 +140,34 @@ def test_asks_for_a_flag_and_then_reads_the_same(table, text, hint, options):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "word"),
-    [("cp1251", "Привет"), ("shift_jis", "東京"), ("gbk", "北京"), ("cp1250", "Wałęsa")],
+    ("encoding", "word", "line"),
+    [
+        ("cp1252", "Bø", 2),
+        ("cp1250", "Dvořák", 2),
+        ("shift_jis", "東京", 2),
+        ("utf-16-le", "plain", 1),
+        ("utf-16-be", "plain", 1),
+    ],
 )
-def test_other_encodings_are_not_taken_for_western(table, encoding, word):
-    content = f"n,word\n1,{word}\n".encode(encoding)
-    error = table.refuse(content)
-    assert error.line == 2
-    assert "--encoding" in str(error)
+def test_no_encoding_is_guessed(table, encoding, word, line):
+    content = f"n,word\n1,{word}\n2,x\n".encode(encoding)
+    for bad_records in ("stop", "skip"):
+        error = table.refuse(content, bad_records=bad_records)
+        assert error.line == line
+        assert "--encoding" in str(error)
     table.load(content, encoding=encoding)
-    assert table.column("word") == [word]
+    assert table.column("word") == [word, "x"]
+
+
+def test_a_byte_order_mark_outranks_the_flag(table):
+    table.load("word\nDvořák\n".encode("utf-8-sig"), encoding="cp1250")
+    assert table.rows() == [{"word": "Dvořák"}]
 
 
 def test_every_guess_is_reported_with_its_flag(table):
     text = "Title\n\nday;price\n13/02/2024;1,5\n01/02/2024;NA\nNA;2\n"
     [file] = table.load(text.encode("utf-16")).files
     assert list(map(str, file.guesses)) == [
-        "encoding utf-16 (--encoding)",
         "format csv (--format)",
         "separator ';' (--separator)",
         "header on line 3 (--skip-rows, --no-header)",

@@ -103,7 +103,7 @@ SAVINGS = {
     "plain": lambda text: text.encode(),
     "notepad": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "commented": lambda text: f"# für März\n\n  {text.strip()}  # newest".encode("latin-1"),
+    "commented": lambda text: f"# für März\n\n  {text.strip()}  # newest".encode(),
     "quoted": lambda text: "\n".join(f'"{line}"' for line in text.split()).encode(),
 }
 
@@ -116,6 +116,13 @@ def test_files_read_alike_however_they_were_saved(tmp_path, save):
     assert Credentials(token_file=tmp_path / "token").bearer() == token
     run("keys", "promote", tmp_path / "keys", key_id(OTHER_KEY))
     assert Keys.watch(None, tmp_path / "keys").get().words == [OTHER_KEY, KEY]
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-le", "utf-16-be"])
+def test_a_file_in_another_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / "keys").write_bytes(f"{KEY}\n# für März\n".encode(encoding))
+    with pytest.raises(InvalidInputError, match=r"keys:[12]: this is not UTF-8 text"):
+        Keys.watch(None, tmp_path / "keys")
 
 
 def test_secrets_show_in_no_repr_or_error(tmp_path):

@@ -1,6 +1,5 @@
 """`newsreel sql`."""
 
-import codecs
 import contextlib
 import itertools
 import os
@@ -15,6 +14,7 @@ from newsreel.cli.common.output import BrokerOption, DataOption, open_client, pr
 from newsreel.cli.sql.printing import ResultFormat, print_result
 from newsreel.cli.sql.session import ConfOption, MasterOption, spark_session
 from newsreel.cli.sql.text import first_table
+from newsreel.model.decoding import decode_text
 from newsreel.model.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -90,11 +90,7 @@ def _read_query(argument: str | None) -> str:
     given = (
         sys.stdin.buffer.read() if argument is None or argument == "-" else os.fsencode(argument)
     )
-    is_utf16 = given.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = given.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise InvalidInputError("the query is not UTF-8 text. Save it as UTF-8.") from None
+    text = decode_text(given, "query")
     if not text.strip():
         kind = InvalidInputError if argument in (None, "-") else UsageError
         raise kind("the query is empty. Try SHOW TABLES.")

@@ -79,7 +79,7 @@ class ScannedFile:
         for pattern, what in _NOT_TABLES.items():
             if given is None and re.match(pattern, start):
                 raise refusal(content.name, f"this is {what}.")
-        with as_utf8(content, self._options.encoding, self.report) as text:
+        with as_utf8(content, self._options.encoding) as text:
             name = given or _text_format(text, self._options)
             self._note_format(name)
             if name != "json":

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from newsreel.model.decoding import decode_text
 from newsreel.model.errors import InvalidInputError
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ def read_secret(path: Path, what: str) -> str:
 
 
 def read_text(path: Path, what: str) -> str:
-    """A small text file, however an editor or a shell saved it."""
+    """A small text file, with any line ends."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_SECRET_FILE_BYTES + 1)
@@ -62,9 +63,7 @@ def read_text(path: Path, what: str) -> str:
         ) from None
     if len(data) > _MAX_SECRET_FILE_BYTES:
         raise InvalidInputError(f"{path} is too large to be a {what} file. Check its name.")
-    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    lines = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
-    return "\n".join(lines)
+    return "\n".join(decode_text(data, str(path)).splitlines())
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
