@@ -206,6 +206,16 @@ def test_gazettes_acknowledgement_is_a_blank_message_in_every_partition():
     assert [check(record, line, journal=one) for one in record.partitions] == [[], []]
 
 
+@pytest.mark.parametrize("schema", [None, {"id": "int", "doc": "json"}])
+@pytest.mark.parametrize("line", [b'{"id":1,"id":2}\n', b'{"doc":[{"id":"1:2","id":2}]}\n'])
+def test_a_repeated_key_is_refused_but_reads_where_it_is_stored(schema, line):
+    with pytest.raises(RecordError, match=r"record 2 .*the key 'id' twice"):
+        check(table(schema), b'{"id":0}\n' + line)
+    framing = table_framing(table(schema))
+    assert "2" in str(framing._decode_all(line).values[0]).replace("1:2", "")
+    assert "twice" in framing._strictly()._decode_all(line).values[0].reason
+
+
 def test_a_table_with_no_schema_takes_any_json():
     check(table(None), b'1\n\n[NaN]\r\n{"a":1e999}\n' + b"[" * 256 + b"]" * 256 + b"\n")
     with pytest.raises(RecordError, match="record 2 "):

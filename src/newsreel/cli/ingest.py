@@ -70,6 +70,10 @@ def ingest(
     rows_at: Annotated[
         str | None, _option("PATH", "The array of rows in a JSON document, as in data.items.")
     ] = None,
+    repeated_keys: Annotated[
+        str | None,
+        _option("bad|last", "A record with a key twice is bad, or the last value counts."),
+    ] = None,
     null: Annotated[
         list[str] | None, _option("TEXT", "A marker for missing values; repeat for more.")
     ] = None,
@@ -122,6 +126,7 @@ def ingest(
             footer_rows=footer_rows,
             header=header,
             rows_at=rows_at,
+            repeated_keys=repeated_keys,
             null=tuple(null) if null else None,
             decimal=decimal,
             date_order=date_order,

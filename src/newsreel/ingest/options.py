@@ -25,6 +25,7 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     footer_rows: int | None = None
     header: bool | None = None
     rows_at: str | None = None
+    repeated_keys: str | None = None
     null: tuple[str, ...] | None = None
     decimal: str | None = None
     date_order: str | None = None
@@ -42,6 +43,7 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
             force_setattr(self, "format", "csv")
             force_setattr(self, "separator", self.separator or "\t")
         _check_choice("--format", self.format, FORMATS)
+        _check_choice("--repeated-keys", self.repeated_keys, ("bad", "last"))
         _check_choice("--decimal", self.decimal, ("point", "comma"))
         _check_choice("--date-order", self.date_order, ("dmy", "mdy"))
         if self.separator is not None:

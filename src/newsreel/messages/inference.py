@@ -10,7 +10,7 @@ import msgspec
 from newsreel.client.blocking import inner
 from newsreel.client.tables import Table
 from newsreel.formats.framing import JSON_LINES, MAX_RECORD_BYTES, PARSE_ERRORS
-from newsreel.formats.json.inference import BARE_NOT_FINITE, SchemaInference
+from newsreel.formats.json.inference import SchemaInference, with_marked_not_finite
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import Schema
 from newsreel.model.values import Chunk
@@ -99,7 +99,6 @@ def _object_of(line: bytes) -> dict[str, msgspec.Raw] | None:
             return _decode_object(line)
         except msgspec.DecodeError:
             # Readers pass over a BOM, and take a bare NaN for a number that only a double holds.
-            line = BARE_NOT_FINITE.sub(lambda word: word[1] or b"0e0", line)
-            return _decode_object(line.removeprefix(codecs.BOM_UTF8))
+            return _decode_object(with_marked_not_finite(line.removeprefix(codecs.BOM_UTF8)))
     except PARSE_ERRORS:
         return None

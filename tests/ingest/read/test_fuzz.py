@@ -169,7 +169,7 @@ def avro_sample():
 SAMPLES = {
     "a.csv": 'Title\n\nid;day;"p q"\n007;13.02.2024 10:00;1,5\n8;NA;"2e3"\n9;;é\n'.encode(),
     "a.jsonl": b'{"a": 1.5e3, "b": {"c": ["\\u00e9"]}}\n{"a": NaN, "t": "2024-01-31T10:00:00Z"}\n',
-    "a.json": b'{"n": [1], "rows": [{"a": "x\\"", "b": [1, {"c": null}]},\n {"a": "2024-01-31"}]}',
+    "a.json": b'{"ok": [1], "rows": [{"a": "x\\"", "b": [1, {"c": null}]},\n {"a": "2024-01-31"}]}',
     "a.parquet": parquet_sample(),
     "a.avro": avro_sample(),
 }

@@ -110,7 +110,7 @@ SAVINGS = {
     "array-named.jsonl": json.dumps(ROWS),
     "powershell.json": json.dumps(ROWS, indent=4).replace("\n", "\r\n").encode("utf-16"),
     "last-comma.json": json.dumps(ROWS)[:-1] + ",]",
-    "inside.json": json.dumps({"box": [1, 2], "data": {"items": ROWS}, "total": 3}, indent=1),
+    "inside.json": json.dumps({"bbox": [1, 2], "data": {"items": ROWS}, "total": 3}, indent=1),
     "jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "typed.parquet": parquet(),
     "parquet-unnamed": parquet(),

@@ -86,7 +86,6 @@ JSON_COLUMNS = [
     ("[] [1] [null,2.5]", "array<double>"),
     ("[[]]", "array<array<json>>"),
     ('{"a":{"b.c":[1]},"d":null}', "struct<a:struct<`b.c`:array<bigint>>,d:json>"),
-    ('{"a":1,"a":2}', "struct<a:bigint>"),
     ('{"a":1,"A":2}', "json"),
     ('{"":1}', "json"),
     ("{}", "json"),

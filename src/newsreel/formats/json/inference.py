@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import msgspec
 
-from newsreel.formats.number_range import NumberRange
+from newsreel.formats.number_range import NUMBER_KINDS, NumberRange
 from newsreel.formats.values import NOT_FINITE
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import DataType, Schema, check_schema
@@ -20,14 +20,28 @@ MAX_COLUMNS = 4096
 MAX_STRUCT_FIELDS = 256
 MAX_STRUCT_DEPTH = 16
 # Python's json module writes these words bare. A string matches as group 1, to be left alone.
-BARE_NOT_FINITE = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|NaN|-?Infinity')
+_BARE_NOT_FINITE = re.compile(rb'("(?:[^"\\]|\\.)*+"?)|NaN|-?Infinity')
+# Each as valid JSON: the string that tables store, with an escape to show that it was a number.
+MARKED = {"NaN": r'"Na\u004e"', "Infinity": r'"Infinit\u0079"', "-Infinity": r'"-Infinit\u0079"'}
+_MARKED = {word.encode(): text.encode() for word, text in MARKED.items()}
 _INITIALS = {"string": b'"', "struct": b"{", "array": b"[", "boolean": b"tf"}
-_INITIALS["number"] = b"-0123456789"
+_INITIALS["number"] = b"-0123456789NI"
 _KINDS = {initial: kind for kind, initials in _INITIALS.items() for initial in initials}
 _NOT_FINITE = {f'"{word}"'.encode() for word in NOT_FINITE}
 _NULL = msgspec.Raw(b"null")
 _decode_arrays = msgspec.json.Decoder(list[msgspec.Raw]).decode_lines
 _decode_objects = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines
+
+
+def with_marked_not_finite(text: bytes) -> bytes:
+    return _BARE_NOT_FINITE.sub(lambda word: word[1] or _MARKED[word[0]], text)
+
+
+def with_numbers_for_not_finite(text: bytes) -> bytes:
+    """Of the same length, to find where else `text` is not JSON."""
+    if b"NaN" not in text and b"Infinity" not in text:
+        return text
+    return _BARE_NOT_FINITE.sub(lambda word: word[1] or b" 0".ljust(len(word[0])), text)
 
 
 def values_at(objects: Objects, key: str) -> Iterable[msgspec.Raw]:
@@ -47,6 +61,10 @@ class JsonInference:
 
     def add(self, lines: bytes) -> None:
         """Take in valid JSON values, one on each line, with no space around them."""
+        if b"\\u00" in lines:
+            for word, marked in _MARKED.items():
+                # A string holds no line break, so one that begins a line is the whole of it.
+                lines = (b"\n" + lines).replace(b"\n" + marked, b"\n" + word)[1:]
         by_kind = _by_kind(lines)
         self.kinds.update(by_kind)
         if self._depth == MAX_STRUCT_DEPTH and self.kinds & {"struct", "array"}:
@@ -60,6 +78,8 @@ class JsonInference:
             self.numbers.add(lines)
         elif kind == "string":
             self._only_not_finite = self._only_not_finite and _NOT_FINITE.issuperset(lines.split())
+            if self._only_not_finite:
+                self.numbers.add(b"NaN")
         elif kind == "array":
             self._items = self._items or JsonInference(self._depth + 1)
             self._items.add(b"\n".join(itertools.chain.from_iterable(_decode_arrays(lines))))
@@ -72,13 +92,13 @@ class JsonInference:
         """A type for all the values, as like `near` as may be."""
         if not self.kinds or near == JSON:
             return near or JSON
-        if self.kinds == {"number", "string"} and self._only_not_finite:
-            return JSON if self.numbers.double_rounds else DataType("double")
+        # In quotes, those words are numbers only where something else speaks of numbers.
+        is_numeric = "number" in self.kinds or (near is not None and near.kind in NUMBER_KINDS)
+        if is_numeric and self.kinds <= {"number", "string"} and self._only_not_finite:
+            return self.numbers.type(near) or JSON
         if len(self.kinds) > 1:
             return JSON
         match next(iter(self.kinds)):
-            case "number":
-                return self.numbers.type(near) or JSON
             case "array" if self._items:
                 return DataType("array", element=self._items.type(near and near.element))
             case "struct":

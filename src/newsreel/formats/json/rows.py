@@ -23,6 +23,8 @@ from newsreel.formats.framing import (
     Unreadable,
     register_framing,
 )
+from newsreel.formats.json.repeats import may_repeat_keys
+from newsreel.formats.json.spelling import check_keys
 from newsreel.formats.json.values import (
     decode_any,
     decode_exactly,
@@ -150,6 +152,8 @@ class JsonFraming(Framing):
         if frame.isspace():
             return NOTHING, None
         value = loads(frame, self.exact)
+        if self._is_strict:
+            check_keys(frame, value)
         if not isinstance(value, dict):
             return value, None
         if self._decimals and not self.exact:
@@ -181,6 +185,8 @@ class JsonFraming(Framing):
         return "" if tail.isspace() else "its line does not end with a newline"
 
     def _decode_all(self, data: bytes) -> Decoded:
+        if self._is_strict and may_repeat_keys(b"[%s]" % b",".join(_lines(data)[0])):
+            return super()._decode_all(data)
         with contextlib.suppress(TypeError, ArithmeticError, *PARSE_ERRORS):
             if not (self.type or self._decimals):
                 return self._decode_plain(data)

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from newsreel.formats.errors import RecordError
+from newsreel.formats.json.repeats import repeated_key
 from newsreel.formats.json.values import dumps
 from newsreel.model.schema import DataType
 
@@ -36,6 +37,14 @@ def check_line(line: bytes, value: Any) -> None:
             raise ValueError(f"it nests more than {MAX_DEPTH} levels deep")
     if b"\\u" in line:
         dumps(value)  # Raises for half of a surrogate pair.
+
+
+def check_keys(line: bytes, value: Any) -> None:
+    """Readers would see only the last value of a repeated key."""
+    if type(value) is dict and line.count(b":") == len(value):
+        return
+    if (key := repeated_key(line)) is not None:
+        raise ValueError(f"it has the key {key!r:.80} twice. Give each value a key of its own")
 
 
 def _containers(items: Iterable[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from newsreel.ingest.read.content import read_range, write_scratch
+from newsreel.ingest.report import shown
 
 BLOCK_BYTES = 2 << 20
 # Bounds a block of many short or absent values, which takes far more memory than its bytes.
@@ -28,6 +29,13 @@ class Fault(NamedTuple):
 
     column: int | str | None
     reason: str
+
+
+def repeat_reason(key: object) -> str:
+    return (
+        f"the key {shown(key)} is repeated, and only one of its values can be kept. "
+        "Correct it, or pass --repeated-keys last."
+    )
 
 
 @dataclass

@@ -9,16 +9,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from newsreel.formats.json.inference import BARE_NOT_FINITE, MAX_COLUMNS, values_at
+from newsreel.formats.json.inference import (
+    MAX_COLUMNS,
+    values_at,
+    with_marked_not_finite,
+    with_numbers_for_not_finite,
+)
+from newsreel.formats.json.repeats import may_repeat_keys, repeated_key
 from newsreel.ingest.read import json_scanner
-from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows
-from newsreel.ingest.read.content import PIECE_BYTES, Content, pieces, read_range
+from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows, repeat_reason
+from newsreel.ingest.read.content import PIECE_BYTES, Content, pieces
 from newsreel.ingest.read.encoding import UNDECODABLE_REASON, place_of, undecodable_at
-from newsreel.ingest.read.json_scanner import ByteRange
+from newsreel.ingest.read.json_document import choose_array
 from newsreel.ingest.read.limits import MAX_RECORD_BYTES, RECORD_TOO_LONG
-from newsreel.ingest.report import FileReport, Guess, refusal
+from newsreel.ingest.report import FileReport, refusal
 from newsreel.ingest.types.spellings import only
-from newsreel.model.errors import suggestion
 
 # The column for records that are not objects, in an array of plain values.
 VALUE = "value"
@@ -30,7 +35,11 @@ _decode_any = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class JsonReader:
-    def __init__(self, content: Content, piece_bytes: int = PIECE_BYTES) -> None:
+    def __init__(
+        self, content: Content, piece_bytes: int = PIECE_BYTES, last_counts: bool = False
+    ) -> None:
+        """With `last_counts`, a record that has a key twice is not a bad one."""
+        self._last_counts = last_counts
         self._content = content
         self._piece_bytes = piece_bytes
         self._keys: set[str] = set()
@@ -55,10 +64,9 @@ class JsonReader:
 
     def document(self, rows_at: str | None, report: FileReport) -> Iterator[RawRows]:
         outline = json_scanner.outline(self._content, self._piece_bytes)
-        if not isinstance(outline.value, dict | list):
-            array = None
-        else:
-            array = self._choose_array(dict(_arrays_by_path(outline)), rows_at, report)
+        array = choose_array(self._content, outline, rows_at, report)
+        if array and outline.repeated is not None and not self._last_counts:
+            raise refusal(self._content.name, repeat_reason(outline.repeated))
         line, column = place_of(self._content.file, array.begin + 1 if array else 0)
         for offset, texts in json_scanner.elements(self._content, array, self._piece_bytes):
             placed = []
@@ -68,33 +76,6 @@ class JsonReader:
                 column += 1 if array else 0
             self.position = offset
             yield from self._blocks(*self._decode_each(placed))
-
-    def _choose_array(
-        self, arrays: dict[str, ByteRange], rows_at: str | None, report: FileReport
-    ) -> ByteRange | None:
-        """None if the whole document is one record."""
-        if "" in arrays or rows_at == ".":
-            return arrays.get("")
-        if rows_at is not None:
-            if rows_at.removeprefix(".") not in arrays:
-                reason = f"it has no array at {rows_at!r}.{suggestion(rows_at, arrays)}"
-                raise refusal(self._content.name, reason)
-            return arrays[rows_at.removeprefix(".")]
-        starts = {
-            path: read_range(self._content.file, array.begin + 1, 4096).lstrip()[:1]
-            for path, array in arrays.items()
-        }
-        paths = [path for path in arrays if starts[path] == b"{"]
-        paths = paths or [path for path in arrays if starts[path] == b"]"]
-        if len(paths) > 1:
-            raise refusal(
-                self._content.name,
-                f"the rows could be in any of {', '.join(map(repr, paths[:10]))}. Name one with "
-                "--rows-at, or pass --rows-at . to make the whole document one row.",
-            )
-        finding = f"only the rows in {paths[0]!r}" if paths else "the document is one row"
-        report.guesses.append(Guess(finding, "--rows-at"))
-        return arrays[paths[0]] if paths else None
 
     def _decode_clean_lines(self, lines: list[bytes], first: int) -> tuple[_Rows, RawRows] | None:
         """All at once, if each line is one object of modest depth."""
@@ -111,6 +92,8 @@ class JsonReader:
         except (ValueError, msgspec.DecodeError):
             return None
         if len(rows) != len(lines):
+            return None
+        if not self._last_counts and may_repeat_keys(b"[%s]" % b",".join(lines)):
             return None
         self._of_objects = True
         return rows, RawRows({}, pa.array(np.arange(first, first + len(lines))), texts)
@@ -163,12 +146,14 @@ class JsonReader:
             return 0, json_scanner.TOO_DEEP
         try:
             row = _split(text)
-        except msgspec.DecodeError as error:
+        except msgspec.DecodeError:
             try:
-                # A table's JSON has these words in quotes.
-                row = _split(BARE_NOT_FINITE.sub(lambda word: word[1] or b'"%s"' % word[0], text))
-            except msgspec.DecodeError:
+                _decode_any(with_numbers_for_not_finite(text))
+                row = _split(with_marked_not_finite(text))
+            except msgspec.DecodeError as error:
                 return json_scanner.explain(error, text)
+        if not self._last_counts and (key := repeated_key(text)) is not None:
+            return 0, repeat_reason(key)
         is_object = text.startswith(b"{")
         if self._of_objects is None:
             self._of_objects = is_object
@@ -195,12 +180,3 @@ def _column(objects: _Rows, key: str) -> pa.Array:
     split = pc.split_pattern(pa.array([b"\n".join(values_at(objects, key))], pa.binary()), "\n")
     texts = split.values.view(pa.string())
     return only(texts, pc.not_equal(texts, "null"))
-
-
-def _arrays_by_path(outline: json_scanner.Outline) -> Iterator[tuple[str, ByteRange]]:
-    unvisited: list[tuple[tuple[str, ...], object]] = [((), outline.value)]
-    for path, value in unvisited:
-        if isinstance(value, list):
-            yield ".".join(path), outline.arrays[value[0]]
-        elif isinstance(value, dict):
-            unvisited += [((*path, key or '""'), child) for key, child in value.items()]

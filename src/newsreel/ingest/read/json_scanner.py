@@ -3,12 +3,15 @@
 It looks only at brackets, commas and quotes. Whether each record is JSON is for msgspec to say.
 """
 
+import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from newsreel.formats.json.inference import with_numbers_for_not_finite
+from newsreel.formats.json.repeats import repeated_key
 from newsreel.ingest.read.content import PIECE_BYTES, Content, pieces, read_range
 from newsreel.ingest.read.encoding import place_of
 from newsreel.ingest.read.limits import MAX_NESTING, MAX_RECORD_BYTES, RECORD_TOO_LONG
@@ -85,10 +88,14 @@ def explain(error: Exception, text: bytes) -> tuple[int, str]:
 
 
 class Outline(NamedTuple):
-    """A document in which `[N]` stands for `arrays[N]`. `value` is None for several documents."""
+    """A document in which the integer N stands for `arrays[N]`, and numbers are their text.
+
+    `value` is None for several documents. `repeated` is a key that one of its objects has twice.
+    """
 
     value: object
     arrays: list[ByteRange]
+    repeated: str | None = None
 
 
 def outline(content: Content, piece_bytes: int = PIECE_BYTES) -> Outline:
@@ -109,11 +116,19 @@ def outline(content: Content, piece_bytes: int = PIECE_BYTES) -> Outline:
         length += len(parts[-1])
     text = b"".join(parts)
     try:
-        return Outline(msgspec.json.decode(text), arrays)
+        msgspec.json.decode(with_numbers_for_not_finite(text), type=msgspec.Raw)
+        value = json.loads(text.decode(), parse_int=str, parse_float=str, parse_constant=str)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         at, reason = explain(error, text)
         start, origin = max(pair for pair in origins if pair[0] <= at)
         raise refusal_at(content, origin + at - start, reason) from None
+    return Outline(_with_indexes(value), arrays, repeated_key(text))
+
+
+def _with_indexes(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _with_indexes(child) for key, child in value.items()}
+    return int(value[0]) if isinstance(value, list) else value
 
 
 def _outermost_arrays(content: Content, piece_bytes: int) -> list[ByteRange] | None:
@@ -145,7 +160,7 @@ def _unclosed(content: Content, begin: int) -> RefusedFileError:
     """The cause is often a quote or bracket that is missing further in."""
     text = read_range(content.file, begin, 4 * MAX_RECORD_BYTES)
     try:
-        msgspec.json.decode(text, type=msgspec.Raw)
+        msgspec.json.decode(with_numbers_for_not_finite(text), type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError) as error:
         if "(byte " in str(error):
             at, reason = explain(error, text)

@@ -112,7 +112,7 @@ class ScannedFile:
         self._take(reader, lambda: reader.position, content.size)
 
     def _read_json(self, text: Content, name: str) -> None:
-        reader = JsonReader(text)
+        reader = JsonReader(text, last_counts=self._options.repeated_keys == "last")
         rows_at = self._options.rows_at
         blocks = reader.lines() if name == "jsonl" else reader.document(rows_at, self.report)
         self._take(blocks, lambda: reader.position, text.size)

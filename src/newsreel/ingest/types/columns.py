@@ -13,7 +13,7 @@ from newsreel.formats.arrow.codec import arrow_type
 from newsreel.formats.arrow.types import cast_exactly, conform
 from newsreel.formats.framing import PARSE_ERRORS
 from newsreel.formats.json.columns_in import read_lines
-from newsreel.formats.json.inference import JSON
+from newsreel.formats.json.inference import JSON, MARKED
 from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.number_range import NUMBER_KINDS
 from newsreel.formats.values import EXACT_INTEGERS, fitter
@@ -22,6 +22,8 @@ from newsreel.ingest.report import shown
 from newsreel.ingest.types.spellings import SPELLINGS, as_lines, each_or_null, matches, only
 from newsreel.model.schema import DataType, parse_type
 
+# The spelling of a JSON column in which only strings fit.
+STRINGS = "strings"
 _HINTS = {
     "timestamp": ", which needs a time zone",
     "timestamp_ntz": ", which has no time zone",
@@ -60,8 +62,18 @@ def convert(block: RawRows, columns: Sequence[Column]) -> tuple[pa.RecordBatch, 
         if values.null_count > given.null_count:
             lost = pc.and_(values.is_null(), given.is_valid()).to_numpy(zero_copy_only=False)
             for row in np.flatnonzero(lost).tolist():
-                faults.setdefault(row, Fault(column.name, _misfit(given[row], kind)))
+                is_not_text = column.spelling == STRINGS
+                reason = _not_text(given[row], column) if is_not_text else _misfit(given[row], kind)
+                faults.setdefault(row, Fault(column.name, reason))
     return pa.record_batch(arrays), faults
+
+
+def _not_text(value: pa.Scalar, column: Column) -> str:
+    text = next((word for word, marked in MARKED.items() if marked == value.as_py()), value)
+    return (
+        f"{shown(text)} is not a string, but the column is. Pass --type {column.name}=string to "
+        f"store it as text, or --rename {column.source}=NEW to give it a column of its own."
+    )
 
 
 def _misfit(value: pa.Scalar, kind: DataType) -> str:
@@ -91,6 +103,11 @@ def _without_markers(given: pa.Array, column: Column, kind: DataType) -> pa.Arra
 def _convert(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
     if column.cells is Cells.TYPED:
         return each_or_null(lambda part: conform(part, kind, ""), given, arrow_type(kind))
+    if column.spelling == STRINGS:
+        is_number = pc.is_in(given, pa.array(MARKED.values()))
+        given = only(given, pc.and_not(pc.starts_with(given, '"'), is_number))
+    if column.cells is Cells.JSON:
+        given = _unmarked(given)
     if column.cells is Cells.JSON and (column.spelling or kind.kind == "string"):
         given = unquoted(given)
     if kind.kind == "string":
@@ -106,6 +123,13 @@ def _convert(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
             return from_json(given, kind)
     given = pa.array([_fitted(text, kind) for text in given.to_pylist()], pa.string())
     return each_or_null(lambda part: from_json(part, kind), given, arrow_type(kind))
+
+
+def _unmarked(texts: pa.Array) -> pa.Array:
+    if pc.match_substring(texts, "\\u00").true_count:
+        for word, marked in MARKED.items():
+            texts = pc.replace_substring(texts, marked, f'"{word}"')
+    return texts
 
 
 def _read(texts: pa.Array, spelling: str, kind: DataType) -> pa.Array:

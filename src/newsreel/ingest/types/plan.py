@@ -6,14 +6,23 @@ from dataclasses import dataclass, field
 import msgspec
 
 from newsreel.formats.json.inference import JSON
+from newsreel.formats.number_range import NUMBER_KINDS
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Guess, Progress, refusal
 from newsreel.ingest.types.columns import Column, convert
 from newsreel.ingest.types.names import Header, Naming, Source, folded, is_named_by
-from newsreel.ingest.types.profiles import Basis, Profile, TextColumn, warn_of_rounding, widened
+from newsreel.ingest.types.profiles import (
+    Basis,
+    JsonColumn,
+    Profile,
+    TextColumn,
+    warn_of_rounding,
+    widened,
+)
 from newsreel.ingest.types.rounding import rounds
+from newsreel.ingest.types.spellings import TIME_KINDS
 from newsreel.ingest.types.text_profile import STRING
 from newsreel.model.errors import InvalidInputError, InvalidSpecError, suggestion
 from newsreel.model.schema import DataType, Schema, check_evolution, parse_type
@@ -223,18 +232,29 @@ def _may_change(old: DataType, new: DataType, target: TargetTable) -> bool:
 
 def _common_type(profiles: list[Profile]) -> DataType:
     """Text, or json, if the files disagree."""
+    kinds = {profile: kind for profile in profiles if (kind := profile.type(None))}
+    # A file whose only values are "NaN" must follow one that shows the column to be numbers.
+    text_last = sorted(kinds, key=lambda profile: str(kinds[profile]).count("string"))
+    if common := _holding_all(list(kinds)) or _holding_all(text_last):
+        return common
+    if any(isinstance(profile, TextColumn) for profile in kinds):
+        return STRING
+    is_text = all(kind == STRING or kind.kind in TIME_KINDS for kind in kinds.values())
+    is_nested = any(kind.holds("struct", "array", "map", "json") for kind in kinds.values())
+    is_json = all(isinstance(profile, JsonColumn) for profile in kinds)
+    return JSON if is_nested or (is_json and not is_text) else STRING
+
+
+def _holding_all(profiles: list[Profile]) -> DataType | None:
     kind: DataType | None = None
     # Twice, since a later file may widen the type to one that rounds an earlier file's numbers.
     for profile in profiles * 2:
-        own = profile.type(None)
-        if own and kind and own != STRING:
-            own = profile.type(kind) if kind.kind != "json" else own
-        if own is None or kind == JSON:
-            continue
-        kind = widened(kind, own) if kind else own
-        if kind is None:
-            kinds = [profile.type(None) or STRING for profile in profiles]
-            is_text = any(isinstance(profile, TextColumn) for profile in profiles)
-            is_nested = any(kind.holds("struct", "array", "map", "json") for kind in kinds)
-            return JSON if is_nested and not is_text else STRING
+        own = profile.type(None) or STRING
+        if kind == JSON:
+            break
+        may_be_not_finite = kind and kind.kind in NUMBER_KINDS and isinstance(profile, JsonColumn)
+        if kind and (own != STRING or may_be_not_finite):
+            own = profile.type(kind) or own
+        if (kind := widened(kind, own) if kind else own) is None:
+            return None
     return kind or STRING

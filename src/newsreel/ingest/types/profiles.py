@@ -2,25 +2,36 @@
 
 import abc
 import enum
+import json
+from collections.abc import Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from newsreel.formats.json.inference import JSON, JsonInference
+from newsreel.formats.json.inference import JSON, MARKED, JsonInference
 from newsreel.formats.number_range import NUMBER_KINDS
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.report import FileReport, Guess, refusal
-from newsreel.ingest.types.columns import Column, unquoted
-from newsreel.ingest.types.spellings import TIME_KINDS, ZERO_PADDED, as_lines
+from newsreel.ingest.types.columns import STRINGS, Column, unquoted
+from newsreel.ingest.types.spellings import (
+    TIME_KINDS,
+    UNGROUPED,
+    ZERO_PADDED,
+    as_lines,
+    matches,
+    only,
+)
 from newsreel.ingest.types.text_profile import MISSING_MARKERS, STRING, Parsing, TextProfile
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import DataType, merge_schemas, parse_type
 
 _PLAIN_SPELLINGS = {
-    "number": "number point",
+    "number": UNGROUPED.name,
     "boolean": "boolean",
     **{kind: f"{kind} ymd" for kind in TIME_KINDS},
 }
+_ISO_8601 = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(.*\S)?)?$"
 _STYLE_GUESSES = {
     "comma": ("a decimal comma", "--decimal"),
     "dmy": ("the day before the month", "--date-order"),
@@ -108,12 +119,15 @@ class TextColumn(Profile):
 
 
 class JsonColumn(Profile):
-    """JSON has no dates, so its strings are tried as dates and times. They are never numbers."""
+    """JSON has no dates, so its strings in ISO 8601 are tried as those. They are never numbers."""
 
     def __init__(self, key: str, options: IngestOptions) -> None:
         super().__init__(key, key)
         self._options = options
         self._values = JsonInference()
+        self._missing = _json_markers(options.null or ())
+        self._is_iso = True
+        self._has_blank = False
         self.text = TextProfile(options, (), TIME_KINDS)
 
     @property
@@ -121,15 +135,22 @@ class JsonColumn(Profile):
         return 0
 
     def add(self, column: pa.Array, lines: pa.Array) -> None:
+        if self._missing:
+            column = only(column, pc.invert(pc.is_in(column, pa.array(self._missing))))
         self._values.add(as_lines(column))
         if self._values.kinds == {"string"} and self.text.may_be_typed:
-            self.text.add(unquoted(column), lines)
+            texts = unquoted(column)
+            self._is_iso = self._is_iso and not matches(texts, _ISO_8601).false_count
+            self._has_blank |= bool(pc.equal(pc.utf8_trim_whitespace(texts), "").true_count)
+            self.text.add(texts, lines)
 
     def type(self, near: DataType | None) -> DataType | None:
         if not self._values.kinds:
             return None
         if self._is_text(near):
-            return self.text.parsing(near).type
+            # Such as 2024.1.15 may well be a version.
+            is_time = near or self._is_iso or (self._options.date_order and not self._has_blank)
+            return self.text.parsing(near).type if is_time else STRING
         return self._values.type(near)
 
     def _is_text(self, near: DataType | None) -> bool:
@@ -141,12 +162,14 @@ class JsonColumn(Profile):
             parsing = self.text.parsing(kind)
             spelling = _spelling(name, kind, parsing, self._options, report)
             proven = self.text.reads_all(parsing.spelling) and parsing.type == kind
-            return Column(self.source, name, str(kind), Cells.JSON, spelling, ('""',), proven)
+            proven = proven and not self._has_blank
+            return Column(self.source, name, str(kind), Cells.JSON, spelling, self._missing, proven)
         kinds = " and ".join(sorted(self._values.kinds - {"json"}))
         if kind == STRING and self._is_text(None) and basis is Basis.VALUES:
-            _explain_text(name, self.text.parsing(None), report)
+            self._explain(name, report)
         elif kind == STRING and self._values.kinds - {"string"}:
-            report.warnings.append(f"column {name!r} is text, so its {kinds} values become text.")
+            if basis is not Basis.FLAG and not self._options.all_text:
+                return Column(self.source, name, "string", Cells.JSON, STRINGS, self._missing)
         elif kind == JSON and basis is Basis.VALUES and " and " in kinds:
             report.warnings.append(f"column {name!r} mixes {kinds} values, so its type is json.")
         if self._values.rounds(kind):
@@ -154,10 +177,28 @@ class JsonColumn(Profile):
         proven = kind == STRING or widened(kind, self._values.type(kind)) == kind
         # Only where a flag or the table asks for numbers is "12" one.
         is_quoted_number = not proven and kind.kind in NUMBER_KINDS
-        spelling = "number point" if is_quoted_number else None
-        missing = tuple(f'"{marker}"' for marker in self._options.null or ())
+        # Its other numbers have a decimal point whatever --decimal says.
+        spelling = UNGROUPED.name if is_quoted_number else None
         proven = proven and not kind.holds("float")
-        return Column(self.source, name, str(kind), Cells.JSON, spelling, missing, proven)
+        return Column(self.source, name, str(kind), Cells.JSON, spelling, self._missing, proven)
+
+    def _explain(self, name: str, report: FileReport) -> None:
+        parsing = self.text.parsing(None)
+        if parsing.type == STRING or self.type(None) != STRING:
+            _explain_text(name, parsing, report)
+            return
+        flag = "--null ''" if self._has_blank else f"--type {name}={parsing.type}"
+        report.warnings.append(
+            f"column {name!r} is kept as text, since not all of it is in ISO 8601. "
+            f"To read it as {parsing.type}, pass {flag}."
+        )
+
+
+def _json_markers(markers: Sequence[str]) -> tuple[str, ...]:
+    """The JSON texts that --null means: strings, and numbers such as -999 and NaN."""
+    quoted = [json.dumps(text, ensure_ascii=plain) for text in markers for plain in (False, True)]
+    bare = [MARKED.get(text, text) for text in markers if not text.startswith('"')]
+    return tuple(dict.fromkeys([*quoted, *filter(None, bare)]))
 
 
 class TypedColumn(Profile):
@@ -174,6 +215,9 @@ class TypedColumn(Profile):
 
     def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
         if self._kind == STRING and kind != STRING and kind.kind != "binary":
+            if kind == JSON and basis is Basis.VALUES and self._has_values:
+                reason = f"another file nests it. If its text is JSON, pass --type {name}=json."
+                raise refusal(report.name, reason, column=name)
             spelling = _PLAIN_SPELLINGS.get("number" if kind.kind in NUMBER_KINDS else kind.kind)
             return Column(self.source, name, str(kind), Cells.TEXT, spelling)
         return Column(self.source, name, str(kind), Cells.TYPED)

@@ -200,4 +200,6 @@ INFERRED = (
 )
 # Only for a column that --type calls a number.
 ZERO_PADDED = Spelling("number", "padded", partial(_read_number, point=".", group="", zeros=True))
-SPELLINGS = {spelling.name: spelling for spelling in (*INFERRED, ZERO_PADDED)}
+# For strings of JSON and Parquet, where nothing tells whether 1,234 has a decimal comma.
+UNGROUPED = Spelling("number", "ungrouped", partial(_read_number, point=".", group=""))
+SPELLINGS = {spelling.name: spelling for spelling in (*INFERRED, ZERO_PADDED, UNGROUPED)}
