@@ -12,7 +12,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from newsreel import extras
@@ -22,8 +22,7 @@ __all__ = ["ProgramNotFoundError", "cache_folder", "find_program", "java_home"]
 
 log = logging.getLogger(__name__)
 
-# The releases that Spark 4.3 runs on.
-SUPPORTED_JAVA = ("17", "21", "25")
+_JAVAS = ("17", "21", "25")
 _JAVA_PACKAGE = "openjdk=21"
 _FETCH_SECONDS = 900.0
 
@@ -44,25 +43,22 @@ def find_program(name: str, package: str, cache: Path | None = None) -> Path:
     return program
 
 
-def java_home() -> Path:
-    """The home of a Java that Spark runs on: JAVA_HOME's, PATH's, or a fetched one."""
+def java_home(releases: Sequence[str] = _JAVAS) -> Path:
+    """The home of a Java of one of these releases: JAVA_HOME's, PATH's, or a fetched one."""
+    wanted = f"{', '.join(releases[:-1])} or {releases[-1]}"
     for java in _installed_javas():
-        if home := _supported_home(java):
+        if home := _supported_home(java, releases):
             return home
         if java == _java_in(os.environ.get("JAVA_HOME", "")):
-            log.warning("JAVA_HOME is not a working Java %s; using another.", _supported())
-    remedy = f"install Java {_supported()} and set JAVA_HOME"
+            log.warning("JAVA_HOME is not a working Java %s; using another.", wanted)
+    remedy = f"install Java {wanted} and set JAVA_HOME"
     prefix = _fetch(_JAVA_PACKAGE, remedy)
-    if home := _supported_home(_java_in(prefix)):
+    if home := _supported_home(_java_in(prefix), releases):
         return home
     raise ProgramNotFoundError(
         f"the Java in {prefix} does not run. Check JAVA_TOOL_OPTIONS, delete that folder to "
         f"fetch it again, or {remedy}."
     )
-
-
-def _supported() -> str:
-    return f"{', '.join(SUPPORTED_JAVA[:-1])} or {SUPPORTED_JAVA[-1]}"
 
 
 def _java_in(home: str | Path) -> Path:
@@ -76,7 +72,7 @@ def _installed_javas() -> Iterator[Path]:
         yield Path(found)
 
 
-def _supported_home(java: Path) -> Path | None:
+def _supported_home(java: Path, releases: Sequence[str]) -> Path | None:
     # Only the program knows its home: what PATH has may be a link, a shim or macOS's stub.
     command = [str(java), "-XshowSettings:properties", "-version"]
     try:
@@ -86,7 +82,7 @@ def _supported_home(java: Path) -> Path | None:
     except (OSError, subprocess.SubprocessError):
         return None
     settings = dict(re.findall(r"^\s*(java\.\S+) = (.*)$", os.fsdecode(answer.stderr), re.M))
-    if settings.get("java.specification.version") not in SUPPORTED_JAVA:
+    if settings.get("java.specification.version") not in releases:
         return None
     return Path(settings["java.home"])
 

@@ -4,9 +4,9 @@ newsreel.spark.register(spark)
 rides = spark.readStream.format("newsreel").option("table", "rides").load()
 """
 
-from newsreel import extras
+from newsreel.spark.jvm import release
 
-extras.SPARK.require()
+release.require()
 
 from newsreel.spark.data_source import register
 from newsreel.spark.errors import CheckpointError, SparkError

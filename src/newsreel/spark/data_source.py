@@ -6,16 +6,18 @@ import os
 from typing import ClassVar
 
 from pyspark.sql import SparkSession
-from pyspark.sql.datasource import DataSource
+from pyspark.sql.datasource import DataSource, DataSourceStreamReader
 from pyspark.sql.types import StructType
 
 from newsreel.client.folder import attach
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import Table
 from newsreel.model.errors import InvalidInputError
+from newsreel.spark.jvm import admission, release
 from newsreel.spark.jvm.sessions import has_jvm, session_id, use_this_python
 from newsreel.spark.options import SinkOptions, SourceOptions
 from newsreel.spark.sink.writers import FrameWriter, StreamWriter
+from newsreel.spark.source.offsets import LAG
 from newsreel.spark.source.readers import BatchReader, StreamReader, load
 from newsreel.spark.workers.connections import Brokers, remember, serve
 from newsreel.wire.auth.credentials import Credentials
@@ -43,8 +45,9 @@ class _NewsreelSource(DataSource):
     def reader(self, schema: StructType) -> BatchReader:
         return BatchReader(SourceOptions.parse(self.options, self.broker), schema, self._loaded)
 
-    def streamReader(self, schema: StructType) -> StreamReader:  # noqa: N802
-        return StreamReader(SourceOptions.parse(self.options, self.broker), schema, self._loaded)
+    def streamReader(self, schema: StructType) -> DataSourceStreamReader:  # noqa: N802
+        options = SourceOptions.parse(self.options, self.broker)
+        return admission.adapted(StreamReader(options, schema, self._loaded), LAG)
 
     def writer(self, schema: StructType, overwrite: bool) -> FrameWriter:
         return FrameWriter(SinkOptions.parse(self.options, self.broker), schema, overwrite)
@@ -70,6 +73,7 @@ def register(
             "newsreel needs a SparkSession with a JVM of its own, not one of Spark Connect. "
             "Use newsreel.spark.session(), or a builder with master() in place of remote()."
         )
+    release.check_jvm(spark.version, "this session's JVM")
     url, session = _stay_attached(broker, data), session_id(spark)
     use_this_python(spark)
     credentials = credentials or Credentials.from_environment()
@@ -80,6 +84,7 @@ def register(
     _sessions[session] = brokers
     # Spark sends the class to its workers, and the URL has to travel with it.
     spark.dataSource.register(type("NewsreelSource", (_NewsreelSource,), {"broker": brokers}))
+    admission.watch_queries(spark, FORMAT)
     return url
 
 

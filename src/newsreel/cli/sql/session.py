@@ -39,9 +39,10 @@ def spark_session(
     from newsreel.programs.tools import cache_folder, java_home
     from newsreel.spark import register
     from newsreel.spark.jvm.driver import start_spark
+    from newsreel.spark.jvm.release import javas
 
     settings = dict(text.split("=", 1) for text in conf or ())
     logs = cache_folder() / "logs"
-    with start_spark(logs, java_home=java_home(), master=master, conf=settings) as spark:
+    with start_spark(logs, java_home=java_home(javas()), master=master, conf=settings) as spark:
         register(spark, broker)
         yield spark

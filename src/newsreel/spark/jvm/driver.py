@@ -24,7 +24,7 @@ from pyspark.sql import SparkSession
 
 from newsreel.programs.machine import usable_cores, usable_memory
 from newsreel.spark.errors import SparkError
-from newsreel.spark.jvm import early_start
+from newsreel.spark.jvm import early_start, release
 from newsreel.spark.jvm.errors import last_words, plain_errors
 
 _EXIT_SECONDS = 30
@@ -135,6 +135,7 @@ def _variables(master: str, java_home: Path | None, scratch: Path) -> dict[str, 
     else:
         variables["PYSPARK_PYTHON"] = os.environ.get("PYSPARK_PYTHON", sys.executable)
         spark_home = str(_find_spark_home())
+        release.check_home(spark_home)
         if not master.startswith("spark://"):
             return variables  # YARN sends its executors the zip file of that home.
     # Given its usual home, Spark makes every Python worker compile PySpark anew from a zip file.

@@ -28,16 +28,21 @@ def _connect() -> tuple[Any, socket.socket]:
 
 def _run(module: str) -> None:
     connected = _connect()
-    from pyspark import worker_util
+    from pyspark import util, worker_util
 
-    workers: Any = worker_util
-    usual = workers.local_connect_and_auth
+    # Spark 4.1 calls the first, and later releases the second.
+    callers: list[Any] = [util, worker_util]
+    usual = util.local_connect_and_auth
+
+    def install(connect: object) -> None:
+        for each in callers:
+            each.local_connect_and_auth = connect
 
     def hand_over(*_: object) -> tuple[Any, socket.socket]:
-        workers.local_connect_and_auth = usual
+        install(usual)
         return connected
 
-    workers.local_connect_and_auth = hand_over
+    install(hand_over)
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 

@@ -22,6 +22,9 @@ _JAVA_PACKAGE = re.compile(r"^([a-z]\w*\.)+")
 _PLAN = re.compile(r";\n|\n+JVM stacktrace:|\n=== Streaming Query ===")
 _SQLSTATE = re.compile(r" ?SQLSTATE: \w{5}")
 
+# Spark gives the process of a stream's source a fixed ten seconds, which a busy machine can miss.
+# Only local Spark avoids that, through `early_start`.
+SLOW_START = "Python worker failed to connect back"
 SPARK_FAILURES: tuple[type[Exception], ...] = (PySparkException, Py4JError)
 
 

@@ -10,10 +10,13 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas import types as arrow_types
 from pyspark.sql.types import StructType
 
+from newsreel.spark.jvm import release
+
 
 def arrow_schema(schema: StructType) -> Any:
     """The Arrow schema in which Spark exchanges such rows."""
-    return arrow_types.to_arrow_schema(schema, timezone="UTC")
+    zone: dict[str, Any] = {} if release.line() == "4.1" else {"timezone": "UTC"}
+    return arrow_types.to_arrow_schema(schema, **zone)
 
 
 def struct_type(schema: Any) -> StructType:

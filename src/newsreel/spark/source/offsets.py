@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -33,12 +33,14 @@ class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
 class StreamOffset(msgspec.Struct, frozen=True):
     """Before the first batch it has no journals.
 
-    `tables` has the record by which each table was read. Version 1 lacks them.
+    `tables` has the record by which each table was read. Version 1 lacks them. `spark` is the
+    release line that ran the query. Offsets that lack it were all written under 4.3.
     """
 
     version: int = STREAM_OFFSET.version
     journals: dict[str, JournalOffset] = {}
     tables: dict[str, Stamp] = {}
+    spark: Annotated[str, msgspec.Meta(pattern=r"^\d+\.\d+$")] = "4.3"
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> "StreamOffset":

@@ -10,12 +10,6 @@ from typing import Any
 
 from msgspec.structs import replace
 from pyspark.sql.datasource import DataSourceReader, DataSourceStreamReader, InputPartition
-from pyspark.sql.streaming.datasource import (
-    ReadAllAvailable,
-    ReadLimit,
-    ReadMaxBytes,
-    SupportsTriggerAvailableNow,
-)
 from pyspark.sql.types import StructType
 
 from newsreel.client.blocking import BlockingJournalClient
@@ -35,6 +29,13 @@ from newsreel.spark.changes import (
     stamps_of,
 )
 from newsreel.spark.errors import CheckpointError
+from newsreel.spark.jvm import release
+from newsreel.spark.jvm.admission import (
+    ReadAllAvailable,
+    ReadLimit,
+    ReadMaxBytes,
+    SupportsTriggerAvailableNow,
+)
 from newsreel.spark.jvm.frames import arrow_schema
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.batch_plan import plan_batch
@@ -135,7 +136,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
 
     def initialOffset(self) -> dict[str, Any]:  # noqa: N802
         # Spark asks again when it replays the first batch, so this cannot depend on the heads.
-        return StreamOffset().saved()
+        return StreamOffset(spark=release.line()).saved()
 
     def getDefaultReadLimit(self) -> ReadLimit:  # noqa: N802
         limit = self._options.max_bytes_per_trigger
@@ -171,10 +172,11 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
                 break
         latest = StreamOffset(journals={name: JournalOffset(head) for name, head in heads.items()})
         behind = sum(head - positions[name].offset for name, head in heads.items())
-        self._latest = latest.saved() | {LAG: behind}
+        self._latest = replace(latest, spark=release.line()).saved() | {LAG: behind}
         if positions == offset.journals:
             return start
-        return StreamOffset(journals=positions, tables=offset.tables | stamps_of(table)).saved()
+        tables = offset.tables | stamps_of(table)
+        return StreamOffset(journals=positions, tables=tables, spark=release.line()).saved()
 
     def partitions(self, start: dict[str, Any], end: dict[str, Any]) -> list[Task]:
         before = StreamOffset.load(start).journals
@@ -198,6 +200,13 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
 
     def _check(self, table: Table, offset: StreamOffset) -> None:
         """Refuse to go on from `offset` if the query's columns or its past do not fit `table`."""
+        # An older Spark ignores the settings by which a newer one laid out its state.
+        if release.is_older_than(offset.spark):
+            raise CheckpointError(
+                f"Spark {offset.spark} wrote this checkpoint, and Spark {release.line()} could "
+                f"misread it. Run the query on Spark {offset.spark} or later, or start again with "
+                "a new checkpoint (--rebuild in a pipeline)."
+            )
         records, first = records_of(table), table.journal_names[0]
         for name, record in records.items():
             stamp = offset.tables.get(name, UNKNOWN)

@@ -17,6 +17,7 @@ from newsreel.programs.tools import cache_folder, java_home
 from newsreel.spark.changes import despite_changes
 from newsreel.spark.data_source import register, registered
 from newsreel.spark.jvm.driver import start_spark
+from newsreel.spark.jvm.release import javas
 from newsreel.spark.jvm.sessions import as_subclass, formatted_sql, running_session
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.sql import catalog
@@ -118,9 +119,9 @@ def session(
 
 def _start(master: str | None, conf: Mapping[str, str] | None) -> SparkSession:
     _running.close()  # The JVM of a session that was stopped.
-    logs = cache_folder() / "logs"
+    logs, java = cache_folder() / "logs", java_home(javas())
     spark = _running.enter_context(
-        start_spark(logs, java_home=java_home(), master=master, conf=conf, end_on_ctrl_c=False)
+        start_spark(logs, java_home=java, master=master, conf=conf, end_on_ctrl_c=False)
     )
     atexit.register(_running.close)
     return spark

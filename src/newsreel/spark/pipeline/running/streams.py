@@ -18,6 +18,7 @@ from newsreel.spark.data_source import FORMAT
 from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm import streaming
 from newsreel.spark.jvm.driver import is_local
+from newsreel.spark.jvm.errors import SLOW_START
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import blamed_on
@@ -39,9 +40,6 @@ RENEW_SECONDS = 20 * 60.0
 DEFAULT_BATCH_BYTES = 4 << 30
 # Each keeps state and runs a task in every batch. Spark's own 200 make a small batch slow.
 CLUSTER_PARTITIONS = 16
-# Spark gives the process of a stream's source a fixed ten seconds, which a busy machine can miss.
-# Only local Spark avoids that, through `early_start`.
-_SLOW_START = "Python worker failed to connect back"
 _START_ATTEMPTS = 5
 _STATE_SCHEMA = re.compile(r"STATE_STORE_\w*SCHEMA|\[STATE_STORE_(KEY|VALUE)_")
 _PARTITIONS = "spark.sql.shuffle.partitions"
@@ -191,7 +189,7 @@ class QueryStream:
                 raise
         except SparkError as error:
             self._slow_starts += 1
-            if _SLOW_START not in str(error) or self._slow_starts >= _START_ATTEMPTS:
+            if SLOW_START not in str(error) or self._slow_starts >= _START_ATTEMPTS:
                 raise
         else:
             self._count()

@@ -1,0 +1,186 @@
+"""Admission control and `Trigger.AvailableNow` for a Python source, which Spark 4.1 lacks.
+
+There a reader is asked for its latest offset with no word of where the query is, and
+`availableNow` runs one batch, however little that took. So `adapted` follows the query's place,
+and a listener tells it the trigger and lets the query run until a batch finds nothing.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pyspark.java_gateway import ensure_callback_server_started
+from pyspark.sql import SparkSession
+from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
+
+from newsreel.spark.errors import SparkError
+from newsreel.spark.jvm import release
+from newsreel.spark.jvm.catalyst import items
+from newsreel.spark.jvm.errors import SLOW_START, SPARK_FAILURES
+from newsreel.spark.jvm.sessions import session_id
+
+__all__ = [
+    "ReadAllAvailable",
+    "ReadLimit",
+    "ReadMaxBytes",
+    "SupportsTriggerAvailableNow",
+    "adapted",
+    "watch_queries",
+]
+
+_IS_BUILT_IN = not release.is_older_than("4.2")
+_TRIGGER = "trigger"
+_AVAILABLE_NOW, _ONCE = "AvailableNowTrigger", "OneTimeTrigger"
+_START_ATTEMPTS = 5
+
+_watched: set[str] = set()
+
+if TYPE_CHECKING or _IS_BUILT_IN:
+    from pyspark.sql.streaming.datasource import (
+        ReadAllAvailable,
+        ReadLimit,
+        ReadMaxBytes,
+        SupportsTriggerAvailableNow,
+    )
+else:
+
+    class ReadLimit:
+        pass
+
+    class ReadAllAvailable(ReadLimit):
+        pass
+
+    @dataclasses.dataclass
+    class ReadMaxBytes(ReadLimit):
+        max_bytes: int
+
+    class SupportsTriggerAvailableNow:
+        pass
+
+
+def adapted(reader: DataSourceStreamReader, reported: str) -> DataSourceStreamReader:
+    """As this Spark can drive it. Progress reports show the key `reported` of its latest offset."""
+    return reader if _IS_BUILT_IN else _Adapter(reader, reported)
+
+
+def watch_queries(spark: SparkSession, source: str) -> None:
+    """Let the session's queries drive the adapted readers of the format `source`."""
+    if _IS_BUILT_IN or session_id(spark) in _watched:
+        return
+    gateway: Any = spark.sparkContext._gateway
+    ensure_callback_server_started(gateway)  # type: ignore[no-untyped-call]
+    wrapper = gateway.jvm.org.apache.spark.sql.streaming.PythonStreamingQueryListenerWrapper
+    spark._jsparkSession.streams().addListener(wrapper(_Listener(spark, source)))
+    _watched.add(session_id(spark))
+
+
+class _Adapter(DataSourceStreamReader):
+    """Spark makes a batch of every new offset that it is given, so the last is where it is."""
+
+    def __init__(self, reader: Any, reported: str) -> None:
+        self._reader = reader
+        self._reported = reported
+        self._place: dict[str, Any] = reader.initialOffset()
+        self._trigger: str | None = None
+        self._limit: ReadLimit | None = None
+
+    def initialOffset(self) -> dict[str, Any]:  # noqa: N802
+        return dict(self._reader.initialOffset())
+
+    def latestOffset(self) -> dict[str, Any]:  # type: ignore[override]  # noqa: N802
+        reader = self._reader
+        if self._trigger is None:
+            raise SparkError(
+                f"Spark {release.line()} started this stream without newsreel's listener. Call "
+                "newsreel.spark.register on the query's own session, and leave PYSPARK_PIN_THREAD "
+                "and spark.sql.streaming.triggerAvailableNowWrapper.enabled at their defaults."
+            )
+        if self._limit is None:
+            if self._trigger == _AVAILABLE_NOW:
+                reader.prepareForTriggerAvailableNow()
+            is_once = self._trigger == _ONCE
+            self._limit = ReadAllAvailable() if is_once else reader.getDefaultReadLimit()
+        end = reader.latestOffset(self._place, self._limit)
+        if end != self._place:
+            # The end of a batch is all that this Spark reports as the latest offset.
+            self._place = end | {self._reported: reader.reportLatestOffset()[self._reported]}
+        return self._place
+
+    def partitions(self, start: dict[str, Any], end: dict[str, Any]) -> Sequence[InputPartition]:
+        # A query that starts from a checkpoint first plans an empty batch at its last offset.
+        if self._limit is None:
+            self._place = end
+        return list(self._reader.partitions(start, end))
+
+    def commit(self, end: dict[str, Any]) -> None:
+        # No other call takes a value and changes nothing in the JVM, so the listener uses this.
+        self._trigger = end.get(_TRIGGER, self._trigger)
+
+    def read(self, partition: InputPartition) -> Iterator[Any]:
+        yield from self._reader.read(partition)
+
+
+class _Listener:
+    """Spark calls `onQueryStarted` on the query's own thread, before it makes the sources."""
+
+    def __init__(self, spark: SparkSession, source: str) -> None:
+        self._queries = spark._jsparkSession.streams()
+        self._jvm: Any = spark._jvm
+        self._source = source
+
+    def onQueryStarted(self, event: Any) -> None:  # noqa: N802
+        query = self._queries.get(event.id()).streamingQuery()
+        leaves = items(query.analyzedPlan().collectLeaves())
+        if not any(self._is_ours(leaf) for leaf in leaves if _is(leaf, "StreamingRelationV2")):
+            return
+        for _ in range(_START_ATTEMPTS):
+            try:
+                plan = query.logicalPlan()
+            except SPARK_FAILURES as error:
+                # Spark then makes them itself, and fails the query with the same error.
+                if SLOW_START not in str(error):
+                    return
+            else:
+                self._drive(query, plan)
+                return
+
+    def _drive(self, query: Any, plan: Any) -> None:
+        sql = self._jvm.org.apache.spark.sql
+        leaves = items(plan.collectLeaves())
+        scans = [leaf for leaf in leaves if _is(leaf, "StreamingDataSourceV2ScanRelation")]
+        ours = [scan.stream() for scan in scans if self._is_ours(scan.relation())]
+        trigger = query.trigger().toString()
+        if trigger == _AVAILABLE_NOW:
+            others = [each for each in items(query.sources().distinct()) if each not in ours]
+            able = sql.connector.read.streaming.SupportsTriggerAvailableNow._java_lang_class
+            if all(map(able.isInstance, others)):
+                limits = query.uniqueSources()
+                for source in others:
+                    source.prepareForTriggerAvailableNow()
+                    limits = limits.updated(source, source.getDefaultReadLimit())
+                getattr(query, "uniqueSources_$eq")(limits)
+                batches = sql.execution.streaming.runtime.MultiBatchExecutor()
+                getattr(query, "triggerExecutor_$eq")(batches)
+            else:
+                trigger = _ONCE  # As in later releases.
+        offset = sql.execution.datasources.v2.python.PythonStreamingSourceOffset
+        for stream in ours:
+            stream.commit(offset(json.dumps({_TRIGGER: trigger})))
+
+    def _is_ours(self, relation: Any) -> bool:
+        table = relation.table()
+        is_python = table.getClass().getSimpleName() == "PythonTable"
+        return bool(is_python and table.name().lower() == self._source)
+
+    def _ignore(self, event: Any) -> None:
+        pass
+
+    onQueryProgress = onQueryIdle = onQueryTerminated = _ignore  # noqa: N815
+
+    class Java:
+        implements = ("org.apache.spark.sql.streaming.PythonStreamingQueryListener",)
+
+
+def _is(node: Any, kind: str) -> bool:
+    return bool(node.nodeName() == kind)
