@@ -149,3 +149,29 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Table {{ $labels.table }} has input waiting, and no batch for an hour."
+
+      - alert: NewsreelPipelineSilent
+        expr: max by (table) (newsreel_pipeline_silent) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The run of table {{ $labels.table }} was killed, or cannot reach the brokers."
+
+      - alert: NewsreelPipelineLeavingRowsOut
+        expr: >-
+          (
+            max by (table) (newsreel_pipeline_late_rows_total)
+            + max by (table) (newsreel_pipeline_future_rows_total)
+            + max by (table) (newsreel_pipeline_bad_rows_total)
+          ) - (
+            max by (table) (newsreel_pipeline_late_rows_total offset 15m)
+            + max by (table) (newsreel_pipeline_future_rows_total offset 15m)
+            + max by (table) (newsreel_pipeline_bad_rows_total offset 15m)
+          ) > 0.01 * (
+            max by (table) (newsreel_pipeline_rows_in_total)
+            - max by (table) (newsreel_pipeline_rows_in_total offset 15m) > 0
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of the input of table {{ $labels.table }} is late, far in the future or bad."

@@ -154,9 +154,21 @@ tests:
       - {series: 'newsreel_pipeline_lag_bytes{table="sick"}', values: 500x80}
       - {series: 'newsreel_pipeline_commit_timestamp_seconds{table="sick"}', values: 1x80}
       - {series: 'newsreel_pipeline_failed{table="sick"}', values: 1x80}
+      - {series: 'newsreel_pipeline_silent{table="busy"}', values: 0x80}
+      - {series: 'newsreel_pipeline_silent{table="killed"}', values: 1x80}
+      - {series: 'newsreel_pipeline_rows_in_total{table="busy"}', values: 0+1000x80}
+      - {series: 'newsreel_pipeline_late_rows_total{table="busy"}', values: 5000+5x80}
+      - {series: 'newsreel_pipeline_future_rows_total{table="busy"}', values: 0x80}
+      - {series: 'newsreel_pipeline_bad_rows_total{table="busy"}', values: 0x80}
+      - {series: 'newsreel_pipeline_rows_in_total{table="lossy"}', values: 0+1000x80}
+      - {series: 'newsreel_pipeline_late_rows_total{table="lossy"}', values: 0+4x80}
+      - {series: 'newsreel_pipeline_future_rows_total{table="lossy"}', values: 0+4x80}
+      - {series: 'newsreel_pipeline_bad_rows_total{table="lossy"}', values: 0+4x80}
     promql_expr_test:
       - expr: count by (alertname, table) (ALERTS{alertstate="firing"})
         eval_time: 80m
         exp_samples:
           - {labels: '{alertname="NewsreelPipelineFailed", table="sick"}', value: 1}
           - {labels: '{alertname="NewsreelPipelineStale", table="sick"}', value: 1}
+          - {labels: '{alertname="NewsreelPipelineSilent", table="killed"}', value: 1}
+          - {labels: '{alertname="NewsreelPipelineLeavingRowsOut", table="lossy"}', value: 1}

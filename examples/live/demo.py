@@ -48,9 +48,14 @@ def generate(client, stop):
             publisher.publish(ride, key=station)
 
 
-def watch(client, pipeline):
+def relay(pipeline, console):
+    """Print the pipeline's log above the view, which would otherwise be drawn over it."""
+    for line in pipeline.stderr:
+        console.out(line, end="", style="dim", highlight=False)
+
+
+def watch(client, pipeline, console):
     """Show each change of the result, until the pipeline ends."""
-    console = Console()
     with console.status("Starting Spark"):
         while not client.journals("table=rides_by_window"):
             if pipeline.poll() is not None:
@@ -101,15 +106,20 @@ def main():
             client.url,
         ]
         # In a session of its own, it is stopped below and not by the terminal's Ctrl-C as well.
-        with subprocess.Popen(command, start_new_session=True) as pipeline:
+        options = {"start_new_session": True, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, **options) as pipeline:
+            console = Console()
+            log = threading.Thread(target=relay, args=(pipeline, console))
+            log.start()
             generator.start()
             try:
                 with contextlib.suppress(KeyboardInterrupt):
-                    watch(client, pipeline)
+                    watch(client, pipeline, console)
             finally:
                 stop.set()
                 pipeline.send_signal(signal.SIGINT)
                 generator.join()
+                log.join()
         return pipeline.returncode
 
 

@@ -16,7 +16,7 @@ import newsreel
 from newsreel import FragmentSpec, JournalSpec
 from newsreel.consumer import Application, JSONFile, query
 from newsreel.model import envelope
-from newsreel.tables.pipeline_status import PROGRESS, Progress
+from newsreel.tables.pipeline_status import PROGRESS, Progress, Totals
 from newsreel.testing import Cluster, wait_until
 from newsreel.testing.consumer import ConsumerProcess
 from newsreel.testing.security import Secrets
@@ -133,7 +133,11 @@ def fill(client):
     client.append(ODD_NAME, json.dumps({HOSTILE: HOSTILE}).encode() + b"\n")
     client.append("raw/text", HOSTILE.encode() + b"\n")
     # What a pipeline's run leaves behind, which spares these tests a JVM.
-    progress = Progress({"secret": "table=secret"}, {"secret/part=000": 3}, time.time(), HOSTILE)
+    progress = Progress(
+        *({"secret": "table=secret"}, {"secret/part=000": 3}, time.time(), HOSTILE),
+        totals=Totals(12, 3456, 3400, 7, 8, 9, {HOSTILE: 32, "kept": 0}),
+        watermark=1704068700,
+    )
     record = envelope.encode({"progress": progress}) + b"\n"
     client.append("newsreel-spark/pipelines/late", record, set_registers={PROGRESS: "0"})
 

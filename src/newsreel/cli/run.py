@@ -92,7 +92,7 @@ def run(
                 _stop_on_signal() if follow else contextlib.nullcontext() as stop,
                 progress("") as update,
             ):
-                work.execute(lambda text: update(description=text), stop, max_outage)
+                work.execute(lambda text: update(description=text), stop, max_outage, note)
         except NewsreelError:
             # What did commit stays, and no later run would report it.
             if any(each.rows_in or each.rows_out for each in work.counts()):

@@ -59,6 +59,11 @@ def format_size(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
+def format_time(seconds: float) -> str:
+    """A Unix time in UTC, to the second."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
 Time: TypeAlias = datetime.datetime | float | str
 
 

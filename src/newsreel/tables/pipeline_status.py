@@ -1,8 +1,10 @@
-"""How far behind the tables that pipelines compute are, for those who must not import Spark."""
+"""The status of each table that a pipeline computes, for those who must not import Spark."""
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Mapping
+from typing import Literal, TypeAlias
 
 import msgspec
 
@@ -10,7 +12,7 @@ from newsreel.client.journals import JournalClient
 from newsreel.model import envelope
 from newsreel.model.errors import GapError, HeadUnknownError, JournalNotFoundError, NotAllowedError
 from newsreel.model.table import Stamp
-from newsreel.model.values import Journal
+from newsreel.model.values import Head, Journal
 from newsreel.tables.names import builds_of
 
 CONTROL_FOLDER = "newsreel-spark"
@@ -19,6 +21,14 @@ PIPELINES = "pipelines"
 PROGRESS = "progress"
 # The one that has the number of the table's build.
 BUILD = "build"
+# The one that has the Unix time at which a run last said that it lives. It goes when the run ends.
+HEARTBEAT = "heartbeat"
+HEARTBEAT_SECONDS = 10.0
+# Room for a failover, and for clocks that differ.
+SILENT_SECONDS = 60.0
+_PREFIX = f"{CONTROL_FOLDER}/{PIPELINES}/"
+
+State: TypeAlias = Literal["running", "stopped", "failed", "silent"]
 
 
 class Totals(msgspec.Struct, frozen=True):
@@ -68,6 +78,7 @@ class PipelineStatus(msgspec.Struct, frozen=True):
     """`lag_bytes` of the `sources` are not in `table` yet.
 
     `committed_at` is the Unix time of its last batch. `error` is what stopped its last run.
+    A `silent` run has neither ended nor been heard of lately.
     """
 
     table: str
@@ -75,6 +86,9 @@ class PipelineStatus(msgspec.Struct, frozen=True):
     lag_bytes: int
     committed_at: float | None
     error: str | None
+    state: State
+    watermark: float | None
+    totals: Totals
 
 
 class _Record(msgspec.Struct):
@@ -83,15 +97,16 @@ class _Record(msgspec.Struct):
 
 async def pipeline_statuses(client: JournalClient) -> list[PipelineStatus]:
     """One for each table that a pipeline computes, by name, as far as the client may read."""
-    prefix = f"{CONTROL_FOLDER}/{PIPELINES}/"
-    names = [log.name.removeprefix(prefix) for log in await client.journals(f"prefix={prefix}")]
+    names = [log.name.removeprefix(_PREFIX) for log in await client.journals(f"prefix={_PREFIX}")]
+    found = await asyncio.gather(*(pipeline_status(client, name) for name in names))
+    return list(filter(None, found))
 
-    async def status_if_readable(name: str) -> PipelineStatus | None:
-        with contextlib.suppress(NotAllowedError, HeadUnknownError):
-            return await _status(client, prefix + name, name)
-        return None
 
-    return list(filter(None, await asyncio.gather(*map(status_if_readable, names))))
+async def pipeline_status(client: JournalClient, table: str) -> PipelineStatus | None:
+    """None if no pipeline computes the table, or the client may not read that."""
+    with contextlib.suppress(NotAllowedError, HeadUnknownError, JournalNotFoundError):
+        return await _status(client, table)
+    return None
 
 
 def is_of_build(table: str, journals: list[Journal], registers: Mapping[str, object]) -> bool:
@@ -100,9 +115,11 @@ def is_of_build(table: str, journals: list[Journal], registers: Mapping[str, obj
     return str(registers.get(BUILD, 1)) in map(str, builds)
 
 
-async def read_progress(client: JournalClient, log: str) -> Progress | None:
+async def read_progress(
+    client: JournalClient, log: str, head: Head | None = None
+) -> Progress | None:
     try:
-        head = await client.head(log)
+        head = head or await client.head(log)
         if PROGRESS not in head.registers:
             return None
         line = await read_line(client, log, int(str(head.registers[PROGRESS])), head.offset)
@@ -122,11 +139,12 @@ async def read_line(client: JournalClient, journal: str, offset: int, end: int) 
     return b"".join(pieces)
 
 
-async def _status(client: JournalClient, log: str, table: str) -> PipelineStatus | None:
-    progress = await read_progress(client, log)
+async def _status(client: JournalClient, table: str) -> PipelineStatus | None:
+    head = await client.head(_PREFIX + table)
+    progress = await read_progress(client, _PREFIX + table, head)
     # The log outlives a deleted table.
     if progress is None or not is_of_build(
-        table, await client.journals(f"table={table}"), (await client.head(log)).registers
+        table, await client.journals(f"table={table}"), head.registers
     ):
         return None
     listings = await asyncio.gather(*map(client.journals, progress.sources.values()))
@@ -137,8 +155,23 @@ async def _status(client: JournalClient, log: str, table: str) -> PipelineStatus
     }
     lags = await asyncio.gather(*(_lag(client, *each) for each in read_to.items()))
     return PipelineStatus(
-        table, list(progress.sources), sum(lags), progress.committed_at, progress.error
+        table,
+        list(progress.sources),
+        sum(lags),
+        progress.committed_at,
+        progress.error,
+        "failed" if progress.error else _state(head.registers),
+        progress.watermark,
+        progress.totals,
     )
+
+
+def _state(registers: Mapping[str, object]) -> State:
+    if HEARTBEAT not in registers:
+        return "stopped"
+    beat = str(registers[HEARTBEAT])
+    is_recent = beat.isdecimal() and abs(time.time() - float(beat)) < SILENT_SECONDS
+    return "running" if is_recent else "silent"
 
 
 async def _lag(client: JournalClient, journal: str, offset: int) -> int:

@@ -101,6 +101,12 @@ async def test_markup_and_escapes_show_as_text(page, site):
     assert shard_error.isprintable()
     assert pipeline_error == SPELT_OUT
     await page.until("#pipelines td.steady", ["10 B"].__eq__)
+    shown = dict(zip(*[await page.texts(f"#pipelines {tag}") for tag in ("th", "td")], strict=True))
+    assert shown.items() >= {
+        *{"State": "failed", "Batches": "12", "Rows in": "3,456", "Rows out": "3,400"}.items(),
+        *{"Late": "7", "Future": "8", "Bad": "9", "Broken": f"{SPELT_OUT}: 32"}.items(),
+        ("Watermark (UTC)", "2024-01-01 00:25:00"),
+    }
     await holds_no_markup()
 
     await page.go(f"{site.url}/{journal_address('<img src=x onerror=window.broken=1>')}")

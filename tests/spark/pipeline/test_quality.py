@@ -1,6 +1,7 @@
 """Expectations, dead letters, lost input and lag. In these pipelines, @ is the test's prefix."""
 
 import json
+import re
 
 import pytest
 
@@ -60,7 +61,7 @@ def test_dead_letters_are_written_once_with_their_batch(
     failed = status(command, f"{name}out")
     assert failed["lag_bytes"] == client.head(journal).offset
     assert "offset 9" in failed["error"]
-    assert "50 B, failed" in command("tables", "list").out
+    assert re.search(f"{name}out +failed +0 +- +- +50 B", command("tables", "list").out)
 
     def check():
         assert ids(read_table(client, f"{name}out")) == [-3, 1]
@@ -94,10 +95,14 @@ def test_dead_letters_are_written_once_with_their_batch(
     client.append(journal, lines([0]))
     run(tables)
     check()
+    totals = {"batches": 2, "rows_in": 12, "rows_out": 2, "bad": 3}
+    assert status(command, f"{name}out")["totals"].items() >= totals.items()
     assert run(tables, "--rebuild", "@out")[1] == "@faults 3 1 0"
     check()
     recovered = status(command, f"{name}out")
     assert (recovered["sources"], recovered["lag_bytes"], recovered["error"]) == ([name], 0, None)
+    assert recovered["totals"].items() >= (totals | {"batches": 1}).items()
+    assert recovered["state"] == "stopped"
 
 
 def test_dead_letters_of_the_first_release_keep_their_columns(run, client, name, monkeypatch):

@@ -20,6 +20,9 @@ def test_a_pipeline_resumes_from_its_state_and_handles_only_new_input(release, c
         counts = [line.split() for line in report.splitlines()[1:]]
         assert counts == [["long_trips", "1", "1"], ["by_city", "1", "1"]]
 
+        shown = command("tables", "show", "by_city", "--broker", client.url).out
+        assert "Rows:      1 in, 1 out\n" in shown
+
         def rows(table):
             return [message.value for message in client.subscribe(f"table={table}", follow=False)]
 

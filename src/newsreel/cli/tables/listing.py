@@ -18,13 +18,12 @@ from newsreel.cli.common.output import (
     printable,
 )
 from newsreel.cli.tables.changes import TableArgument
-from newsreel.model.errors import DamagedDataError, NewerFormatError, StoreError, UnavailableError
-from newsreel.model.units import format_duration, format_size
+from newsreel.cli.tables.pipelines import print_status, print_statuses, read_statuses
+from newsreel.model.units import format_duration
 
 if TYPE_CHECKING:
     from newsreel.client import tables as listed
     from newsreel.tables.description import Past, Table
-    from newsreel.tables.pipeline_status import PipelineStatus
 
 
 _COLUMNS_SHOWN = 6
@@ -33,40 +32,28 @@ _COLUMNS_SHOWN = 6
 def list_(
     output: OutputOption = Output.TABLE, broker: BrokerOption = None, data: DataOption = None
 ) -> None:
-    """List the tables, and how far behind those of pipelines are.
+    """List the tables, and the status of those that pipelines compute.
 
     JSON output has each one's journals, key and whole schema.
     """
-    from newsreel.client.blocking import inner
     from newsreel.client.tables import list_tables
-    from newsreel.tables.pipeline_status import pipeline_statuses
 
     with open_client(broker, data, create=False) as client:
         found = list(map(_fields, list_tables(client)))
-        try:
-            statuses = {s.table: s for s in inner(client).call(pipeline_statuses)}
-        except (UnavailableError, StoreError, NewerFormatError, DamagedDataError) as error:
-            statuses = {}
-            note(f"warning: the lag of pipelines is not shown, because {error}")
+        statuses = read_statuses(client)
     if output is Output.JSON:
         for table in found:
             print_json(table | {"pipeline": statuses.get(table["name"])})
         return
     rows = []
     for table in found:
-        lag = [_lag(statuses.get(table["name"]))] if statuses else []
         columns = "(broken)" if table["problem"] else _columns(table["schema"])
-        rows.append(
-            (table["name"], table["partitions"], *lag, table["content_type"] or "-", columns)
-        )
-    lag = ["LAG"] if statuses else []
-    print_table(("NAME", "JOURNALS", *lag, "CONTENT TYPE", "COLUMNS"), rows)
+        rows.append((table["name"], table["partitions"], table["content_type"] or "-", columns))
+    print_table(("NAME", "JOURNALS", "CONTENT TYPE", "COLUMNS"), rows)
+    print_statuses(statuses.values())
     for table in found:
         if table["problem"]:
             note(f"warning: {table['name']!r} cannot be used: {table['problem']}")
-    for status in statuses.values():
-        if status.error:
-            note(f"The last run of {status.table!r} failed: {status.error}")
 
 
 def show(
@@ -77,7 +64,7 @@ def show(
     broker: BrokerOption = None,
     data: DataOption = None,
 ) -> None:
-    """Show a table's columns, key, partitions and history."""
+    """Show a table's columns, key, partitions and history, and its pipeline's status."""
     from newsreel.client.blocking import inner
     from newsreel.tables.declaring import format_table
     from newsreel.tables.description import describe, past_of
@@ -85,12 +72,15 @@ def show(
 
     with open_client(broker, data, create=False) as client:
         found = inner(client).call(usable_table, table)
+        status = None if output is ListOutput.YAML else read_statuses(client, table).get(table)
     if output is ListOutput.YAML:
         print(format_table(describe(found)), end="")
     elif output is ListOutput.JSON:
-        print_json(_fields(found) | msgspec.structs.asdict(past_of(found)))
+        print_json(_fields(found) | msgspec.structs.asdict(past_of(found)) | {"pipeline": status})
     else:
         _print_table_of(describe(found), past_of(found))
+        if status:
+            print_status(status)
 
 
 def _fields(found: "listed.Table") -> dict[str, Any]:
@@ -122,12 +112,6 @@ def _print_table_of(table: "Table", past: "Past") -> None:
         if rows:
             print()
             print_table(headers, rows)
-
-
-def _lag(status: "PipelineStatus | None") -> str:
-    if status is None:
-        return "-"
-    return format_size(status.lag_bytes) + (", failed" if status.error else "")
 
 
 def _columns(schema: dict[str, str] | None) -> str:

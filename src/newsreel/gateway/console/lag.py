@@ -31,7 +31,7 @@ async def lag(context: Context, caller: Caller, page: int) -> dict[str, Any]:
     await add_lag(caller.client, shown)
     readable = caller.claims.allows(Capability.READ)
     pipelines = await pipeline_statuses(caller.client) if readable else []
-    pipelines.sort(key=lambda one: not one.error)
+    pipelines.sort(key=lambda one: one.state in ("running", "stopped"))
     return {
         "now": time.time(),
         "shards": [_row(shard) for shard in shown],

@@ -38,6 +38,7 @@ class LagMetrics:
         """False if a shard is left out, since one of its sources gave no head."""
         from newsreel.consumer.coordination.catalog import add_lag, list_shards
         from newsreel.consumer.coordination.keys import consumer_keys
+        from newsreel.gateway.metrics.pipelines import pipeline_metrics
         from newsreel.tables.pipeline_status import pipeline_statuses
 
         shards = await list_shards(consumer_keys(self._keyspace))
@@ -58,22 +59,5 @@ class LagMetrics:
                 *("application", "shard"),
             )
             pipelines = await pipeline_statuses(caller.client)
-        scrape.gauge(
-            "newsreel_pipeline_lag_bytes",
-            "Bytes of its sources that a pipeline's table has yet to take in.",
-            {one.table: one.lag_bytes for one in pipelines},
-            "table",
-        )
-        scrape.gauge(
-            "newsreel_pipeline_commit_timestamp_seconds",
-            "When its last batch was committed.",
-            {one.table: one.committed_at for one in pipelines if one.committed_at},
-            "table",
-        )
-        scrape.gauge(
-            "newsreel_pipeline_failed",
-            "1 if its last run ended with an error.",
-            {one.table: bool(one.error) for one in pipelines},
-            "table",
-        )
+        pipeline_metrics(scrape, pipelines)
         return all(one.lag_bytes is not None for one in enabled)

@@ -79,6 +79,15 @@ class MicroBatch:
         """The rows that its scans of streams gave, once the batch has run."""
         return _rows_scanned(self._stream.lastExecution().executedPlan())
 
+    def rows_dropped(self) -> int:
+        """The rows that its state dropped for being behind the watermark, once it has run."""
+        rows, plans = 0, [self._stream.lastExecution().executedPlan()]
+        for plan in plans:
+            metric, children = plan.metrics().get("numRowsDroppedByWatermark"), plan.children()
+            rows += metric.get().value() if metric.isDefined() else 0
+            plans.extend(map(children.apply, range(children.size())))
+        return rows
+
     def observed_count(self, name: str) -> int | None:
         """What `observe` counted under this name, once the batch has run.
 

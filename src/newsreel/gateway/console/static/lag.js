@@ -2,7 +2,7 @@
 
 import { ask } from "./api.js";
 import { h } from "./dom.js";
-import { ago, count, size } from "./format.js";
+import { ago, count, moment, size } from "./format.js";
 import {
   card, journalLink, link, pager, route, selectorLink, sparkline, state, table,
 } from "./parts.js";
@@ -43,12 +43,29 @@ function shards(data) {
 }
 
 function pipelines({ pipelines, pipeline_count, readable, now }) {
-  const word = (row) => (row.error ? "failed" : row.lag_bytes ? "behind" : "current");
+  const total = (heading, field) => [heading, (row) => count(row.totals[field]), "number"];
+  const fault = (heading, field) => [
+    heading,
+    (row) => h(row.totals[field] ? "b.alarm" : "span.muted", count(row.totals[field])),
+    "number",
+  ];
+  const broken = (row) =>
+    Object.entries(row.totals.broken)
+      .filter(([, rows]) => rows)
+      .map(([name, rows]) => h("div.broken", `${name}: ${count(rows)}`));
+  const source = (row) => h("div.muted.wrapped", `from ${row.sources.join(", ")}`);
   const columns = [
-    ["Table", (row) => selectorLink(`table=${row.table}`, row.table)],
-    ["State", (row) => state(word(row))],
-    ["Reads", (row) => row.sources.join(", ")],
+    ["Table", (row) => [selectorLink(`table=${row.table}`, row.table), source(row)]],
+    ["State", (row) => state(row.state)],
+    total("Batches", "batches"),
     ["Last batch", (row) => ago(row.committed_at && now - row.committed_at), "number"],
+    total("Rows in", "rows_in"),
+    total("Rows out", "rows_out"),
+    fault("Late", "late"),
+    fault("Future", "future"),
+    fault("Bad", "bad"),
+    ...(pipelines.some((row) => broken(row).length) ? [["Broken", broken, "wrapped"]] : []),
+    ["Watermark (UTC)", (row) => (row.watermark ? moment(row.watermark) : "–")],
     ["Lag", (row) => size(row.lag_bytes), "number.steady"],
     ["", (row) => sparkline(`pipeline ${row.table}`, row.lag_bytes), "trend"],
     ...errorColumn(pipelines),

@@ -7,8 +7,8 @@ const HISTORY_POINTS = 40;
 const MAX_HISTORIES = 1000;
 const MAX_LABELS = 4;
 const TONES = {
-  good: ["active", "serving", "running", "current", "stored"],
-  wary: ["draining", "recovering", "behind", "spool"],
+  good: ["active", "serving", "running", "stored"],
+  wary: ["draining", "recovering", "spool"],
   bad: ["stalled", "sick", "failing", "unavailable", "silent", "failed", "unassigned", "lost"],
 };
 const histories = new Map();

@@ -117,7 +117,14 @@ class QueryOutput:
         for result in results:
             tally.add(result.tally)
         broken = {each.name: tally.broken[each.name] for each in self._table.expectations}
-        batch = Totals(1, running.rows_in(), tally.rows, bad=tally.dead_letters, broken=broken)
+        batch = Totals(
+            1,
+            running.rows_in(),
+            tally.rows,
+            running.rows_dropped(),
+            bad=tally.dead_letters,
+            broken=broken,
+        )
         return Progress(
             self._build.sources,
             _offsets(running),

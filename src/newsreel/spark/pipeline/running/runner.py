@@ -20,7 +20,9 @@ from newsreel.spark.pipeline.definition.tables import (
     blamed_on,
 )
 from newsreel.spark.pipeline.planning.plan import Shape, make_plan
+from newsreel.spark.pipeline.running.heartbeat import heartbeat
 from newsreel.spark.pipeline.running.outages import MAX_OUTAGE_SECONDS, ride_out
+from newsreel.spark.pipeline.running.status_log import StatusLog
 from newsreel.spark.pipeline.running.streams import QueryStream
 from newsreel.spark.pipeline.state.builds import Build
 from newsreel.spark.pipeline.state.lost_input import check_inputs, describe_loss
@@ -89,12 +91,15 @@ class PipelineRun:
         show: Show = lambda _: None,
         follow_until: threading.Event | None = None,
         max_outage: float = MAX_OUTAGE_SECONDS,
+        write_log: Show = lambda _: None,
     ) -> None:
         """Handle all input so far; then, if given an event, new input until that is set.
 
-        It waits out an outage of the brokers for up to `max_outage` seconds.
+        It waits out an outage of the brokers for up to `max_outage` seconds. `show` is told what
+        is under way, and `write_log` gets the lines of a run that follows.
         """
         stop = follow_until or threading.Event()
+        status = StatusLog(self._client, write_log)
 
         def do(step: Callable[..., object], *arguments: object) -> None:
             """Each step is safe to repeat, as it is after a crash."""
@@ -109,6 +114,9 @@ class PipelineRun:
         with contextlib.ExitStack() as stack:
             for build in self._builds:
                 do(lambda each: stack.enter_context(each.exclusive()), build)
+            logs = [build.log.journal for build in self._builds]
+            stack.enter_context(heartbeat(self._client, logs))
+            stack.callback(status.update, at_once=True)
             for stream in self._streams:
                 stack.callback(stream.stop)
             # Another run may have come and gone before this one had the locks.
@@ -117,10 +125,13 @@ class PipelineRun:
             for table in self.plan.files:
                 do(self._ingest, table, show)
             do(self._prepare, fresh)
-            for stream in self._streams:
-                do(_catch_up, stream, show, stop)
             if follow_until is not None:
-                do(self._follow, show, stop)
+                do(status.watch, [build.query.name for build in self._builds])
+                status.say("Catching up with the input so far")
+            for stream in self._streams:
+                do(_catch_up, stream, show, stop, status)
+            if follow_until is not None:
+                do(self._follow, show, stop, status)
 
     def _tables_to_start(self) -> set[str]:
         """The tables that start afresh, which includes all that read one of them."""
@@ -171,12 +182,17 @@ class PipelineRun:
         rows_in = report.added + report.set_aside
         self._ingested.append(Counts(table.name, rows_in, report.added, report.set_aside))
 
-    def _follow(self, show: Show, stop: threading.Event) -> None:
+    def _follow(self, show: Show, stop: threading.Event, status: StatusLog) -> None:
+        if not stop.is_set():
+            status.update(at_once=True)
+            names = ", ".join(stream.query.name for stream in self._streams)
+            status.say(f"Following until Ctrl-C: {names or 'no table has a query'}")
         while not stop.is_set():
             for stream in self._streams:
                 stream.follow()
             written = sum(stream.tally.rows for stream in self._streams)
             show(f"Following until Ctrl-C: {written:,} rows written")
+            status.update()
             time.sleep(_POLL_SECONDS)
 
 
@@ -186,9 +202,10 @@ def _counts(stream: QueryStream) -> Counts:
     return Counts(query.name, stream.rows_in, tally.rows, tally.dead_letters, stream.late, broken)
 
 
-def _catch_up(stream: QueryStream, show: Show, stop: threading.Event) -> None:
+def _catch_up(stream: QueryStream, show: Show, stop: threading.Event, status: StatusLog) -> None:
     for _ in stream.catch_up():
         if stop.is_set():
             return
+        status.update()
         so_far = f": {stream.rows_in:,} rows read" if stream.rows_in else ""
         show(f"Computing {stream.query.name}{so_far}")
