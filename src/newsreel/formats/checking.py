@@ -40,7 +40,8 @@ class TableCheck:
         self._framing = (self._evolved.writer if self._evolved else framing)._strictly()
         self._is_json = framing.content_type == JSON_LINES
         if self._is_json:
-            self._framing.exact = False  # It is faster, and a fraction is no integer's spelling.
+            # Decimals are slower, and only these types could round a number unseen.
+            self._framing.exact = self._framing._row.holds("float", "double")
         self._check_spelling = spelling_check(self._framing._row) if self._is_json else None
         self._live = {one.name: one.stored for one in record.columns if not one.dropped_at}
         self._dropped = [(at, one) for at, one in enumerate(record.columns) if one.dropped_at]

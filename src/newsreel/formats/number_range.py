@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 import msgspec
 
+from newsreel.formats.digits import keeps
 from newsreel.model.schema import MAX_PRECISION, DataType
 
 NUMBER_KINDS = ("int", "bigint", "float", "double", "decimal")
 # A double keeps any 15 digits. Programs print doubles with up to 17.
 _SAFE_DIGITS, _PRINTED_DIGITS = 15, 17
 _SAFE_FLOAT_DIGITS = 6
+# Nearer to zero, doubles have fewer digits.
+_SAFE_SCALE = 300
 # Numbers with their zeros and signs in the same places have one shape, and a column has few shapes.
 _TO_SHAPE = bytes.maketrans(b"23456789E", b"11111111e")
 _decode_doubles = msgspec.json.Decoder(float).decode_lines
@@ -54,6 +57,7 @@ class NumberRange:
             if digits.floating:
                 self._needs_float = True
                 continue
+            is_doubtful |= digits.scale > _SAFE_SCALE
             limit = _SAFE_DIGITS if digits.whole >= _SAFE_DIGITS - 1 else _PRINTED_DIGITS
             self.double_rounds |= digits.significant > limit
             self._whole_digits = max(self._whole_digits, digits.whole)
@@ -131,9 +135,4 @@ def _are_doubles(lines: bytes) -> bool:
 
 
 def _prints_as(text: bytes, double: float) -> bool:
-    if b"%.17g" % double == text or b"%r" % double == text or text[-1:].isalpha():
-        return True
-    digits = _digits_of(text.translate(_TO_SHAPE)).significant
-    if not digits or not 0 < abs(double) < float("inf"):
-        return not digits
-    return Decimal(text.decode()) in (Decimal(f"{double:.{digits - 1}e}"), Decimal(repr(double)))
+    return b"%.17g" % double == text or keeps("double", Decimal(text.decode()))

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from newsreel.formats.digits import EXACT_INTEGERS, has_nanoseconds, keeps, why_not_time
 from newsreel.formats.errors import RecordError
 from newsreel.model.errors import suggestion
 from newsreel.model.schema import DataType
@@ -26,16 +27,22 @@ Fit: TypeAlias = Callable[[Any], Any]
 
 NESTED = ("array", "map", "struct", "json")
 INTEGER_BITS = {"int": 32, "bigint": 64}
-# Up to here, these types hold every integer.
-EXACT_INTEGERS = {"float": 1 << 24, "double": 1 << 53}
 NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # An operation that would round raises instead.
 EXACT = decimal.Context(prec=100, traps=[decimal.Inexact, decimal.InvalidOperation])
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+_ROUNDING = decimal.Context(prec=100, traps=[decimal.InvalidOperation])
+# Python reads more than this, and wrongly: 10:30.5 as 10:30:00.5, and a date's offset as its time.
+_ISO_TIME = re.compile(
+    r"[\dW-]{7,10}([Tt _]\d\d(:?\d\d(:?\d\d([.,]\d+)?)?)?"
+    r" ?(Z|[-+]\d\d(:?[0-5]\d){0,2})?)?",
+    re.ASCII,
+)
+_MINUTE = datetime.timedelta(minutes=1)
 _HINTS = {
-    "timestamp": " (it needs a time zone, as in 2024-01-31T12:00:00Z)",
-    "timestamp_ntz": " (it takes no time zone, as in 2024-01-31T12:00:00)",
-    "binary": " (pass bytes, or base64 text)",
+    "timestamp": "give a time such as 2024-01-31T12:00:00Z",
+    "timestamp_ntz": "give a time such as 2024-01-31T12:00:00",
+    "binary": "pass bytes, or base64 text",
 }
 
 
@@ -67,48 +74,65 @@ def _protobuf_fields(message: Any) -> dict[str, Any]:
         if field.has_presence and not message.HasField(field.name):
             continue
         if hasattr(value, "ToDatetime"):
-            value = value.ToDatetime(datetime.UTC)
+            # A datetime has no room for nanoseconds.
+            value = value.ToJsonString() if value.nanos % 1000 else value.ToDatetime(datetime.UTC)
         elif field.is_repeated:
             value = dict(value) if isinstance(value, Mapping) else list(value)
         fields[field.name] = value
     return fields
 
 
-def spell_not_finite(value: Any) -> Any:
-    """`value` with NaN and the infinities as text, since JSON has no number for them."""
+def has_odd_offset(moment: datetime.datetime) -> bool:
+    """Zones of long ago have offsets with seconds, which msgspec rounds to minutes."""
+    offset = moment.utcoffset()
+    return bool(offset and offset % _MINUTE)
+
+
+def respelled(value: Any) -> Any:
+    """`value` with what msgspec would change spelled otherwise.
+
+    NaN and the infinities become text, and a time with an odd offset is put in UTC.
+    """
     if isinstance(value, float | decimal.Decimal):
         finite = math.isfinite(value) if isinstance(value, float) else value.is_finite()
         return value if finite else str(decimal.Decimal(value))
     if isinstance(value, str | int | None):
         return value
+    if type(value) is datetime.datetime:
+        return value.astimezone(datetime.UTC) if has_odd_offset(value) else value
     if isinstance(value, list | tuple | set | frozenset):
-        return [spell_not_finite(item) for item in value]
+        return [respelled(item) for item in value]
     if isinstance(value, msgspec.Struct):
         # As a dict it would lose its tag, or the shape of an array.
         twin = copy.copy(value)
         for name in value.__struct_fields__:
-            msgspec.structs.force_setattr(twin, name, spell_not_finite(getattr(value, name)))
+            msgspec.structs.force_setattr(twin, name, respelled(getattr(value, name)))
         return twin
     fields = as_fields(value)
     if fields is None:
         return value
-    return {name: spell_not_finite(field) for name, field in fields.items()}
+    return {name: respelled(field) for name, field in fields.items()}
 
 
 @functools.lru_cache(maxsize=1024)
-def fitter(kind: DataType, *, writing: bool, path: str = "") -> Fit:
+def fitter(kind: DataType, *, writing: bool, path: str = "", rounding: bool = False) -> Fit:
     """A function from a value, or its JSON spelling, to the Python value of this type.
 
     It raises RecordError for one that does not fit. Writing refuses a field that the schema
     lacks; reading skips it, because the table may have gained it since the reader began.
+    Writing also refuses to lose a digit, unless it is `rounding`. Reading takes what is stored.
     """
     if kind.kind == "struct":
-        convert = _struct_fitter(kind, writing, path)
+        convert = _struct_fitter(kind, writing, path, rounding)
     elif kind.element:
-        item = fitter(kind.element, writing=writing, path=path)
+        item = fitter(kind.element, writing=writing, path=path, rounding=rounding)
         convert = functools.partial(_array if kind.kind == "array" else _map, item)
-    elif writing and kind.kind in EXACT_INTEGERS:
+    elif rounding and kind.kind in ("decimal", *INTEGER_BITS):
+        convert = functools.partial(_rounded, kind)
+    elif writing and not rounding and kind.kind in EXACT_INTEGERS:
         convert = functools.partial(_unrounded, kind, path)
+    elif writing and kind.kind in ("timestamp", "timestamp_ntz"):
+        convert = functools.partial(_new_timestamp, kind, path, rounding)
     else:
         convert = functools.partial(_SCALARS[kind.kind], kind)
 
@@ -143,12 +167,17 @@ def _misfit(kind: DataType, path: str, value: Any) -> str:
     shown = f"{shown or repr(value):.80}"
     if not path:
         return f"a row needs named columns, which {shown} does not have."
-    return f"column {path!r} takes {kind}, which {shown} is not{_HINTS.get(kind.kind, '')}."
+    is_time = isinstance(value, str | datetime.date) or _is_numpy_time(value)
+    hint = (is_time and why_not_time(kind.kind, str(value)[:80])) or _HINTS.get(kind.kind)
+    return f"column {path!r} takes {kind}, which {shown} is not{f' ({hint})' if hint else ''}."
 
 
-def _struct_fitter(kind: DataType, writing: bool, path: str) -> Fit:
+def _struct_fitter(kind: DataType, writing: bool, path: str, rounding: bool) -> Fit:
     prefix = f"{path}." if path else ""
-    fits = {name: fitter(field, writing=writing, path=prefix + name) for name, field in kind.fields}
+    fits = {
+        name: fitter(field, writing=writing, path=prefix + name, rounding=rounding)
+        for name, field in kind.fields
+    }
 
     def convert(value: Any) -> dict[str, Any]:
         fields = as_fields(value)
@@ -196,7 +225,7 @@ def _integer(kind: DataType, value: Any) -> int:
 def _double(_: DataType, value: Any) -> float:
     if isinstance(value, str) and value in NOT_FINITE:
         return NOT_FINITE[value]
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
+    if isinstance(value, bool) or not hasattr(value, "__float__") or _is_numpy_time(value):
         raise TypeError
     number = float(value)
     if math.isinf(number) and number != value:
@@ -211,20 +240,31 @@ def _float(kind: DataType, value: Any) -> float:
 
 
 def _unrounded(kind: DataType, path: str, value: Any) -> float:
-    """A number that is given as an integer counts things or names them, so each digit matters."""
     number: float = _SCALARS[kind.kind](kind, value)
-    if EXACT_INTEGERS[kind.kind] <= abs(number) < math.inf:
-        is_decimal = isinstance(value, decimal.Decimal)
-        if value.as_tuple().exponent == 0 if is_decimal else isinstance(value, numbers.Integral):
-            [held] = (
-                [number] if kind.kind == "double" else struct.unpack("f", struct.pack("f", number))
-            )
-            if int(held) != int(value):
-                raise RecordError(
-                    f"column {path!r} takes {kind}, which would round the integer {value!s:.80}. "
-                    "Use a bigint or decimal column, or give the number with a decimal point."
-                )
-    return number
+    if isinstance(value, int | float | decimal.Decimal):
+        is_kept = keeps(kind.kind, value)
+    elif isinstance(value, numbers.Integral):
+        is_kept = keeps(kind.kind, int(value))
+    else:  # Such as numpy's floats, and fractions.
+        is_kept = not math.isfinite(number) or (value == number and keeps(kind.kind, number))
+    if is_kept:
+        return number
+    text = f"{value!s:.80}"
+    if text.lstrip("-").isdigit():
+        text, remedy = f"the integer {text}", "use a bigint or decimal column"
+    else:
+        remedy = f"use a {'double or ' * (kind.kind == 'float')}decimal column"
+    rounder = "numpy.float32" if kind.kind == "float" else "float"
+    raise RecordError(
+        f"column {path!r} takes {kind}, which would round {text}. To keep every digit, {remedy}. "
+        f"To lose some, round it first, as {rounder}(value) does."
+    )
+
+
+def _rounded(kind: DataType, value: Any) -> Any:
+    if isinstance(value, decimal.Decimal):
+        value = _ROUNDING.quantize(value, decimal.Decimal(f"1e-{kind.scale}"))
+    return _SCALARS[kind.kind](kind, value)
 
 
 def _decimal(kind: DataType, value: Any) -> decimal.Decimal:
@@ -256,21 +296,57 @@ def _binary(_: DataType, value: Any) -> bytes:
     return bytes(value)
 
 
+def _is_numpy_time(value: Any) -> bool:
+    return type(value).__name__ in ("datetime64", "timedelta64")
+
+
 def _date(_: DataType, value: Any) -> datetime.date:
-    if isinstance(value, str):
-        return datetime.date.fromisoformat(value)
+    if isinstance(value, str) or _is_numpy_time(value):
+        return datetime.date.fromisoformat(str(value))
     if isinstance(value, datetime.datetime) or not isinstance(value, datetime.date):
         raise TypeError
     return value
 
 
 def _timestamp(kind: DataType, value: Any) -> datetime.datetime:
-    if not isinstance(value, str | datetime.date):
-        raise TypeError
-    moment = datetime.datetime.fromisoformat(str(value))
-    if (moment.tzinfo is not None) != (kind.kind == "timestamp"):
+    if type(value) is not datetime.datetime:
+        if not (isinstance(value, str | datetime.date) or _is_numpy_time(value)):
+            raise TypeError
+        value = datetime.datetime.fromisoformat(str(value))
+    moment: datetime.datetime = value
+    if (moment.utcoffset() is not None) != (kind.kind == "timestamp"):
         raise ValueError
     return moment.astimezone(datetime.UTC) if moment.tzinfo else moment
+
+
+def _new_timestamp(
+    kind: DataType, path: str, rounding: bool, value: Any
+) -> datetime.datetime | None:
+    if type(value) is datetime.datetime:
+        return _timestamp(kind, value)
+    text = str(value)
+    if isinstance(value, str):
+        if not _ISO_TIME.fullmatch(text):
+            raise ValueError
+    elif text == "NaT":  # The null of numpy and pandas.
+        return None
+    moment = _timestamp(kind, value)
+    if not rounding and has_nanoseconds(text):
+        raise nanoseconds_refusal(
+            kind, path, text, "a pandas Timestamp's isoformat()", "its value", 'its floor("us")'
+        )
+    return moment
+
+
+def nanoseconds_refusal(
+    kind: DataType, path: str, time: str, to_text: str, to_integer: str, to_cut: str
+) -> RecordError:
+    return RecordError(
+        f"column {path!r} takes {kind}, which holds microseconds, and {time:.80} has nanoseconds. "
+        f"To keep them, use a string column and ISO text, as from {to_text}, or a bigint column "
+        f"and nanoseconds since 1970, as from {to_integer}. To lose them, cut them off first, as "
+        f"{to_cut} does."
+    )
 
 
 _SCALARS: dict[str, Callable[[DataType, Any], Any]] = {

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import decimal
-import math
-import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +10,7 @@ from msgspec.structs import replace
 
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import Table, framing_of
+from newsreel.formats.digits import keeps
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import NOTHING, PARSE_ERRORS, Unreadable, exact_reader
 from newsreel.formats.uuids import ACK_TXN
@@ -111,8 +110,6 @@ class _FirstSchema:
                 self._check_was_bad(row)
                 return
             self._fit(row)
-            for number in _changed_numbers(row, self._row):
-                raise RecordError(f"it would round {number}. Use a decimal, or json.")
         except RecordError as error:
             raise InvalidInputError(
                 f"table {self._table!r} has rows and no schema, so its first columns must fit all "
@@ -142,31 +139,18 @@ class _Scan:
                 self._rule.check(message.value, f"at offset {message.offset} of {self._journal!r}")
 
 
-def _changed_numbers(value: Any, kind: DataType, was: DataType | None = None) -> Iterator[Any]:
-    """The numbers in `value` that `kind` has too few digits for, where it differs from `was`."""
+def _changed_numbers(value: Any, kind: DataType, was: DataType) -> Iterator[Any]:
+    """The bigints in `value`, which is of the type `was`, that `kind` has too few digits for."""
     if kind == was:
         return
-    if kind.fields and isinstance(value, dict):
-        before = dict(was.fields) if was else {}
-        for name, field in kind.fields:
-            yield from _changed_numbers(value.get(name), field, before.get(name))
-    elif kind.element and isinstance(value, dict | list):
+    if was.fields and isinstance(value, dict):
+        after = dict(kind.fields)
+        for name, field in was.fields:
+            yield from _changed_numbers(value.get(name), after[name], field)
+    elif was.element and isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _changed_numbers(item, kind.element, was and was.element)
-    elif kind.kind in ("float", "double") and isinstance(value, int | float | decimal.Decimal):
-        # A number beyond a bigint is in a bad record already.
-        counts = was is None or (was.kind == "bigint" and -(2**63) <= value < 2**63)
-        if counts and _is_rounded(value, kind.kind):
+            yield from _changed_numbers(item, kind.item, was.element)
+    elif (was.kind, kind.kind) == ("bigint", "double") and isinstance(value, int | decimal.Decimal):
+        is_bigint = -(2**63) <= value < 2**63  # Any other is in a bad record already.
+        if is_bigint and not keeps("double", value):
             yield value
-
-
-def _is_rounded(number: float | decimal.Decimal, kind: str) -> bool:
-    if not math.isfinite(number):
-        return False
-    near = struct.unpack("f", struct.pack("f", number))[0] if kind == "float" else float(number)
-    if isinstance(number, int):
-        return bool(near != number)
-    # No binary number is 0.1, so a fraction is kept if the nearest one has its digits.
-    written = decimal.Decimal(str(number))
-    digits = len("".join(map(str, written.as_tuple().digits)).rstrip("0")) or 1
-    return written not in (decimal.Decimal(f"{near:.{digits}g}"), decimal.Decimal(repr(near)))

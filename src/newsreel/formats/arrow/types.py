@@ -1,15 +1,17 @@
 """Schemas as Arrow's, and Arrow columns made to fit them without changing a value."""
 
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from newsreel.formats.arrow.buffers import TEXT, Array, Numbers, list_parts, whole
+from newsreel.formats.arrow.buffers import TEXT, Array, Numbers, list_parts, mask_of, whole
+from newsreel.formats.digits import EXACT_INTEGERS, keeps
 from newsreel.formats.errors import RecordError
-from newsreel.formats.values import EXACT_INTEGERS, fitter
+from newsreel.formats.values import fitter, nanoseconds_refusal
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import MAX_PRECISION, DataType, Schema, check_schema, parse_type
 
@@ -46,6 +48,8 @@ _KINDS: list[tuple[Callable[[Any], bool], str]] = [
 ]
 _NUMBERS = {"int", "bigint", "float", "double", "decimal"}
 _ALSO_FROM = {"json": "string", "string": "json", "timestamp_ntz": "date"}
+# A float keeps any 6 digits, and a double any 15.
+_FEW_DIGITS = {"float": r"^-?[\d.]{1,7}$", "double": r"^-?[\d.]{1,15}$"}
 # The years 1 to 9999, which are all that ISO 8601 text and Python can hold.
 _DAYS = (-719162, 2932896)
 _MICROSECONDS = (_DAYS[0] * 86400_000000, (_DAYS[1] + 1) * 86400_000000 - 1)
@@ -170,8 +174,10 @@ def conform(column: Array, kind: DataType, path: str) -> Array:
     try:
         if given.kind == "string":
             column.validate(full=True)  # Arrow itself lets text that is not UTF-8 through.
-        if kind.kind in EXACT_INTEGERS and given.kind not in EXACT_INTEGERS and not given.scale:
+        if kind.kind in EXACT_INTEGERS:
             return _unrounded(column, kind, path)
+        if _types.is_timestamp(column.type) and column.type.unit == "ns":
+            _check_microseconds(column, kind, path)
         return cast_exactly(column, kind)
     except RecordError:
         raise
@@ -179,15 +185,44 @@ def conform(column: Array, kind: DataType, path: str) -> Array:
         raise RecordError(f"{refusal}, and a value does not fit: {error}.") from None
 
 
-def _unrounded(integers: Array, kind: DataType, path: str) -> Array:
-    """Integers as a float or double, which holds only some of the large ones."""
-    is_decimal = _types.is_decimal(integers.type)
-    numbers = (integers.cast(TEXT) if is_decimal else integers).cast(arrow_type(kind), safe=False)
-    large = integers.filter(pc.greater_equal(pc.abs(numbers), float(EXACT_INTEGERS[kind.kind])))
-    fit = fitter(kind, writing=True, path=path)
-    for integer in pc.unique(large).to_pylist():
-        fit(int(integer))
-    return numbers
+def _check_microseconds(times: Array, kind: DataType, path: str) -> None:
+    ticks = times.view(pa.int64()).fill_null(0).to_numpy()
+    if len(finer := ticks[ticks % 1000 != 0]):
+        time = f"{np.datetime64(int(finer[0]), 'ns')}{'Z' if times.type.tz else ''}"
+        casts = "Arrow's cast(pyarrow.string())", "cast(pyarrow.int64())"
+        cut = 'pyarrow.compute.floor_temporal(column, unit="microsecond")'
+        raise nanoseconds_refusal(kind, path, time, *casts, cut)
+
+
+def _unrounded(numbers: Array, kind: DataType, path: str) -> Array:
+    if len(changed := numbers.filter(would_round(numbers, kind))):
+        fitter(kind, writing=True, path=path)(changed[0].as_py())  # It words the refusal.
+        raise ValueError("it would be rounded")
+    if _types.is_integer(numbers.type):
+        return numbers.cast(arrow_type(kind), safe=False)
+    return cast_exactly(numbers, kind)
+
+
+def would_round(numbers: Array, kind: DataType) -> Numbers:
+    """Which of these numbers, or texts of numbers, a float or a double does not keep."""
+    if _types.is_floating(numbers.type):
+        if kind.kind == "double" or numbers.type != pa.float64():
+            return np.zeros(len(numbers), bool)
+        singles = numbers.cast(pa.float32())
+        changed = pc.and_not(pc.not_equal(singles.cast(pa.float64()), numbers), pc.is_nan(numbers))
+        if changed.true_count:
+            printed = singles.cast(TEXT).cast(pa.float64())
+            changed = pc.and_(changed, pc.not_equal(printed, numbers))
+        return mask_of(changed)
+    if _types.is_integer(numbers.type):
+        sizes = pc.abs(numbers.cast(pa.float64(), safe=False))
+        doubtful = pc.greater_equal(sizes, float(EXACT_INTEGERS[kind.kind]))
+    else:
+        numbers = numbers.cast(TEXT)
+        doubtful = pc.invert(pc.match_substring_regex(numbers, _FEW_DIGITS[kind.kind]))
+    distinct = pc.unique(numbers.filter(doubtful)).to_pylist()
+    lost = [one for one in distinct if not keeps(kind.kind, Decimal(one))]
+    return mask_of(pc.is_in(numbers, pa.array(lost, numbers.type)))
 
 
 def cast_exactly(column: Array, kind: DataType) -> Array:

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import msgspec
 
 from newsreel.formats import uuids
+from newsreel.formats.digits import EXACT_INTEGERS
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import (
     JSON_LINES,
@@ -23,6 +24,7 @@ from newsreel.formats.framing import (
     Unreadable,
     register_framing,
 )
+from newsreel.formats.json.doubts import watches
 from newsreel.formats.json.repeats import may_repeat_keys
 from newsreel.formats.json.spelling import check_keys
 from newsreel.formats.json.values import (
@@ -34,7 +36,6 @@ from newsreel.formats.json.values import (
     may_hold,
 )
 from newsreel.formats.values import (
-    EXACT_INTEGERS,
     INTEGER_BITS,
     NOT_FINITE,
     as_fields,
@@ -46,8 +47,6 @@ from newsreel.model.table import UUID_KEY
 
 _NEWLINE = ord("\n")
 _NIL_TEXT = uuids.to_text(uuids.NIL)
-_CALENDAR_EDGE = re.compile(rb"-(?:01-01T(?<=0001-01-01T)|12-31T(?<=9999-12-31T))").search
-_BEYOND_MICROSECONDS = re.compile(r"\.\d{7}").search
 _CHECKED_AS: dict[str, Any] = {
     "boolean": bool,
     "string": str,
@@ -75,8 +74,7 @@ class JsonFraming(Framing):
         self._key = dumps(uuid_key)
         self._stamp = re.compile(rb'\s*\{\s*%s\s*:\s*"([0-9a-fA-F-]{36})"' % re.escape(self._key))
         self._checked = struct_of(self._row) if self.schema else None
-        self._timed = self._row.holds("timestamp")
-        self._times = [n for n, kind in self._row.fields if kind.kind.startswith("timestamp")]
+        self._watched = watches(self._row)
         self._decimals = {name: kind for name, kind in self._row.fields if kind.holds("decimal")}
         wanted = Any if is_protobuf(type) else type or Any
         self._decode = msgspec.json.Decoder(wanted).decode
@@ -112,15 +110,12 @@ class JsonFraming(Framing):
             except (ValueError, TypeError, msgspec.ValidationError):
                 pass  # The slow check accepts more, and words the refusal.
             else:
-                for name in self._times:
-                    # msgspec rounds a time to microseconds, where all else cuts it short.
-                    time = fields.get(name)
-                    if time.__class__ is str and len(time) > 26 and _BEYOND_MICROSECONDS(time):
+                for name, safe, doubt in self._watched:
+                    one = fields.get(name)
+                    if one.__class__ is not safe and one is not None and doubt(one):
                         break
                 else:
-                    # On the calendar's first and last days, a time may not exist in UTC.
-                    if not (self._timed and _CALENDAR_EDGE(line)):
-                        return line
+                    return line
         return dumps(self._fit_to_write(self._without_uuid(value)))
 
     def _encode_any(self, value: Any) -> bytes:

@@ -1,32 +1,56 @@
 """One value to and from JSON text, without losing any of it."""
 
+import datetime
 import decimal
 import json
 import operator
+import re
 from types import NoneType
 from typing import Any
 
 import msgspec
 
 from newsreel.formats.errors import RecordError
-from newsreel.formats.values import as_fields, spell_not_finite
+from newsreel.formats.values import as_fields, has_odd_offset, respelled
 from newsreel.model.schema import DataType
 
 _BOM = b"\xef\xbb\xbf"
+CAPITAL_T = ord("T")
+# A time that is not in UTC. Looking for its T first costs a tenth of this.
+has_offset = re.compile(rb"T\d\d:[\d:.]+[-+]").search
+_PLAIN = frozenset((str, int, float, bool, NoneType))
 
 
 def _builtin(value: Any) -> Any:
     """Lets through what numpy and pandas hand out, and subclasses of the basic types."""
     if hasattr(value, "tolist"):
-        return spell_not_finite(value.tolist())
+        return respelled(_from_numpy(value))
     if hasattr(value, "isoformat"):
-        return value.isoformat()
+        return None if (text := value.isoformat()) == "NaT" else text
     for kind in (str, int, float):
         if isinstance(value, kind):
-            return spell_not_finite(kind(value))
+            return respelled(kind(value))
     if (fields := as_fields(value)) is not None:
-        return spell_not_finite(fields)
+        return respelled(fields)
     raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+
+
+def _from_numpy(value: Any) -> Any:
+    """`tolist` gives a bare count for a time that Python's types cannot hold."""
+    plain, code = value.tolist(), getattr(getattr(value, "dtype", None), "char", "")
+    if code not in ("M", "m", "g"):
+        return plain
+    if isinstance(plain, list):
+        return list(value)
+    if code == "g":  # A long double.
+        return decimal.Decimal(str(value))
+    if not isinstance(plain, int):
+        return plain
+    if code == "M":
+        return str(value)
+    if value.dtype.name != "timedelta64[ns]":
+        raise TypeError(f"JSON cannot hold a {value.dtype}")
+    return f"{'-' * (plain < 0)}PT{abs(plain) // 10**9}.{abs(plain) % 10**9:09}S"
 
 
 encode_finite = msgspec.json.Encoder(enc_hook=_builtin, decimal_format="number").encode
@@ -42,10 +66,12 @@ def dumps(value: Any) -> bytes:
             pass  # msgspec refuses a Decimal that is not finite.
         else:
             # Searching backwards takes half the time.
-            if text.rfind(b"null") < 0 or _nulls_are_nones(value, text):
+            if (text.rfind(b"null") < 0 or _nulls_are_nones(value, text)) and not (
+                CAPITAL_T in text and has_offset(text) and _may_have_odd_offset(value)
+            ):
                 return text
-        return encode_finite(spell_not_finite(value))
-    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+        return encode_finite(respelled(value))
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
         raise RecordError(f"the record cannot be written as JSON: {error}.") from None
 
 
@@ -54,6 +80,15 @@ def _nulls_are_nones(value: Any, text: bytes) -> bool:
     return type(value) is dict and text.count(b"null") == operator.countOf(
         map(type, value.values()), NoneType
     )
+
+
+def _may_have_odd_offset(value: Any) -> bool:
+    if type(value) is not dict:
+        return True
+    for one in value.values():
+        if type(one) not in _PLAIN and (type(one) is not datetime.datetime or has_odd_offset(one)):
+            return True
+    return False
 
 
 def loads(text: bytes | str, exact: bool = False) -> Any:

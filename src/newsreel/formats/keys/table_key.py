@@ -2,12 +2,12 @@
 
 import contextlib
 import decimal
-import struct
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
+from newsreel.formats.digits import shortest_float
 from newsreel.formats.errors import RecordError
 from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.keys.mapping import fnv1a, key_bytes
@@ -19,7 +19,6 @@ from newsreel.model.table import TableRecord
 _JSON = DataType("json")
 _MAX_CACHED_KEYS = 1 << 16
 _MAX_CACHED_KEY_LENGTH = 256
-_FLOAT = struct.Struct("<f")
 
 
 class TableKey:
@@ -120,7 +119,7 @@ def _as_held(kind: DataType, value: Any, has_schema: bool) -> Any:
     if kind.kind == "array":
         return [_as_held(kind.item, item, has_schema) for item in value]
     if kind.kind == "float":
-        return _shortest_float(value)
+        return shortest_float(value)
     if kind.kind == "json" and type(value) not in (str, int, bool):
         value = loads(dumps(value))
         # Only a number beyond doubles is parsed as a Decimal. Its digits could fill the memory.
@@ -133,14 +132,3 @@ def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
     if isinstance(value, list):
         return any(_holds(item, kinds) for item in value)
     return isinstance(value, kinds)
-
-
-def _shortest_float(number: float) -> float:
-    """The fewest digits that give the same 32 bits, so that the float 0.1 is hashed as 0.1."""
-    bits = _FLOAT.pack(number)
-    [single] = _FLOAT.unpack(bits)
-    for digits in range(1, 10):
-        with contextlib.suppress(OverflowError):
-            if _FLOAT.pack(short := float(f"{single:.{digits}g}")) == bits:
-                return short
-    return number

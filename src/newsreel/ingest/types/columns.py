@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 
 from newsreel.formats.arrow.codec import arrow_type
 from newsreel.formats.arrow.types import cast_exactly, conform
+from newsreel.formats.digits import EXACT_INTEGERS
 from newsreel.formats.framing import PARSE_ERRORS
 from newsreel.formats.json.columns_in import read_lines
 from newsreel.formats.json.inference import JSON, MARKED
 from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.number_range import NUMBER_KINDS
-from newsreel.formats.values import EXACT_INTEGERS, fitter
+from newsreel.formats.values import fitter
 from newsreel.ingest.read.blocks import Cells, Fault, RawRows
 from newsreel.ingest.report import shown
 from newsreel.ingest.types.spellings import SPELLINGS, as_lines, each_or_null, matches, only

@@ -1,0 +1,102 @@
+"""Whether a float or a double keeps a number's digits, and a timestamp those of a time."""
+
+import contextlib
+import math
+import re
+import struct
+from decimal import Decimal
+
+# Up to here, these types hold every integer.
+EXACT_INTEGERS = {"float": 1 << 24, "double": 1 << 53}
+# Digits of a second beyond the sixth that are not all zero. Arrow reads this pattern too.
+NANOSECONDS = r"\d\d:?\d\d[.,]\d{6}0*[1-9]"
+has_nanoseconds = re.compile(NANOSECONDS).search
+
+_FLOAT = struct.Struct("<f")
+_LEAST_NORMAL_FLOAT = 2.0**-126
+_CLOCK = re.compile(r"\d[Tt ,]+(\d\d?):\d\d(?::(\d\d)(?:[.,]\d+)?)?(?: ?[AaPp][Mm]\b)? ?(.*)")
+_OFFSET = re.compile(r"[Zz]|UTC|GMT|[-+][\d:]+")
+
+
+def keeps(kind: str, number: int | float | Decimal) -> bool:
+    """Whether a "float" or a "double" gives the number back.
+
+    No binary number is 0.1, so a fraction is kept if the nearest one prints as it. An integer
+    counts things or names them, and must be held exactly.
+    """
+    try:
+        double = float(number)
+        held = double if kind == "double" else _single(double)
+    except OverflowError:
+        return False
+    if isinstance(number, Decimal):
+        text = str(number)
+        if text.lstrip("-").isdigit():
+            return number == Decimal(held)
+        if not _prints_as(text, double):
+            return False
+    elif isinstance(number, int):
+        return number == held
+    return held == double or math.isnan(double) or _is_shortest_float(double)
+
+
+def _single(number: float) -> float:
+    return float(_FLOAT.unpack(_FLOAT.pack(number))[0])
+
+
+def _prints_as(text: str, double: float) -> bool:
+    """With the fewest digits that tell it apart, or with more, as printf's %.17g gives."""
+    if text == repr(double) or text[-1].isalpha():
+        return True
+    given, count = Decimal(text), _significant(text)
+    return given == Decimal(repr(double)) or given == Decimal(f"{double:.{count}g}")
+
+
+def _significant(text: str) -> int:
+    return len(text.lower().partition("e")[0].replace(".", "").strip("-0"))
+
+
+def _is_shortest_float(number: float) -> bool:
+    shortest = shortest_float(number)
+    if shortest == number:
+        return True
+    # Above a power of two floats lie wider apart, and fewer digits than printf's may name one.
+    is_at_step = abs(math.frexp(_single(number))[0]) == 0.5
+    return is_at_step and _significant(repr(number)) < _significant(repr(shortest))
+
+
+def shortest_float(number: float) -> float:
+    """The fewest digits that give the same 32 bits, so that the float 0.1 is 0.1."""
+    bits = _FLOAT.pack(number)
+    [single] = _FLOAT.unpack(bits)
+    # A float keeps any six digits, and %g leaves out the zeros among them.
+    for digits in range(6 if abs(single) >= _LEAST_NORMAL_FLOAT else 1, 10):
+        with contextlib.suppress(OverflowError):
+            if _FLOAT.pack(short := float(f"{single:.{digits}g}")) == bits:
+                return short
+    return number
+
+
+def why_not_time(kind: str, text: str) -> str:
+    """What keeps a spelled time out of a column of dates or timestamps, if that is plain."""
+    if kind not in ("date", "timestamp", "timestamp_ntz"):
+        return ""
+    if re.match(r"0000-|[-+]?\d{5,}-\d\d-|-\d{4}-", text):
+        return "it is outside the years 1 to 9999"
+    clock = _CLOCK.search(text)
+    hour, second, zone = clock.groups() if clock else ("", "", "")
+    if kind == "date":
+        return "it has a time of day" if clock else ""
+    if hour == "24":
+        return "the hour 24 must be written as 00 of the next day"
+    if second == "60":
+        return "no table holds a leap second"
+    if zone and not _OFFSET.fullmatch(zone):
+        return "its time zone must be Z or an offset, such as +01:00"
+    if kind == "timestamp_ntz":
+        return "it has a time zone, and the column takes none" if zone else ""
+    if zone:
+        is_at_edge = text.startswith(("0001-01-01", "9999-12-31"))
+        return "in UTC it is outside the years 1 to 9999" if is_at_edge else ""
+    is_time = clock or re.fullmatch(r"\d{4}-\d\d-\d\d", text)
+    return "it needs a time zone, as in 2024-01-31T12:00:00Z" if is_time else ""
