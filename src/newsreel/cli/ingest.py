@@ -87,6 +87,10 @@ def ingest(
         list[str] | None,
         _option("OLD=NEW", "The table's column for one of the file's; #3 is its third."),
     ] = None,
+    rounded: Annotated[
+        list[str] | None,
+        _option("COLUMN", "Let its numbers and times lose digits; repeat for more.", "--round"),
+    ] = None,
     all_text: Annotated[
         bool, typer.Option("--all-text", help="Keep every value of a CSV file as it is written.")
     ] = False,
@@ -132,6 +136,7 @@ def ingest(
             date_order=date_order,
             types=column_types(types),
             rename=_renames(rename),
+            round=tuple(rounded or ()),
             all_text=all_text,
             framing=framing,
             dead_letters=dead_letters_of(table, bad_records, dead_letters, bad_rows),

@@ -15,7 +15,6 @@ from newsreel.model.schema import MAX_PRECISION, DataType
 NUMBER_KINDS = ("int", "bigint", "float", "double", "decimal")
 # A double keeps any 15 digits. Programs print doubles with up to 17.
 _SAFE_DIGITS, _PRINTED_DIGITS = 15, 17
-_SAFE_FLOAT_DIGITS = 6
 # Nearer to zero, doubles have fewer digits.
 _SAFE_SCALE = 300
 # Numbers with their zeros and signs in the same places have one shape, and a column has few shapes.
@@ -43,7 +42,6 @@ class NumberRange:
         self._scale = 0
         self._bits = 32
         self._needs_float = False
-        self._float_rounds = False
         self.double_rounds = False
 
     def add(self, lines: bytes) -> None:
@@ -52,7 +50,6 @@ class NumberRange:
         is_doubtful, whole = False, 0
         for digits in set(map(_digits_of, set(lines.translate(_TO_SHAPE).split()))):
             self.has_point |= digits.has_point or digits.floating
-            self._float_rounds |= digits.significant > _SAFE_FLOAT_DIGITS
             is_doubtful |= digits.significant > (0 if digits.floating else _SAFE_DIGITS)
             if digits.floating:
                 self._needs_float = True
@@ -69,12 +66,6 @@ class NumberRange:
             fewest, most = (_bits_of(n) for n in (10**whole // 10, 10**whole - 1))
             if most > self._bits:
                 self._bits = max(self._bits, most if fewest == most else _bits_for(lines))
-
-    def rounds(self, kind: DataType) -> bool:
-        """Whether `kind` is a float or a double that may not keep all their digits."""
-        if kind.kind == "float":
-            return self._float_rounds or self.double_rounds
-        return kind.kind == "double" and self.double_rounds
 
     def type(self, near: DataType | None) -> DataType | None:
         """A type for all the numbers, as like `near` as may be. None if only text holds them."""

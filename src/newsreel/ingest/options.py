@@ -31,6 +31,7 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     date_order: str | None = None
     types: dict[str, str] = {}
     rename: dict[str, str] = {}
+    round: tuple[str, ...] | None = None
     all_text: bool = False
     framing: str | None = None
     dead_letters: str | None = None

@@ -106,14 +106,6 @@ class JsonInference:
             case kind:
                 return DataType(kind)
 
-    def rounds(self, kind: DataType) -> bool:
-        """Whether `kind` has too few digits for a number at any depth."""
-        if kind.element:
-            inner = [*self._fields.values(), *filter(None, [self._items])]
-            return any(profile.rounds(kind.element) for profile in inner)
-        fields = ((self._fields.get(name), field) for name, field in kind.fields)
-        return self.numbers.rounds(kind) or any(p and p.rounds(field) for p, field in fields)
-
     def _struct(self, near: DataType | None) -> DataType:
         if not self._fields and near and near.fields:
             return near

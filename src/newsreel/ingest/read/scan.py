@@ -108,7 +108,7 @@ class ScannedFile:
         reader = TypedReader(content, name, self._options)
         self._header = [label for label, _ in reader.fields]
         for index, (label, kind) in enumerate(reader.fields):
-            self._profiles[str(index)] = TypedColumn(str(index), label, kind)
+            self._profiles[str(index)] = TypedColumn(str(index), label, reader.kinds[index], kind)
         self._take(reader, lambda: reader.position, content.size)
 
     def _read_json(self, text: Content, name: str) -> None:

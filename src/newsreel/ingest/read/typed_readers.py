@@ -1,17 +1,20 @@
 """Reads Parquet and Avro, whose columns come with their types."""
 
 import contextlib
+import functools
 import itertools
+import re
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from newsreel.formats.arrow.codec import arrow_type, from_arrow_schema
+from newsreel.formats.arrow.nested import parts_of, with_parts
 from newsreel.formats.arrow.types import conform
 from newsreel.formats.json.columns_out import json_text
 from newsreel.formats.json.inference import JSON, MAX_COLUMNS, MAX_STRUCT_DEPTH
@@ -26,9 +29,14 @@ from newsreel.ingest.read.limits import (
     unpacked_limit,
 )
 from newsreel.ingest.report import RefusedFileError, refusal
-from newsreel.ingest.types.spellings import each_or_null
+from newsreel.ingest.types import nanoseconds
+from newsreel.ingest.types.spellings import each_or_null, only
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import MAX_PRECISION, DataType, parse_type
+
+# Columns as they are spelled, and with every digit.
+_Batch: TypeAlias = tuple[list[pa.Array], list[pa.Array]]
+_Opened: TypeAlias = tuple[list[tuple[str, DataType]], list[DataType], Iterator[_Batch]]
 
 _AVRO_ROWS = 8192
 _AVRO_TYPES = {
@@ -39,6 +47,10 @@ _AVRO_TYPES = {
     **dict.fromkeys(("local-timestamp-millis", "local-timestamp-micros"), "timestamp_ntz"),
     "long": "bigint",
 }
+_WITH_NANOS = _AVRO_TYPES | {
+    "timestamp-nanos": "timestamp",
+    "local-timestamp-nanos": "timestamp_ntz",
+}
 _DAMAGE = (
     *(OSError, EOFError, ValueError, LookupError, TypeError, ArithmeticError, MemoryError),
     *(RecursionError, struct.error, zlib.error, pa.ArrowException),
@@ -46,7 +58,11 @@ _DAMAGE = (
 
 
 class TypedReader:
-    """Columns are named by position. `fields` has their names and types."""
+    """Columns are named by position. `fields` has their names and the types that spell a row.
+
+    Digests are made of that spelling, so it never changes: it has Avro's nanoseconds as integers,
+    and INT96 cut to microseconds. Blocks have every digit, and `kinds` has their columns' types.
+    """
 
     def __init__(self, content: Content, format_name: str, options: IngestOptions) -> None:
         self._content = content
@@ -56,15 +72,15 @@ class TypedReader:
         content.file.seek(0)
         with self._reading():
             opener = self._open_parquet if format_name == "parquet" else self._open_avro
-            self.fields, self._batches = opener()
+            self.fields, self.kinds, self._batches = opener()
         if len(self.fields) > MAX_COLUMNS:
             raise refusal(content.name, f"it has more than the limit of {MAX_COLUMNS:,} columns.")
 
     def __iter__(self) -> Iterator[RawRows]:
         row = unpacked = 0
         with self._reading():
-            for columns in self._batches:
-                texts = self._texts(columns)
+            for spelled, columns in self._batches:
+                texts = self._texts(spelled)
                 sizes = pc.binary_length(texts).to_numpy()
                 if sizes.max(initial=0) > MAX_RECORD_BYTES:
                     raise refusal(
@@ -86,6 +102,9 @@ class TypedReader:
         except InvalidInputError as error:
             raise refusal(self._content.name, str(error)) from None
         except Exception as error:
+            if isinstance(error, OverflowError) and re.search("date|days|C int", str(error)):
+                reason = "it has a date or a time outside the years 1 to 9999. Write that as text."
+                raise refusal(self._content.name, reason) from None
             if not isinstance(error, _DAMAGE) and "fastavro" not in type(error).__module__:
                 raise
             raise refusal(
@@ -102,22 +121,26 @@ class TypedReader:
             def spell(part: pa.Array, name: str = name, kind: DataType = kind) -> pa.Array:
                 return json_text(conform(part, kind, name), kind, name).cast(pa.string())
 
-            text = each_or_null(spell, column, pa.string())
+            fitting = column
+            if pa.types.is_timestamp(column.type) and column.type.unit == "ns":
+                # Much faster than to find them one by one.
+                fitting = only(column, pa.array(nanoseconds.split(column)[1] == 0))
+            text = each_or_null(spell, fitting, pa.string())
             if text.null_count > column.null_count and pa.types.is_temporal(column.type):
                 text = pc.coalesce(text, column.cast(pa.string()))
             cells.append(text.fill_null("null"))
         return pc.binary_join_element_wise("[", pc.binary_join_element_wise(*cells, ","), "]", "")
 
-    def _open_parquet(self) -> tuple[list[tuple[str, DataType]], Iterator[list[pa.Array]]]:
+    def _open_parquet(self) -> _Opened:
         import pyarrow.parquet
 
-        # Spark's INT96 timestamps overflow as nanoseconds outside the years 1677 to 2262.
-        file = pyarrow.parquet.ParquetFile(
-            self._content.file,
-            buffer_size=1 << 16,
-            pre_buffer=False,
-            coerce_int96_timestamp_unit="us",
+        opened = functools.partial(
+            pyarrow.parquet.ParquetFile, self._content.file, buffer_size=1 << 16, pre_buffer=False
         )
+        # Spark's INT96 timestamps overflow as nanoseconds outside the years 1677 to 2262.
+        file = opened(coerce_int96_timestamp_unit="us")
+        leaves = map(file.schema.column, range(len(file.schema)))
+        has_int96 = any(leaf.physical_type == "INT96" for leaf in leaves)
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         if sum(group.total_byte_size for group in groups) > self._limit:
             raise too_large(self._content.name, self._limit)
@@ -125,23 +148,30 @@ class TypedReader:
         row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
         rows = min(BLOCK_BYTES // (row_bytes + 1), BLOCK_CELLS // max(len(fields), 1), 16_384)
 
-        def batches() -> Iterator[list[pa.Array]]:
+        def batches() -> Iterator[_Batch]:
             done = 0
+            finer = opened().iter_batches(max(rows, 1), use_threads=False) if has_int96 else None
             for batch in file.iter_batches(max(rows, 1), use_threads=False):
                 done += batch.num_rows
                 self.position = self._content.size * done // max(file.metadata.num_rows, 1)
-                yield [_plain(column) for column in batch.columns]
+                spelled = columns = list(map(_plain, batch.columns))
+                if finer is not None:
+                    fine = map(_plain, next(finer).columns)
+                    columns = list(map(nanoseconds.joined, spelled, fine))
+                yield spelled, columns
 
-        return fields, batches()
+        return fields, [kind for _, kind in fields], batches()
 
-    def _open_avro(self) -> tuple[list[tuple[str, DataType]], Iterator[list[pa.Array]]]:
+    def _open_avro(self) -> _Opened:
         import fastavro
 
         reader = fastavro.reader(self._content.file)
-        whole = _avro_type(reader.writer_schema, {}, depth=0)
+        whole = _avro_type(reader.writer_schema, _AVRO_TYPES, {}, depth=0)
         fields = list(whole.fields) or [("value", whole)]
+        timed = _avro_type(reader.writer_schema, _WITH_NANOS, {}, depth=0)
+        kinds = [kind for _, kind in timed.fields] or [timed]
 
-        def batches() -> Iterator[list[pa.Array]]:
+        def batches() -> Iterator[_Batch]:
             count = 1
             while records := list(itertools.islice(reader, count)):
                 rows: list[Any] = records if whole.fields else [{"value": r} for r in records]
@@ -150,12 +180,12 @@ class TypedReader:
                     pa.array([_avro_value(row[name], kind) for row in rows], arrow_type(kind))
                     for name, kind in fields
                 ]
-                yield columns
+                yield columns, list(map(_with_times, columns, kinds))
                 # The file does not say how large its rows are, so go by those so far.
                 row_bytes = sum(column.nbytes for column in columns) // len(rows) + 1
                 count = max(1, min(count * 8, _AVRO_ROWS, BLOCK_BYTES // row_bytes))
 
-        return fields, batches()
+        return fields, kinds, batches()
 
 
 def _parquet_type(field: pa.Field) -> DataType:
@@ -176,30 +206,46 @@ def _plain(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()) if is_text else column
 
 
-def _avro_type(schema: Any, named: dict[str, DataType], depth: int) -> DataType:
+def _avro_type(
+    schema: Any, types: dict[str, str], named: dict[str, DataType], depth: int
+) -> DataType:
     """A union of several types, or a record that holds itself, becomes json."""
     if isinstance(schema, list):
-        kinds = [_avro_type(branch, named, depth) for branch in schema if branch != "null"]
+        kinds = [_avro_type(branch, types, named, depth) for branch in schema if branch != "null"]
         return kinds[0] if len(kinds) == 1 else JSON
     if isinstance(schema, str):
-        return parse_type(_AVRO_TYPES[schema]) if schema in _AVRO_TYPES else named.get(schema, JSON)
+        return parse_type(types[schema]) if schema in types else named.get(schema, JSON)
     base, logical = schema["type"], schema.get("logicalType")
+    if logical == "duration":
+        raise InvalidInputError("it has a duration, which a table cannot hold. Write it as text.")
     if logical == "decimal":
         kind = DataType("decimal", schema["precision"], schema.get("scale", 0))
         kind = kind if kind.precision <= MAX_PRECISION else JSON
     elif base in ("record", "array", "map") and depth > MAX_STRUCT_DEPTH:
         kind = JSON
     elif base == "record":
-        fields = [(f["name"], _avro_type(f["type"], named, depth + 1)) for f in schema["fields"]]
+        fields = [
+            (f["name"], _avro_type(f["type"], types, named, depth + 1)) for f in schema["fields"]
+        ]
         kind = DataType("struct", fields=tuple(fields)) if fields else JSON
     elif base in ("array", "map"):
         inner = schema["items" if base == "array" else "values"]
-        kind = DataType(base, element=_avro_type(inner, named, depth + 1))
+        kind = DataType(base, element=_avro_type(inner, types, named, depth + 1))
     else:
-        kind = _avro_type(logical if logical in _AVRO_TYPES else base, named, depth)
+        kind = _avro_type(logical if logical in types else base, types, named, depth)
     if "name" in schema:
         named[schema["name"]] = kind
     return kind
+
+
+def _with_times(column: pa.Array, kind: DataType) -> pa.Array:
+    """With timestamps for the counts of nanoseconds, which fastavro leaves as they are."""
+    if column.type == arrow_type(kind):
+        return column
+    if not (parts := parts_of(column)):
+        return column.view(pa.timestamp("ns", arrow_type(kind).tz))
+    kinds = [field for _, field in kind.fields] or [kind.item]
+    return with_parts(column, list(map(_with_times, (part for _, part in parts), kinds)))
 
 
 def _avro_value(value: Any, kind: DataType) -> Any:

@@ -1,34 +1,38 @@
 """Turns the columns of a block into those of the table."""
 
 import contextlib
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from newsreel.formats.arrow.buffers import mask_of
 from newsreel.formats.arrow.codec import arrow_type
-from newsreel.formats.arrow.types import cast_exactly, conform
-from newsreel.formats.digits import EXACT_INTEGERS
+from newsreel.formats.arrow.types import cast_exactly
 from newsreel.formats.framing import PARSE_ERRORS
 from newsreel.formats.json.columns_in import read_lines
 from newsreel.formats.json.inference import JSON, MARKED
 from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.number_range import NUMBER_KINDS
-from newsreel.formats.values import fitter
+from newsreel.formats.values import Fit, fitter
 from newsreel.ingest.read.blocks import Cells, Fault, RawRows
 from newsreel.ingest.report import shown
-from newsreel.ingest.types.spellings import SPELLINGS, as_lines, each_or_null, matches, only
+from newsreel.ingest.types import nanoseconds
+from newsreel.ingest.types.misfits import texts_of, why_misfit, why_rounded
+from newsreel.ingest.types.rounding import from_typed, rounded, without_rounded
+from newsreel.ingest.types.spellings import (
+    SPELLINGS,
+    Spelling,
+    as_lines,
+    each_or_null,
+    only,
+)
 from newsreel.model.schema import DataType, parse_type
 
 # The spelling of a JSON column in which only strings fit.
 STRINGS = "strings"
-_HINTS = {
-    "timestamp": ", which needs a time zone",
-    "timestamp_ntz": ", which has no time zone",
-}
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -46,6 +50,8 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     missing: tuple[str, ...] = ()
     proven: bool = False
     label: str | None = None
+    # Whether its numbers and times may lose digits.
+    rounds: bool = False
 
 
 def convert(block: RawRows, columns: Sequence[Column]) -> tuple[pa.RecordBatch, dict[int, Fault]]:
@@ -61,10 +67,8 @@ def convert(block: RawRows, columns: Sequence[Column]) -> tuple[pa.RecordBatch, 
         given = _without_markers(given, column, kind)
         values = arrays[column.name] = _convert(given, column, kind)
         if values.null_count > given.null_count:
-            lost = pc.and_(values.is_null(), given.is_valid()).to_numpy(zero_copy_only=False)
-            for row in np.flatnonzero(lost).tolist():
-                is_not_text = column.spelling == STRINGS
-                reason = _not_text(given[row], column) if is_not_text else _misfit(given[row], kind)
+            lost = np.flatnonzero(mask_of(pc.and_(values.is_null(), given.is_valid())))
+            for row, reason in zip(lost.tolist(), _reasons(given.take(lost), column), strict=True):
                 faults.setdefault(row, Fault(column.name, reason))
     return pa.record_batch(arrays), faults
 
@@ -77,20 +81,20 @@ def _not_text(value: pa.Scalar, column: Column) -> str:
     )
 
 
-def _misfit(value: pa.Scalar, kind: DataType) -> str:
-    try:
-        text = value.cast(pa.string()).as_py()
-    except (ValueError, pa.ArrowException):
-        text = f"a value of type {value.type}"
-    if kind.kind in EXACT_INTEGERS and re.fullmatch(r"\s*-?\d+\s*", text):
-        return (
-            f"the column's type, {kind}, would round the integer {shown(text)}. Write it with a "
-            "decimal point to allow that, or use a table with a bigint or decimal column."
-        )
-    return (
-        f"{shown(text)} does not fit the column's type, {kind}{_HINTS.get(kind.kind, '')}. "
-        "Correct it, name a marker of missing values with --null, or use another table."
-    )
+def _reasons(misfits: pa.Array, column: Column) -> Iterator[str]:
+    if column.spelling == STRINGS:
+        yield from (_not_text(value, column) for value in misfits)
+        return
+    kind = parse_type(column.type)
+    are_near = [False] * len(misfits)
+    if not column.rounds and kind.holds(*NUMBER_KINDS, "timestamp", "timestamp_ntz"):
+        nearest = _convert(misfits, msgspec.structs.replace(column, rounds=True), kind)
+        are_near = nearest.is_valid().to_pylist()
+    for text, is_near in zip(texts_of(misfits), are_near, strict=True):
+        if is_near:
+            yield why_rounded(text, column.name, kind)
+        else:
+            yield why_misfit(text, kind, column.spelling)
 
 
 def _without_markers(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
@@ -103,7 +107,7 @@ def _without_markers(given: pa.Array, column: Column, kind: DataType) -> pa.Arra
 
 def _convert(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
     if column.cells is Cells.TYPED:
-        return each_or_null(lambda part: conform(part, kind, ""), given, arrow_type(kind))
+        return from_typed(given, kind, column.rounds)
     if column.spelling == STRINGS:
         is_number = pc.is_in(given, pa.array(MARKED.values()))
         given = only(given, pc.and_not(pc.starts_with(given, '"'), is_number))
@@ -115,14 +119,15 @@ def _convert(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
         return given
     if column.spelling:
         encoded = given.dictionary_encode()
-        return _read(encoded.dictionary, column.spelling, kind).take(encoded.indices)
+        return _read(encoded.dictionary, SPELLINGS[column.spelling], column).take(encoded.indices)
     if column.cells is Cells.TEXT and kind.kind == "binary":
         given = pa.array([text and dumps(text) for text in given.to_pylist()], pa.string())
     if column.proven:
         # This fails only for what Arrow's reader dislikes, such as a repeated key.
         with contextlib.suppress(ValueError):
             return from_json(given, kind)
-    given = pa.array([_fitted(text, kind) for text in given.to_pylist()], pa.string())
+    fit = fitter(kind, writing=True, path="value", rounding=column.rounds)
+    given = pa.array([_fitted(text, fit) for text in given.to_pylist()], pa.string())
     return each_or_null(lambda part: from_json(part, kind), given, arrow_type(kind))
 
 
@@ -133,23 +138,24 @@ def _unmarked(texts: pa.Array) -> pa.Array:
     return texts
 
 
-def _read(texts: pa.Array, spelling: str, kind: DataType) -> pa.Array:
-    values = SPELLINGS[spelling].read(pc.utf8_trim_whitespace(texts))
-    if kind.kind not in NUMBER_KINDS:
-        return values
-    if kind.kind in ("int", "bigint") and pc.match_substring(values, ".").true_count:
-        values = pc.replace_substring_regex(values, r"\.0+$", "")
-    if kind.kind in EXACT_INTEGERS:
-        values = _without_rounded_integers(values, kind)
-    return each_or_null(lambda part: cast_exactly(part, kind), values, arrow_type(kind))
+def _read(texts: pa.Array, spelling: Spelling, column: Column) -> pa.Array:
+    kind, texts = parse_type(column.type), pc.utf8_trim_whitespace(texts)
+    if spelling.kind == "number":
+        return _numbers(spelling.read(texts), kind, column)
+    if kind.kind == "bigint":
+        texts, rest = nanoseconds.split_text(texts)
+        return nanoseconds.as_count(spelling.read(texts), rest)
+    return spelling.read(nanoseconds.cut_text(texts) if column.rounds else texts)
 
 
-def _without_rounded_integers(numbers: pa.Array, kind: DataType) -> pa.Array:
-    """No writer may round an integer, so those do not fit."""
-    digits = len(str(EXACT_INTEGERS[kind.kind]))
-    long = numbers.filter(matches(numbers, rf"^-?\d{{{digits},}}$")).to_pylist()
-    rounded = [text for text in long if _fitted(re.sub("^(-?)0+(?=.)", r"\1", text), kind) is None]
-    return only(numbers, pc.invert(pc.is_in(numbers, pa.array(rounded, pa.string()))))
+def _numbers(texts: pa.Array, kind: DataType, column: Column) -> pa.Array:
+    if column.rounds and not column.proven:
+        return each_or_null(lambda part: rounded(part, kind), texts, arrow_type(kind))
+    if kind.kind in ("int", "bigint") and pc.match_substring(texts, ".").true_count:
+        texts = pc.replace_substring_regex(texts, r"\.0+$", "")
+    if not column.proven:
+        texts = without_rounded(texts, kind)
+    return each_or_null(lambda part: cast_exactly(part, kind), texts, arrow_type(kind))
 
 
 def from_json(texts: pa.Array, kind: DataType) -> pa.Array:
@@ -173,11 +179,11 @@ def unquoted(texts: pa.Array) -> pa.Array:
     return pc.coalesce(strings, texts)
 
 
-def _fitted(text: str | None, kind: DataType) -> bytes | None:
+def _fitted(text: str | None, fit: Fit) -> bytes | None:
     """The bulk reader skips fields that a struct lacks, so doubtful values are checked singly."""
     if text is None:
         return None
     try:
-        return dumps(fitter(kind, writing=True, path="value")(loads(text, exact=True)))
+        return dumps(fit(loads(text, exact=True)))
     except PARSE_ERRORS:
         return None

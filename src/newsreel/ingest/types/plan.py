@@ -18,10 +18,8 @@ from newsreel.ingest.types.profiles import (
     JsonColumn,
     Profile,
     TextColumn,
-    warn_of_rounding,
     widened,
 )
-from newsreel.ingest.types.rounding import rounds
 from newsreel.ingest.types.spellings import TIME_KINDS
 from newsreel.ingest.types.text_profile import STRING
 from newsreel.model.errors import InvalidInputError, InvalidSpecError, suggestion
@@ -71,6 +69,12 @@ def make_plans(
         _find_column("--type", name, list(by_name)): parse_type(text)
         for name, text in (options.types.items() if by_name else ())
     }
+    rounded = {
+        _find_column("--round", name, list(by_name)) for name in options.round or () if by_name
+    }
+    for name in rounded:
+        for profile in by_name[name]:
+            profile.allow_rounding()
     types = {
         name: _choose(name, profiles, forced.get(name), target)
         for name, profiles in by_name.items()
@@ -86,7 +90,14 @@ def make_plans(
             "For another, pass --type."
         )
     plans = [
-        _plan(scan, names, {n: (types[n], _basis(n, forced, target)) for n in names}, key, options)
+        _plan(
+            scan,
+            names,
+            {n: (types[n], _basis(n, forced, target)) for n in names},
+            rounded,
+            key,
+            options,
+        )
         for scan, names in zip(scans, named, strict=True)
     ]
     return {name: str(kind) for name, kind in types.items()}, plans
@@ -96,6 +107,7 @@ def _plan(
     scan: ScannedFile,
     profiles: dict[str, Profile],
     types: dict[str, tuple[DataType, Basis]],
+    rounded: set[str],
     key: str | None,
     options: IngestOptions,
 ) -> FilePlan:
@@ -104,12 +116,7 @@ def _plan(
         msgspec.structs.replace(profile.column(name, *types[name], report), label=profile.label)
         for name, profile in profiles.items()
     ]
-    for column in columns:
-        kind = types[column.name][0]
-        if column.cells is Cells.TYPED and profiles[column.name].type(kind) != kind:
-            values = (block.columns[column.source] for _, block in scan.spill.blocks(0))
-            if kind.holds("float", "double") and any(rounds(part, kind) for part in values):
-                warn_of_rounding(column.name, kind, report)
+    columns = [msgspec.structs.replace(one, rounds=one.name in rounded) for one in columns]
     markers = {m for column in columns if column.cells is Cells.TEXT for m in column.missing if m}
     if markers and options.null is None:
         report.guesses.append(Guess(f"{', '.join(sorted(markers))} for missing values", "--null"))

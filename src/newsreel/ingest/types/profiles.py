@@ -14,7 +14,9 @@ from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.report import FileReport, Guess, refusal
 from newsreel.ingest.types.columns import STRINGS, Column, unquoted
+from newsreel.ingest.types.nanoseconds import cut_text
 from newsreel.ingest.types.spellings import (
+    SPELLINGS,
     TIME_KINDS,
     UNGROUPED,
     ZERO_PADDED,
@@ -32,6 +34,8 @@ _PLAIN_SPELLINGS = {
     **{kind: f"{kind} ymd" for kind in TIME_KINDS},
 }
 _ISO_8601 = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d(.*\S)?)?$"
+_BIGINT = DataType("bigint")
+_TIMESTAMPS = ("timestamp", "timestamp_ntz")
 _STYLE_GUESSES = {
     "comma": ("a decimal comma", "--decimal"),
     "dmy": ("the day before the month", "--date-order"),
@@ -67,6 +71,9 @@ class Profile(abc.ABC):
         """Its number among the file's columns, or 0 if they have no order."""
         return int(self.source) + 1 if self.source.isdecimal() else 0
 
+    def allow_rounding(self) -> None:  # noqa: B027
+        """Its type need not keep all its digits."""
+
     @abc.abstractmethod
     def add(self, column: pa.Array, lines: pa.Array) -> None: ...
 
@@ -88,6 +95,9 @@ class TextColumn(Profile):
         # NA is also Namibia, so it is missing among text only if it is so among numbers.
         self.markers_of_file: set[str] = set()
 
+    def allow_rounding(self) -> None:
+        self.text.may_round = True
+
     def add(self, column: pa.Array, lines: pa.Array) -> None:
         self.text.add(column, lines)
 
@@ -106,8 +116,8 @@ class TextColumn(Profile):
         proven = self.text.reads_all(parsing.spelling) and widened(kind, parsing.type) == kind
         if basis is Basis.FLAG and not proven and spelling == "number point":
             spelling = ZERO_PADDED.name
-        if self.text.rounds(kind, parsing.spelling):
-            warn_of_rounding(name, kind, report)
+        if (kind, basis) == (_BIGINT, Basis.FLAG):
+            spelling = _as_count(name, self.text, self._options, report) or spelling
         missing = ("", *sorted(self.text.markers_seen))
         proven = proven and spelling is not None and kind.kind != "float"
         return Column(self.source, name, str(kind), Cells.TEXT, spelling, missing, proven)
@@ -133,6 +143,9 @@ class JsonColumn(Profile):
     @property
     def place(self) -> int:
         return 0
+
+    def allow_rounding(self) -> None:
+        self.text.may_round = True
 
     def add(self, column: pa.Array, lines: pa.Array) -> None:
         if self._missing:
@@ -172,13 +185,13 @@ class JsonColumn(Profile):
                 return Column(self.source, name, "string", Cells.JSON, STRINGS, self._missing)
         elif kind == JSON and basis is Basis.VALUES and " and " in kinds:
             report.warnings.append(f"column {name!r} mixes {kinds} values, so its type is json.")
-        if self._values.rounds(kind):
-            warn_of_rounding(name, kind, report)
         proven = kind == STRING or widened(kind, self._values.type(kind)) == kind
         # Only where a flag or the table asks for numbers is "12" one.
         is_quoted_number = not proven and kind.kind in NUMBER_KINDS
         # Its other numbers have a decimal point whatever --decimal says.
         spelling = UNGROUPED.name if is_quoted_number else None
+        if (kind, basis) == (_BIGINT, Basis.FLAG) and self._values.kinds == {"string"}:
+            spelling = _as_count(name, self.text, self._options, report) or spelling
         proven = proven and not kind.holds("float")
         return Column(self.source, name, str(kind), Cells.JSON, spelling, self._missing, proven)
 
@@ -202,16 +215,20 @@ def _json_markers(markers: Sequence[str]) -> tuple[str, ...]:
 
 
 class TypedColumn(Profile):
-    def __init__(self, source: str, label: str, kind: DataType) -> None:
+    """`stored` differs from `kind` where the file holds a time as a count of nanoseconds."""
+
+    def __init__(self, source: str, label: str, kind: DataType, stored: DataType) -> None:
         super().__init__(source, label)
         self._kind = kind
-        self._has_values = False
+        self._stored = stored
+        self._first: pa.Array | None = None
 
     def add(self, column: pa.Array, lines: pa.Array) -> None:
-        self._has_values |= column.null_count < len(column)
+        if self._first is None and column.null_count < len(column):
+            self._first = column.take([pc.index(column.is_valid(), True).as_py()])
 
     def type(self, near: DataType | None) -> DataType | None:
-        return self._kind if self._has_values or self._kind != STRING else None
+        return self._kind if self._first is not None or self._kind != STRING else None
 
     def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
         if self._kind == STRING and kind != STRING and kind.kind != "binary":
@@ -219,7 +236,21 @@ class TypedColumn(Profile):
                 reason = f"another file nests it. If its text is JSON, pass --type {name}=json."
                 raise refusal(report.name, reason, column=name)
             spelling = _PLAIN_SPELLINGS.get("number" if kind.kind in NUMBER_KINDS else kind.kind)
+            if (kind, basis) == (_BIGINT, Basis.FLAG) and self._first is not None:
+                times = (SPELLINGS[_PLAIN_SPELLINGS[one]] for one in _TIMESTAMPS)
+                read = (one.name for one in times if not one.read(cut_text(self._first)).null_count)
+                spelling = next(read, spelling)
             return Column(self.source, name, str(kind), Cells.TEXT, spelling)
+        if (
+            basis is not Basis.FLAG
+            and self._first is not None
+            and _counts_times(self._stored, kind)
+        ):
+            reason = (
+                f"it has times where the table has {kind}, which may count any unit. To add them "
+                f"as nanoseconds since 1970, pass --type '{name}={kind}'."
+            )
+            raise refusal(report.name, reason, column=name)
         return Column(self.source, name, str(kind), Cells.TYPED)
 
 
@@ -237,8 +268,23 @@ def _spelling(
     return f"{kind.kind} {style}" if kind.kind in TIME_KINDS else parsing.spelling.name
 
 
-def warn_of_rounding(name: str, kind: DataType, report: FileReport) -> None:
-    report.warnings.append(f"column {name!r} is {kind}, which rounds its longest numbers.")
+def _as_count(
+    name: str, text: TextProfile, options: IngestOptions, report: FileReport
+) -> str | None:
+    """The spelling of a column of times, which `--type` makes nanoseconds since 1970."""
+    parsing = text.parsing(None)
+    if parsing.spelling is None or parsing.spelling.kind not in _TIMESTAMPS:
+        return None
+    return _spelling(name, DataType(parsing.spelling.kind), parsing, options, report)
+
+
+def _counts_times(own: DataType, kind: DataType) -> bool:
+    """Whether `kind` has a bigint anywhere that `own` has a timestamp."""
+    if own.element and kind.element:
+        return _counts_times(own.element, kind.element)
+    fields = dict(kind.fields)
+    inner = (_counts_times(field, fields[name]) for name, field in own.fields if name in fields)
+    return (own.kind in _TIMESTAMPS and kind == _BIGINT) or any(inner)
 
 
 def _explain_text(name: str, parsing: Parsing, report: FileReport) -> None:

@@ -28,7 +28,8 @@ _MONTH_NUMBERS = {
 _TIME = (
     r"(?:(?:T|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)"
     r"(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,6})0*)?)?(?: ?(?P<half>[AaPp])[Mm])?"
-    r"(?: ?(?P<zone>Z|UTC|GMT|(?P<sign>[-+])(?P<zone_hours>\d\d)(?::?(?P<zone_minutes>\d\d))?))?)?"
+    r"(?: ?(?P<zone>Z|UTC|GMT|(?P<sign>[-+])(?P<zone_hours>\d\d)"
+    r"(?::?(?P<zone_minutes>\d\d)(?::(?P<zone_seconds>[0-5]\d))?)?))?)?"
 )
 _YEAR, _MONTH, _DAY = r"(?P<year>\d{4})", r"(?P<month>\d\d?)", r"(?P<day>\d\d?)"
 _MONTH_NAME = r"(?P<month>[A-Za-z]{3,9})\.?"
@@ -174,8 +175,9 @@ def _microseconds(parts: dict[str, pa.Array]) -> tuple[np.ndarray, np.ndarray]:
     valid = np.where(am | pm, (hour >= 1) & (hour <= 12), hour < 24)
     valid &= (minute < 60) & (second < 60) & (zone_hours < 24) & (zone_minutes < 60)
     hour = np.where(am | pm, hour % 12 + 12 * pm, hour)
-    east = np.where(_numpy(pc.equal(parts["sign"], "-")), -1, 1) * (zone_hours * 60 + zone_minutes)
-    seconds = (hour * 60 + minute - east) * 60 + second
+    east = (zone_hours * 60 + zone_minutes) * 60 + _integers(parts["zone_seconds"])
+    east *= np.where(_numpy(pc.equal(parts["sign"], "-")), -1, 1)
+    seconds = (hour * 60 + minute) * 60 + second - east
     return seconds * 1_000_000 + _integers(pc.ascii_rpad(parts["fraction"], 6, "0")), valid
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from newsreel.formats.number_range import NUMBER_KINDS, NumberRange
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.report import shown
+from newsreel.ingest.types.nanoseconds import are_finer, cut_text
 from newsreel.ingest.types.spellings import INFERRED, Spelling, as_lines, matches, read_each
 from newsreel.model.schema import DataType
 
@@ -27,7 +28,7 @@ _CLEARLY_TEXT = 20
 _NEARLY_TYPED = {
     r"^-?[$€£¥] ?-?\d[\d.,]*$|^-?\d[\d.,]* ?[%$€£¥]$": "has a unit beside its number",
     r"^\d\d?[-/]\d\d?[-/]\d\d( |$)": "has a year of two digits",
-    r"^\d{4}-\d\d-\d\d[T ]\d\d:": "is not a time to the microsecond in a known zone",
+    r"^\d{4}-\d\d-\d\d[T ]\d\d:": "is not a time of day with a known offset",
 }
 
 
@@ -67,6 +68,9 @@ class TextProfile:
         self.markers_seen: set[str] = set()
         self.has_values = False
         self._remark = ""
+        # A time with nanoseconds, if there is one. Spellings are tried without those digits.
+        self._finer = ""
+        self.may_round = False
         # Styles that the rest of the file, or a flag, speaks for.
         self.favoured = {style for style in (options.decimal, options.date_order) if style}
 
@@ -91,6 +95,10 @@ class TextProfile:
         def place(index: int) -> tuple[int, str]:
             return lines[pc.index(column, distinct[index]).as_py()].as_py(), distinct[index].as_py()
 
+        may_be_times = any(c.spelling.kind.startswith("timestamp") for c in self._candidates)
+        if may_be_times and (is_finer := are_finer(values)).true_count:
+            self._finer = self._finer or values.filter(is_finer)[0].as_py()
+            values = cut_text(values)
         readings = read_each([candidate.spelling for candidate in self._candidates], values)
         for candidate in self._candidates:
             read = readings.get(candidate.spelling.name)
@@ -153,6 +161,9 @@ class TextProfile:
             return Parsing(STRING, best.spelling, doubt, remark)
         if doubt:
             return Parsing(STRING, best.spelling, doubt)
+        if self._finer and near is None and not self.may_round:
+            remark = f"{shown(self._finer)} has nanoseconds, which only --round may cut off"
+            return Parsing(STRING, best.spelling, remark=remark)
         if best.spelling.kind != "number":
             return Parsing(DataType(best.spelling.kind), best.spelling)
         if near is None and self._is_identifier(best):
@@ -161,10 +172,9 @@ class TextProfile:
             return Parsing(number_type, best.spelling)
         return Parsing(STRING, best.spelling, remark="no type of number keeps all its digits")
 
-    def rounds(self, kind: DataType, spelling: Spelling | None) -> bool:
-        return any(c.numbers.rounds(kind) for c in self._candidates if c.spelling is spelling)
-
     def reads_all(self, spelling: Spelling | None) -> bool:
+        if self._finer:
+            return False
         return not self.has_values or any(
             candidate.spelling is spelling and not candidate.misses
             for candidate in self._candidates
