@@ -16,6 +16,7 @@ from google.protobuf import descriptor_pb2
 
 from newsreel.formats.arrow import codec
 from newsreel.formats.arrow.keys import partitions_of, table_partitions
+from newsreel.formats.digits import shortest_float
 from newsreel.formats.errors import RecordError
 from newsreel.formats.evolved import table_framing
 from newsreel.formats.framing import AVRO, CSV, JSON_LINES, PROTOBUF
@@ -44,7 +45,11 @@ KEYS = {
     "boolean": [True, False],
     "int": [0, 7, -(2**31), *some(lambda r: r.randrange(2**31))],
     "bigint": [7, 2**53, -(2**53), *some(lambda r: r.randrange(2**53))],
-    "float": [*SPECIAL, 2.0**30, *some(lambda r: r.uniform(-1, 1) * 10 ** r.randint(-30, 30))],
+    "float": [
+        *map(shortest_float, SPECIAL),
+        2.0**30,
+        *some(lambda r: shortest_float(r.uniform(-1, 1) * 10 ** r.randint(-30, 30))),
+    ],
     "double": [*SPECIAL, 5e-324, *some(lambda r: r.uniform(-1, 1) * 10.0 ** r.randint(-300, 300))],
     "decimal(30,2)": [Decimal("1.50"), Decimal("1E+3"), Decimal("-0.0"), Decimal(10**27 + 1)],
     "string": ["", "7", "1.50", "é\n", '"'],
@@ -53,7 +58,7 @@ KEYS = {
     "timestamp": [NOON.replace(tzinfo=EAST), NOON.replace(tzinfo=datetime.UTC)],
     "timestamp_ntz": [NOON, datetime.datetime(2024, 1, 2)],
     "array<int>": [[], [1, None, 2]],
-    "array<float>": [[0.1, 1 / 3]],
+    "array<float>": [[0.1, 0.33333334]],
     "array<date>": [DAYS],
     "array<array<binary>>": [[[b"a"], []]],
     "json": [7, 1.5, 1e23, "a", True, [1, "b", 2.0]],
@@ -218,9 +223,9 @@ def test_a_json_key_is_hashed_as_its_text_where_it_has_no_plainer_form():
     assert table_partitions(key, pa.table({"k": spaced})).tolist() == expected
 
 
-def test_a_time_with_nanoseconds_is_stored_as_it_is_hashed():
+def test_a_stored_time_with_nanoseconds_is_read_as_it_is_hashed():
     record, row = table(JSON_LINES, "timestamp"), {"k": "2024-01-02T00:00:00.000000900Z"}
-    for found in read_partitions(record, table_framing(record).encode(row) + dumps(row) + b"\n"):
+    for found in read_partitions(record, (dumps(row) + b"\n") * 2):
         assert found == [TableKey(record).partition_of(row)] * 2
 
 

@@ -61,9 +61,9 @@ def test_a_value_that_does_not_fit_is_refused(table, kind, name, content):
 
 @pytest.mark.parametrize("digits", [19, 30])
 @pytest.mark.parametrize(("name", "text"), [("a.csv", "v\n%s\n"), ("a.jsonl", '{"v": %s}\n')])
-def test_rounding_to_the_table_s_double_is_reported(table, name, text, digits):
+def test_rounding_to_the_table_s_double_is_refused(table, name, text, digits):
     ensure_table(table.client, table.name, {"v": "double"})
-    assert "rounds" in table.load(text % ("1" * digits + ".0"), name).files[0].warnings[0]
+    assert "would round" in str(table.refuse(text % ("1" * digits + ".0"), name))
     assert "would round the integer" in str(table.refuse(text % ("1" * digits), f"b{name}"))
     assert table.load(text % 2**62, f"c{name}").added == 1
 
@@ -81,14 +81,14 @@ def test_rounding_to_the_table_s_double_is_reported(table, name, text, digits):
     ],
 )
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_rounding_is_reported_in_any_format_and_at_any_depth(table, name, kind, value, rounds):
+def test_rounding_is_refused_in_any_format_and_at_any_depth(table, name, kind, value, rounds):
     ensure_table(table.client, table.name, {"v": kind}, content_type="avro")
     path = table.write(json.dumps({"v": value}), name)
     if name == "a.parquet":
         pyarrow.parquet.write_table(pa.table({"v": [value]}), path)
-    report = table.ingest(path)
-    assert report.added == 1
-    assert any("rounds" in warning for warning in report.files[0].warnings) == rounds
+    if rounds:
+        assert "would round" in str(table.refuse(path.read_bytes(), name))
+    assert table.ingest(path, round=["v"] * rounds).added == 1
 
 
 @pytest.mark.parametrize(

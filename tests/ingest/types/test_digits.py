@@ -85,7 +85,8 @@ def test_each_way_in_for_nanoseconds(table, form, way):
 @pytest.mark.parametrize("form", ["csv", "jsonl"])
 def test_text_with_nanoseconds_stays_text_in_a_new_table(table, form):
     [warning] = table.load(*times(form)).files[0].warnings
-    assert "has nanoseconds" in warning and "--round" in warning
+    assert "has nanoseconds" in warning
+    assert "--round" in warning
     assert table.column("t") == ISO
 
 
@@ -108,7 +109,8 @@ def test_times_are_not_added_to_a_bigint_of_unknown_unit(table):
 @pytest.mark.parametrize("text", ["2262-04-12T00:00:00Z", "2024-01-01T10:00:00.1234567891Z"])
 def test_a_time_that_is_no_count_of_nanoseconds(table, text):
     error = table.refuse(f"t\n{ISO[0]}\n{text}\n", types={"t": "bigint"})
-    assert error.line == 3 and "whole nanoseconds in the years" in str(error)
+    assert error.line == 3
+    assert "whole nanoseconds in the years" in str(error)
 
 
 def test_int96_has_nanoseconds_beside_any_year(table):
@@ -174,7 +176,8 @@ def numbers(form, value):
 )
 def test_a_number_is_rounded_only_on_request(table, form, kind, value, nearest):
     error = str(table.refuse(*numbers(form, value), types={"t": kind}))
-    assert "would round" in error and "--round t" in error
+    assert "would round" in error
+    assert "--round t" in error
     table.load(*numbers(form, value), types={"t": kind}, round="t")
     assert table.column("t", exact=True) == [Decimal(nearest)]
 
@@ -241,4 +244,5 @@ def test_an_offset_with_seconds(table):
 )
 def test_avro_that_no_table_holds_is_not_called_damaged(table, kind, value, cause):
     error = str(table.refuse(*avro(kind, [value])))
-    assert cause in error and "damaged" not in error
+    assert cause in error
+    assert "damaged" not in error

@@ -83,12 +83,14 @@ def _nulls_are_nones(value: Any, text: bytes) -> bool:
 
 
 def _may_have_odd_offset(value: Any) -> bool:
-    if type(value) is not dict:
-        return True
-    for one in value.values():
-        if type(one) not in _PLAIN and (type(one) is not datetime.datetime or has_odd_offset(one)):
-            return True
-    return False
+    if type(value) is datetime.datetime:
+        return has_odd_offset(value)
+    if not isinstance(value, list | tuple):
+        fields = value if type(value) is dict else as_fields(value)
+        if fields is None:
+            return isinstance(value, set | frozenset)
+        value = fields.values()
+    return any(_may_have_odd_offset(one) for one in value if type(one) not in _PLAIN)
 
 
 def loads(text: bytes | str, exact: bool = False) -> Any:

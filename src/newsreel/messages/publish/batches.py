@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from newsreel.formats.arrow.buffers import Numbers, offsets_and_bytes, whole
 from newsreel.formats.arrow.codec import encode_frames
+from newsreel.formats.arrow.frames import from_frame
 from newsreel.formats.arrow.keys import (
     hashed_keys,
     latest_partitions,
@@ -38,7 +39,7 @@ def as_rows(batch: Any) -> Any:
         return batch
     if not hasattr(batch, "__arrow_c_stream__"):
         raise InvalidInputError(f"pass an Arrow batch or table, not a {type(batch).__name__}.")
-    return pa.table(batch)
+    return from_frame(batch)
 
 
 def encode_partitions(
