@@ -94,6 +94,20 @@ def ingest(
     all_text: Annotated[
         bool, typer.Option("--all-text", help="Keep every value of a CSV file as it is written.")
     ] = False,
+    folder_columns: Annotated[
+        bool,
+        typer.Option(
+            "--folder-columns/--no-folder-columns",
+            help="Whether a folder such as shop=north gives a column.",
+        ),
+    ] = True,
+    last_line: Annotated[
+        str | None, _option("WHAT", "For a last line with no line end: wait, or load it.")
+    ] = None,
+    repeats: Annotated[
+        str | None,
+        _option("WHAT", "For a file that seems to repeat rows of another: skip those, or add all."),
+    ] = None,
     allow_changed: Annotated[
         bool,
         typer.Option("--allow-changed", help="Go on where rows may repeat, as after an edit."),
@@ -140,6 +154,9 @@ def ingest(
             all_text=all_text,
             framing=framing,
             dead_letters=dead_letters_of(table, bad_records, dead_letters, bad_rows),
+            folder_columns=folder_columns,
+            last_line=last_line,
+            repeats=repeats,
             allow_changed=allow_changed,
             start_over=start_over,
             max_size=None if max_size is None else parse_size(max_size),

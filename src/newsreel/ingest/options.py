@@ -35,6 +35,9 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     all_text: bool = False
     framing: str | None = None
     dead_letters: str | None = None
+    folder_columns: bool = True
+    last_line: str | None = None
+    repeats: str | None = None
     allow_changed: bool = False
     start_over: bool = False
     max_size: int | None = None
@@ -47,6 +50,8 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
         _check_choice("--repeated-keys", self.repeated_keys, ("bad", "last"))
         _check_choice("--decimal", self.decimal, ("point", "comma"))
         _check_choice("--date-order", self.date_order, ("dmy", "mdy"))
+        _check_choice("--last-line", self.last_line, ("wait", "load"))
+        _check_choice("--repeats", self.repeats, ("skip", "add"))
         if self.separator is not None:
             force_setattr(self, "separator", _SEPARATOR_NAMES.get(self.separator, self.separator))
             _check_character("--separator", self.separator)

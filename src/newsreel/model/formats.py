@@ -38,7 +38,6 @@ WRITE_AHEAD_LOG = Format("a write-ahead log", 1)
 # Messages and ingest
 AVRO_FRAME = Format("an Avro frame", 1)
 POSITION = Format("a subscription's position", 2)
-# Only the entry of a load whose rows were dealt anew is of version 2.
 INGEST_LEDGER = Format("an ingest ledger", 2)
 
 # Spark

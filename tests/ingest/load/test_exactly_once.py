@@ -59,13 +59,13 @@ def meddled(table, at, action=interrupt):
     return other
 
 
-def test_the_same_content_adds_nothing_whatever_its_name_packing_or_flags(table):
+def test_the_same_content_adds_nothing_whatever_its_packing_or_flags(table):
     text = numbers(0, 5)
     table.load(text)
     for content, name, options in [
         (text, "data.csv", {}),
-        (gzip.compress(text.encode()), "copy.csv.gz", {}),
-        (text.replace("\n", "\r\n").encode("utf-16"), "resaved.csv", {}),
+        (gzip.compress(text.encode()), "data.csv.gz", {}),
+        (text.replace("\n", "\r\n").encode("utf-16"), "data.csv", {}),
         (text, "data.csv", {"header": False, "partitions": 3}),
         (text, "data.csv", {"allow_changed": True}),
     ]:
@@ -107,18 +107,10 @@ def test_a_grown_file_adds_only_its_new_rows(table, name):
     assert table.column("n") == list(range(10))
 
 
-def test_a_line_that_was_cut_short_is_added_whole_with_a_warning(table):
-    table.load("k,n\na,1\nb,2")
-    report = table.load("k,n\na,1\nb,23\nc,4\n")
-    assert "row 2 was ingested before its line was finished" in report.files[0].warnings[0]
-    table.load("k,n\na,1\nb,23\nc,4\nd,5\n")
-    assert table.column("n") == [1, 2, 23, 4, 5]
-
-
 @pytest.mark.parametrize("changed", ["n\n1\n9\n3\n4\n", "n\n1\n2\n"])
 def test_an_edited_or_shortened_file_needs_consent(table, changed):
     table.load("n\n1\n2\n3\n")
-    assert "--allow-changed" in str(table.refuse(changed))
+    assert "--repeats add" in str(table.refuse(changed))
     for _ in range(2):
         table.load(changed, allow_changed=True)
     assert table.column("n") == [1, 2, 3, *map(int, changed.split()[1:])]
@@ -180,8 +172,9 @@ def test_a_stalled_run_that_others_overtook_adds_nothing_twice(table, at):
 
 @pytest.mark.usefixtures("small_blocks")
 def test_runs_at_once(table):
-    contents = [numbers(0, 300)] * 3 + [numbers(300, 500), numbers(500, 600)]
+    contents = [numbers(0, 300), numbers(300, 500), numbers(500, 600)]
     paths = [table.write(content, f"{i}.csv") for i, content in enumerate(contents)]
+    paths += paths[:1] * 2
     with concurrent.futures.ThreadPoolExecutor(len(paths)) as pool:
         reports = list(pool.map(lambda path: table.ingest(path, key="k", partitions=3), paths))
     assert sorted(table.column("n")) == list(range(600))
@@ -222,19 +215,6 @@ def test_kill_9_at_random_points(table):
 def test_a_file_that_changes_once_it_was_copied_is_read_as_it_was(table):
     meddled(table, 1, lambda: table.write(numbers(50, 60))).load(numbers(0, 5))
     assert table.column("n") == list(range(5))
-
-
-def test_a_file_that_grows_while_it_is_copied_keeps_its_cut_line_for_later(table):
-    path = table.write("k,n\na,1\nb,2")
-
-    def grow(step, done, total):
-        if step.startswith("Opening"):
-            with path.open("a") as file:
-                file.write("3\n")
-
-    assert "still growing" in table.ingest(path, progress=grow).warnings[0]
-    table.ingest(path)
-    assert table.column("n") == [1, 23]
 
 
 def test_a_file_that_is_rewritten_while_it_is_copied_is_refused(table):

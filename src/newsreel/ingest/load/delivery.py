@@ -23,8 +23,9 @@ from newsreel.formats.arrow.keys import partitions_of, split_by_partition, table
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
 from newsreel.formats.keys.table_key import TableKey
+from newsreel.ingest.load.entries import Deal, Finished, Load
 from newsreel.ingest.load.following import is_dealt_as, key_today, names_today, table_now
-from newsreel.ingest.load.ledger import Deal, Ledger, Load
+from newsreel.ingest.load.ledger import Ledger
 from newsreel.ingest.read.blocks import BLOCK_CELLS, Fault, RawRows
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Progress
@@ -84,6 +85,7 @@ class _Destination:
         head = self._client.head(self._name)
         self._registers = {name: str(value) for name, value in head.registers.items()}
         self.next_row = int(self._registers.get(self._register, self._load.first_row))
+        self.end = head.offset
 
     def check_not_reset(self) -> None:
         """A reset clears the register, which would pass for a load not yet begun.
@@ -138,7 +140,7 @@ class _Destination:
         while self._pending:
             (future, share), self._pending = self._pending, None
             try:
-                future.result()
+                self.end = future.result().end
                 self.appended += len(share.rows)
             except RegisterMismatchError:
                 # In this order: a register that is gone by now has its load finished by then.
@@ -170,6 +172,17 @@ class Delivery:
         self._ledger = ledger
         self._progress = progress
         self._may_repeat = may_repeat
+
+    def placed(self, load: Load) -> Load:
+        """A new load, with the journals that its rows are to go to."""
+        names = [*self.table.journal_names, *filter(None, [self.letters])]
+        return replace(
+            load,
+            key=key_today(load, self.table),
+            journals=self.table.journal_names,
+            bad_rows_journal=self.letters,
+            heads={name: self._client.head(name).offset for name in names},
+        )
 
     def deliver(self, load: Load, scan: ScannedFile, end_row: int) -> None:
         """Append what is still missing of the load's rows before `end_row`, and finish it."""
@@ -249,13 +262,16 @@ class Delivery:
         framing, names = table.framing(), names_today(load, table)
         begin = min(destination.next_row for destination in (*partitions, *aside))
         most_rows = BLOCK_CELLS // max(len(framing.schema or ()), 1)
+        is_left_out = load.is_left_out()
         try:
             for first, block in _blocks(scan, begin, end_row, most_rows):
-                batch, faults = convert(block, load.columns)
+                batch, faults = convert(block.with_constants(load.folders), load.columns)
                 if faults and not letters:
                     raise scan.refusal_of(block, faults)
                 end = first + len(block)
                 good = first + np.delete(np.arange(len(block)), list(faults))
+                if is_left_out is not None:
+                    good = good[~is_left_out[good - load.first_row]]
                 for index, rows, frames in _shares(load, framing, names, batch, good, first):
                     partitions[index].offer(_Share(rows, frames, end))
                 if faults and letters:
@@ -274,7 +290,8 @@ class Delivery:
         finally:
             scan.report.added += sum(one.appended for one in partitions)
             scan.report.set_aside += sum(one.appended for one in aside)
-        self._ledger.finish(load)
+        ends = {name: one.end for name, one in zip(table.journal_names, partitions, strict=True)}
+        self._ledger.record(Finished(id=load.id, ends=ends))
 
 
 def _blocks(

@@ -4,7 +4,7 @@ import time
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table, table_named
-from newsreel.ingest.load.ledger import Load
+from newsreel.ingest.load.entries import Load
 from newsreel.model.errors import ConflictError, UnavailableError
 
 _CUT_SECONDS = 30.0

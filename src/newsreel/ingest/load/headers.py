@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from newsreel.client.tables import Table
+from newsreel.ingest.load.entries import Load
 from newsreel.ingest.load.following import names_today
-from newsreel.ingest.load.ledger import Load
 from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.types.names import Header, Placed, folded
 

@@ -1,69 +1,117 @@
-"""Decides, from the ledger's loads, which rows of a file are new."""
+"""A table's loads, and the ways to find those that a file may have to do with."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import collections
+from collections.abc import Iterable, Iterator, Mapping
 
-from newsreel.ingest.load.ledger import Load
-from newsreel.ingest.read.scan import ScannedFile
-from newsreel.ingest.read.sources import STANDARD_INPUT
-from newsreel.ingest.report import counted, refusal
+from msgspec.structs import replace
 
-_ADD_ANYWAY = "Pass --allow-changed to add them all the same, or use a new table."
+from newsreel.ingest.load.entries import Finished, Load, Moved
+from newsreel.ingest.read.digests import CHANCE_BYTES
 
-
-class Start(NamedTuple):
-    """The rows before `row` belong to `load` and the loads before it."""
-
-    row: int
-    load: Load | None = None
-    warning: str = ""
+# Of a load's sample, this share must be in a file to speak for the rows outside the sample.
+_TELLING_SHARE = 1 / 8
 
 
-def find_start(scan: ScannedFile, loads: Sequence[Load], allow_changed: bool) -> Start:
-    """Refuses a file that repeats earlier rows in a way that cannot be told apart."""
-    first_row = scan.row_digests.of([1]).get(1)
-    alike = [load for load in loads if load.first_row_digest == first_row]
-    extended = [load for load in loads if scan.byte_digests.get(load.size) == load.bytes_digest]
-    cut_short = [load for load in extended if load.whole_rows_digest and load.size < scan.size]
-    rows = scan.spill.rows
-    digests = scan.row_digests.of(
-        [rows, max(rows - 1, 0), *(load.rows for load in alike), *(c.rows - 1 for c in cut_short)]
-    )
-    starts = [
-        Start(load.rows, load) for load in alike if digests.get(load.rows) == load.rows_digest
-    ]
-    matched = {start.load.id for start in starts if start.load}
-    starts += [
-        Start(load.rows - 1, load, _cut_row_warning(load))
-        for load in cut_short
-        if load.id not in matched and digests.get(load.rows - 1) == load.whole_rows_digest
-    ]
-    start = max(starts, key=lambda start: (start.row, not start.warning), default=Start(0))
-    if start.row == rows or allow_changed:
-        return start
-    matched = {start.load.id for start in starts if start.load}
-    repeats = f"{counted(rows - start.row, 'row')} of it may repeat rows of the table."
-    if extended and max(extended, key=lambda load: load.size).id not in matched:
-        raise refusal(
-            scan.report.name,
-            f"its beginning was ingested before, but was then read as other rows, so {repeats} "
-            f"Use the flags of that run. {_ADD_ANYWAY}",
-        )
-    own = [load for load in alike if load.origin == scan.origin != STANDARD_INPUT]
-    if own and own[-1].id not in matched:
-        raise refusal(
-            scan.report.name,
-            f"it was ingested before with {counted(own[-1].rows, 'row')}, and has since been "
-            f"edited or cut, not just added to. So {repeats} {_ADD_ANYWAY}",
-        )
-    if alike and start.load is None:
-        warning = f"it starts like {alike[-1].origin}, which was ingested before, and then differs."
-        return Start(0, None, f"{warning} All its rows count as new.")
-    return start
+class History:
+    """Each load has the place where its file was last seen. `ends` has those that are finished.
 
+    A file that grows has a chain of loads. Its family also has the chains that repeat its rows.
+    """
 
-def _cut_row_warning(load: Load) -> str:
-    return (
-        f"row {load.rows:,} was ingested before its line was finished. The whole row is added "
-        "now; the cut one cannot be taken back."
-    )
+    def __init__(self) -> None:
+        self.loads: dict[str, Load] = {}
+        self.ends: dict[str, dict[str, int]] = {}
+        self._last_at: dict[str, str] = {}
+        self._continued: set[str] = set()
+        self._roots: dict[str, str] = {}
+        self._links: dict[str, set[str]] = collections.defaultdict(set)
+        self._by_digest: dict[str | int, list[str]] = collections.defaultdict(list)
+        self._without_ends: list[str] = []
+
+    def add(self, entry: Load | Finished | Moved) -> None:
+        known = self.loads.get(entry.id)
+        if isinstance(entry, Finished):
+            self.ends[entry.id] = entry.ends
+            self._without_ends += [entry.id] * (not entry.ends)
+        elif isinstance(entry, Moved):
+            if known and self.is_latest(known):
+                self._place(replace(known, origin=entry.origin, inode=entry.inode))
+        elif known:
+            kept = ("origin", "inode", "continues", "repeats")
+            self.loads[entry.id] = replace(entry, **{name: getattr(known, name) for name in kept})
+        else:
+            self._add_load(self._linked(entry) if entry.version == 1 else entry)
+
+    def _add_load(self, load: Load) -> None:
+        # Release 0.1.0 recorded no ends, but a finished load lies before any later one.
+        self.ends |= dict.fromkeys(self._without_ends, load.heads)
+        self._without_ends = []
+        self._place(load)
+        self._continued.add(load.continues)
+        self._roots[load.id] = self._roots.get(load.continues, load.id)
+        for other in self.loads.keys() & {load.continues, *load.repeats}:
+            self._links[load.id].add(other)
+            self._links[other].add(load.id)
+        digests: list[str | int | None] = [load.first_row_digest, load.opening_digest]
+        for digest in {*digests, *load.sample.checksums}:
+            if digest is not None:
+                self._by_digest[digest].append(load.id)
+
+    def _linked(self, load: Load) -> Load:
+        """Release 0.1.0 took any file for the continuation of one whose rows it began with."""
+        for other in reversed(self.with_digest(load.first_row_digest) if load.first_row else []):
+            if load.first_row in (other.rows, other.rows - bool(other.whole_rows_digest)):
+                is_own = other.origin == load.origin
+                return (
+                    replace(load, continues=other.id)
+                    if is_own
+                    else replace(load, repeats=(other.id,))
+                )
+        return load
+
+    def _place(self, load: Load) -> None:
+        self.loads[load.id] = load
+        self._last_at |= dict.fromkeys(filter(None, (load.origin, load.inode)), load.id)
+
+    def last_at(self, *places: str) -> list[Load]:
+        """The loads of the files that were last seen at these origins and inodes."""
+        ids = dict.fromkeys(self._last_at[place] for place in places if place in self._last_at)
+        return [self.loads[one] for one in ids]
+
+    def is_latest(self, load: Load) -> bool:
+        """Whether its file is not known to have grown since."""
+        return load.id not in self._continued
+
+    def with_digest(self, digest: str | None) -> list[Load]:
+        """Those with this first row, or with this opening."""
+        return [self.loads[one] for one in self._by_digest.get(digest or "", ())]
+
+    def chain(self, load: Load | None) -> Iterator[Load]:
+        while load:
+            yield load
+            load = self.loads.get(load.continues)
+
+    def family(self, loads: Iterable[Load]) -> list[Load]:
+        found = [*dict.fromkeys(load.id for load in loads)]
+        seen = set(found)
+        for one in found:
+            found += sorted(self._links[one] - seen)
+            seen |= self._links[one]
+        return [self.loads[one] for one in found]
+
+    def sampled_in(self, sizes: Mapping[int, int]) -> list[Load]:
+        """A load of each file of which more is among these rows than chance explains.
+
+        `sizes` has the rows' sizes by their checksums.
+        """
+        hits: dict[str, list[int]] = collections.defaultdict(list)
+        for checksum in sizes.keys() & self._by_digest.keys():
+            for one in self._by_digest[checksum]:
+                hits[one].append(int(checksum))
+        shared: dict[str, dict[int, float]] = collections.defaultdict(dict)
+        for one, checksums in sorted(hits.items()):
+            sample = self.loads[one].sample
+            is_telling = len(checksums) >= len(sample.checksums) * _TELLING_SHARE
+            weight = sample.weight if is_telling else 1
+            shared[self._roots[one]] |= {each: sizes[each] * weight for each in checksums}
+        return [self.loads[one] for one in shared if sum(shared[one].values()) > CHANCE_BYTES]

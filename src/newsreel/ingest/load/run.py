@@ -1,7 +1,6 @@
 """One ingest from start to end: read every file, check every row, and only then append."""
 
 import os
-import secrets
 from collections.abc import Sequence
 from typing import IO
 
@@ -12,17 +11,21 @@ from newsreel.client.tables import Table, table_named
 from newsreel.formats.framing import content_type_of
 from newsreel.formats.keys.label import agreed_key
 from newsreel.ingest.load.delivery import Delivery, was_ingested_into
+from newsreel.ingest.load.entries import Finished, Load, Moved
 from newsreel.ingest.load.following import (
     check_columns_kept,
     former_names,
     is_outdated,
-    key_today,
     sources_today,
     table_now,
 )
 from newsreel.ingest.load.headers import earlier_headers
-from newsreel.ingest.load.history import Start, find_start
-from newsreel.ingest.load.ledger import Ledger, Load
+from newsreel.ingest.load.history import History
+from newsreel.ingest.load.kinship import Kin, Prefix
+from newsreel.ingest.load.ledger import Ledger
+from newsreel.ingest.load.new_rows import Start, begun_by, find_start, new_load
+from newsreel.ingest.load.overlap import Comparison, Overlap
+from newsreel.ingest.load.places import Places
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import scratch_file
 from newsreel.ingest.read.digests import byte_digests
@@ -95,6 +98,10 @@ class _Run:
         # A file has no plan if loads cover it that were begun before the table changed.
         self._files: list[tuple[ScannedFile, FilePlan | None]] = []
         self.report = IngestReport(table, bad_rows_table=options.dead_letters)
+        self._sources = Sources(options, self.report.warnings, progress)
+        self._places = Places(options, self._sources)
+        self._comparison = Comparison(client, progress)
+        self._moves: list[Moved] = []
 
     def prepare(
         self,
@@ -123,12 +130,16 @@ class _Run:
             self._ledger.check_not_newer()
         else:
             self._ledger.refresh()
-        scans = self._scan(files, scratch, reread=self._options.allow_changed)
+        # With what this run would add, so that its files are held against one another too.
+        draft = self._ledger.draft()
+        scans = self._scan(files, scratch, draft)
         self.report.schema = target.schema
-        to_plan = [scan for scan in scans if not self._is_covered(scan)]
+        kin = Kin(draft, self._places, self._options)
+        begun_with = {scan: begun_by(kin.of(scan), self._options) for scan in scans}
+        to_plan = [scan for scan in scans if not self._is_covered(scan, begun_with[scan])]
         plans: list[FilePlan] = []
         if to_plan:
-            begun = {scan: self._columns_begun(scan) for scan in to_plan}
+            begun = {scan: self._columns_begun(begun_with[scan]) for scan in to_plan}
             headers = earlier_headers(self._ledger.loads, table)
             self.report.schema, plans = make_plans(
                 to_plan, target, key, self._options, begun, headers
@@ -141,14 +152,7 @@ class _Run:
             # Refuses columns that the framing cannot carry.
             table_specs(self._name, self.report.schema, content_type=target.content_type)
         for plan in plans:
-            report, rows = plan.scan.report, plan.scan.spill.rows
-            start = find_start(plan.scan, self._ledger.loads, self._options.allow_changed)
-            self._loads += filter(None, [start.load])
-            if not self._options.dead_letters:
-                check_rows(plan, start.row, self._progress)
-            report.added, report.already_there = rows - start.row, start.row
-            if not rows:
-                report.warnings.append("it has no rows.")
+            self._check(plan, draft)
         if table and table.schema is None and self.report.schema:
             self.report.warnings.append(
                 f"{self._name} had no schema. It gets one, and then refuses other fields."
@@ -162,25 +166,54 @@ class _Run:
         if table and self._wanted and self.report.dry_run:
             inner(self._client).call(extend, table, self._wanted, dry_run=True)
 
-    def _columns_begun(self, scan: ScannedFile) -> dict[str, str]:
+    def _check(self, plan: FilePlan, draft: History) -> None:
+        scan, report, rows = plan.scan, plan.scan.report, plan.scan.spill.rows
+        start = self._find_start(scan, plan, draft, self._table)
+        if start.load and start.load.id in self._ledger.history.loads:
+            self._loads.append(start.load)
+        if not self._options.dead_letters:
+            check_rows(plan, start.row, self._progress)
+        report.already_there = start.row + start.left_out_rows
+        report.added = rows - report.already_there
+        if start.is_news(scan):
+            load = new_load(scan, start, plan, self._table)
+            self._comparison.planned[load.id] = plan
+            draft.add(load)
+            draft.add(Finished(id=load.id))
+        elif start.move:
+            draft.add(start.move)
+        if not rows and not scan.has_line_waiting:
+            report.warnings.append("it has no rows.")
+
+    def _find_start(
+        self, scan: ScannedFile, plan: FilePlan | None, history: History, table: Table | None
+    ) -> Start:
+        def compare(loads: list[Load]) -> Overlap | None:
+            return self._comparison.of(_planned(plan, self._name), loads, history, table)
+
+        kin = Kin(history, self._places, self._options)
+        return find_start(scan, kin.of(scan), history, self._options, compare)
+
+    def _columns_begun(self, begun: Prefix | None) -> dict[str, str]:
         """A file that has grown goes on in the columns that its first rows went to."""
-        load = find_start(scan, self._ledger.loads, self._options.allow_changed).load
         table = self._table
-        if load and table and table.record and not table.record.is_stored_as_named:
-            return sources_today(load, table)
+        if begun and table and table.record and not table.record.is_stored_as_named:
+            return sources_today(begun.load, table)
         return {}
 
-    def _is_covered(self, scan: ScannedFile) -> bool:
+    def _is_covered(self, scan: ScannedFile, begun: Prefix | None) -> bool:
         """A column that was renamed or dropped since must not come back for such a file."""
-        start = find_start(scan, self._ledger.loads, self._options.allow_changed)
-        is_whole = start.row == scan.spill.rows
-        if not (is_whole and start.load and self._table and is_outdated(start.load, self._table)):
+        if not (begun and self._table and begun.rows == scan.spill.rows):
             return False
-        self._loads.append(start.load)
-        scan.report.already_there = start.row
+        if not is_outdated(begun.load, self._table):
+            return False
+        self._loads.append(begun.load)
+        scan.report.already_there = begun.rows
         return True
 
     def append(self, partitions: int | None) -> None:
+        for move in self._moves:
+            self._ledger.record(move)
         if not self._files or not self.report.schema:
             return
         table = self._set_up_table(partitions)
@@ -252,27 +285,27 @@ class _Run:
         return table
 
     def _scan(
-        self, files: Sequence[str | os.PathLike[str]], scratch: IO[bytes], reread: bool
+        self, files: Sequence[str | os.PathLike[str]], scratch: IO[bytes], draft: History
     ) -> list[ScannedFile]:
-        """Unless `reread`, a file whose very bytes were ingested is not even parsed."""
-        loads = self._ledger.loads
-        sizes = {load.size for load in loads}
-        finished = {load.bytes_digest: load for load in loads if load.id in self._ledger.finished}
+        """A file that is byte for byte what it was is not even parsed, unless flags may differ."""
+        kin = Kin(draft, self._places, self._options)
+        sizes = {load.size for load in draft.loads.values()}
         scans, empty = [], []
-        sources = Sources(self._options, self.report.warnings, self._progress)
-        for content in sources.contents(files):
+        for content in self._sources.contents(files):
             report = FileReport(content.name)
             self.report.files.append(report)
             if not content.size:
                 empty.append(report)
                 report.warnings.append("it is empty.")
-                continue
-            digests = byte_digests(content, sizes)
-            earlier = finished.get(digests[content.size])
-            if earlier and not reread:
-                report.already_there = earlier.rows
-                self._loads.append(earlier)
+            elif not self._options.allow_changed and (load := kin.unchanged(content)):
+                report.already_there = load.rows
+                self._loads.append(load)
+                if move := kin.move(load, content):
+                    self._moves.append(move)
+                    draft.add(move)
             else:
+                digests = byte_digests(content, sizes)
+                self._places.note(content, digests)
                 scan = ScannedFile(content, digests, scratch, self._options, report, self._progress)
                 scans.append(scan)
         if len(empty) == len(self.report.files):
@@ -305,20 +338,23 @@ class _Run:
     def _append_file(self, scan: ScannedFile, plan: FilePlan | None, delivery: Delivery) -> None:
         """Finish the load that has the file's first rows, then begin one for the rest."""
         while True:
-            start = find_start(scan, self._ledger.loads, self._options.allow_changed)
+            start = self._find_start(scan, plan, self._ledger.history, delivery.table)
             if start.load and start.load.id not in self._ledger.finished:
                 self._note_resumption(plan, start.load)
                 self._loads.append(start.load)
                 delivery.deliver(start.load, scan, start.row)
-            elif start.row == scan.spill.rows:
+            elif not start.is_news(scan):
+                if start.move:
+                    self._ledger.record(start.move)
                 return
-            elif plan is None:
-                raise ConflictError(f"another run has started {self._name} over. Run this again.")
-            elif self._ledger.begin(load := _new_load(self._client, plan, start, delivery)):
-                scan.report.warnings += filter(None, [start.warning])
-                self._loads.append(load)
-                delivery.deliver(load, scan, load.rows)
-                return
+            else:
+                if start.row < scan.spill.rows:
+                    _planned(plan, self._name)
+                load = delivery.placed(new_load(scan, start, plan, delivery.table))
+                if self._ledger.begin(load):
+                    self._loads.append(load)
+                    delivery.deliver(load, scan, load.rows)
+                    return
 
     def _note_resumption(self, plan: FilePlan | None, load: Load) -> None:
         def reading(columns: list[Column]) -> list[object]:
@@ -341,31 +377,7 @@ def _check_framing(table: Table, framing: str | None) -> None:
         )
 
 
-def _new_load(
-    client: BlockingJournalClient, plan: FilePlan, start: Start, delivery: Delivery
-) -> Load:
-    scan, rows = plan.scan, plan.scan.spill.rows
-    digests = scan.row_digests.of([1, rows - 1, rows])
-    table, bad_rows_journal = delivery.table, delivery.letters
-    version = table.record.version if table.record else 1
-    names = [*table.journal_names, *filter(None, [bad_rows_journal])]
-    load = Load(
-        id=secrets.token_hex(8),
-        origin=scan.origin,
-        size=scan.size,
-        bytes_digest=scan.byte_digests[scan.size],
-        first_row=start.row,
-        rows=rows,
-        first_row_digest=digests[1],
-        rows_digest=digests[rows],
-        whole_rows_digest=digests[rows - 1] if scan.ends_mid_line else None,
-        columns=plan.columns,
-        key=plan.key,
-        journals=table.journal_names,
-        bad_rows_journal=bad_rows_journal,
-        heads={name: client.head(name).offset for name in names},
-        table=table.record.id if table.record else "",
-        named_at=version,
-        dealt_at=version,
-    )
-    return msgspec.structs.replace(load, key=key_today(load, table))
+def _planned(plan: FilePlan | None, table: str) -> FilePlan:
+    if plan is None:
+        raise ConflictError(f"another run has changed what {table} holds. Run this again.")
+    return plan

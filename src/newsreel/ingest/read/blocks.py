@@ -1,8 +1,8 @@
 """Rows as read from a file, before their columns have types; and their place on disk."""
 
 import enum
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import IO, NamedTuple
 
 import msgspec
@@ -54,6 +54,13 @@ class RawRows:
     def __len__(self) -> int:
         return len(self.lines)
 
+    def with_constants(self, values: Mapping[str, str | None]) -> "RawRows":
+        constants = {
+            source: pa.repeat(pa.scalar(value, pa.string()), len(self))
+            for source, value in values.items()
+        }
+        return replace(self, columns=self.columns | constants)
+
     def slice(self, begin: int, end: int) -> "RawRows":
         return RawRows(
             {name: column[begin:end] for name, column in self.columns.items()},
@@ -70,6 +77,8 @@ class Spill:
         self._file = file
         self._places: list[tuple[int, int, int]] = []
         self.rows = 0
+        # Columns that have one value for the whole file, by their sources.
+        self.constants: dict[str, str | None] = {}
 
     def add(self, block: RawRows) -> None:
         faults = msgspec.msgpack.encode(block.faults)
@@ -92,7 +101,8 @@ class Spill:
         for offset, size, rows in self._places:
             low, high = max(begin - first, 0), min(end - first, rows)
             if low < high:
-                yield first + low, self._read(offset, size).slice(low, high)
+                block = self._read(offset, size).slice(low, high)
+                yield first + low, block.with_constants(self.constants)
             first += rows
 
     def _read(self, offset: int, size: int) -> RawRows:

@@ -17,11 +17,17 @@ PIECE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Content:
-    """`name` is for messages. `origin` is the same from whichever folder the file is named."""
+    """`name` is for messages. `origin` is the same from whichever folder the file is named.
+
+    `root` is the folder in which it was looked for. A pipe has neither that nor an `inode`.
+    """
 
     name: str
     origin: str
     file: IO[bytes]
+    root: str = ""
+    inode: str = ""
+    is_being_written: bool = False
 
     @property
     def size(self) -> int:
@@ -32,11 +38,14 @@ class Content:
         return data_suffix(self.name)
 
 
+def unpacked_name(name: str) -> str:
+    while name.lower().endswith(PACKED_SUFFIXES):
+        name = name.rpartition(".")[0]
+    return name
+
+
 def data_suffix(name: str) -> str:
-    path = PurePath(name.lower())
-    while path.suffix in PACKED_SUFFIXES:
-        path = path.with_suffix("")
-    return path.suffix
+    return PurePath(unpacked_name(name).lower()).suffix
 
 
 def read_range(file: IO[bytes], begin: int, size: int) -> bytes:

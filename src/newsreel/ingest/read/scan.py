@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import IO
 
+import msgspec
+
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Fault, RawRows, Spill
 from newsreel.ingest.read.content import Content, read_range
@@ -16,6 +18,7 @@ from newsreel.ingest.read.limits import MAX_RECORD_BYTES
 from newsreel.ingest.read.sources import FORMAT_OF_SUFFIX
 from newsreel.ingest.read.typed_readers import TypedReader
 from newsreel.ingest.report import FileReport, Guess, Progress, RefusedFileError, counted, refusal
+from newsreel.ingest.types.folders import folder_columns
 from newsreel.ingest.types.profiles import JsonColumn, Profile, TextColumn, TypedColumn
 from newsreel.ingest.types.text_profile import STRING, settle_styles
 
@@ -44,15 +47,18 @@ class ScannedFile:
     ) -> None:
         self.report = report
         self.origin = content.origin
+        self.inode = content.inode
         self.size = content.size
         self.byte_digests = byte_digests
         self.spill = Spill(scratch)
-        self.ends_mid_line = False
+        self.ends_mid_line = self.has_line_waiting = False
         self._options = options
         self._progress = progress
         self._profiles: dict[str, Profile] = {}
         self._header: list[str] = []
         self._read(content)
+        if options.folder_columns:
+            self._profiles |= folder_columns(content, self.profiles, self.spill, options, report)
         self.row_digests = RowDigests(self._header, self.spill)
 
     @property
@@ -83,11 +89,30 @@ class ScannedFile:
             name = given or _text_format(text, self._options)
             self._note_format(name)
             if name != "json":
-                self.ends_mid_line = read_range(text.file, max(text.size - 1, 0), 1) not in b"\r\n"
+                self._settle_last_line(text, name)
+            if not text.size and self.has_line_waiting:
+                return
             if name == "csv":
                 self._read_csv(text)
             else:
                 self._read_json(text, name)
+
+    def _settle_last_line(self, text: Content, name: str) -> None:
+        """A last line with no line end may be half written, and a row cannot be taken back."""
+        if read_range(text.file, max(text.size - 1, 0), 1) in b"\r\n":
+            return
+        tail = read_range(text.file, max(text.size - MAX_RECORD_BYTES, 0), MAX_RECORD_BYTES)
+        line = tail[max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1 :]
+        choice = self._options.last_line or ("wait" if text.is_being_written else "load")
+        if choice == "wait" and not (name == "jsonl" and _is_whole_object(line)):
+            text.file.truncate(text.size - len(line))
+            self.has_line_waiting = True
+            self.report.warnings.append(
+                "its last line has no line end yet, so it waits for a later run. If the line is "
+                "whole, pass --last-line load."
+            )
+        else:
+            self.ends_mid_line = True
 
     def _note_format(self, name: str) -> None:
         if self._options.format is None:
@@ -136,6 +161,14 @@ class ScannedFile:
         markers = {marker for column in typed for marker in column.text.markers_seen}
         for column in columns:
             column.markers_of_file = markers
+
+
+def _is_whole_object(line: bytes) -> bool:
+    try:
+        msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return True
 
 
 def _text_format(text: Content, options: IngestOptions) -> str:

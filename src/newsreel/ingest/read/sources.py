@@ -32,6 +32,7 @@ from newsreel.ingest.read.content import (
     scratch_file,
     write_scratch,
 )
+from newsreel.ingest.read.inodes import inode_of, is_open_for_writing
 from newsreel.ingest.read.limits import MAX_PACKING_LAYERS, too_large, unpacked_limit
 from newsreel.ingest.report import Progress, counted, refusal
 from newsreel.model.errors import suggestion
@@ -69,32 +70,36 @@ class Sources:
         self._options = options
         self._warnings = warnings
         self._progress = progress
+        self.paths: dict[str, str] = {}
 
     def contents(self, files: Sequence[str | os.PathLike[str]]) -> Iterator[Content]:
         """Each content is open until the next is asked for."""
-        paths = [path for given in files for path in self._expand(os.fspath(given))]
-        for path in dict.fromkeys(paths):
+        self.paths = dict(found for given in files for found in self._expand(os.fspath(given)))
+        for path, root in self.paths.items():
             name = STANDARD_INPUT if path == "-" else _encodable(path)
             origin = name if path == "-" else _encodable(os.path.abspath(path))
             with scratch_file() as copy:
+                content = Content(name, origin, copy, _encodable(os.path.abspath(root)))
                 try:
-                    self._snapshot(path, name, copy)
+                    content = self._snapshot(path, content)
                 except OSError as error:
                     raise refusal(name, f"cannot read it: {error.strerror}.") from None
-                content = Content(name, origin, copy)
                 limit = unpacked_limit(content.size, self._options.max_size)
                 yield from self._unpack(content, limit, 0)
 
-    def _expand(self, given: str) -> list[str]:
+    def _expand(self, given: str) -> list[tuple[str, str]]:
+        """Each file, with the folder in which it was looked for."""
         if given == "-":
-            return [given]
-        path = os.path.expanduser(given)
+            return [(given, "")]
+        root = path = os.path.expanduser(given)
         # A name that exists is never a pattern, even if it holds brackets.
         matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
         if not matches:
             raise refusal(_encodable(given), _why_missing(path))
+        while root and not os.path.isdir(root):
+            root = os.path.dirname(root)
         return [
-            file
+            (file, root)
             for match in matches
             for file in (self._walk(match) if os.path.isdir(match) else [match])
         ]
@@ -134,28 +139,27 @@ class Sources:
             )
         return data
 
-    def _snapshot(self, path: str, name: str, copy: IO[bytes]) -> None:
+    def _snapshot(self, path: str, content: Content) -> Content:
+        name, copy = content.name, content.file
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             before = None if path == "-" else os.fstat(file.fileno())
             if before is None or not stat.S_ISREG(before.st_mode):
                 while piece := file.read(PIECE_BYTES):
                     write_scratch(copy, piece)
                     self._progress(f"Receiving {name}", copy.tell(), 0)
-                return
-            for piece in pieces(file, end=before.st_size):
+                return replace(content, origin=STANDARD_INPUT, root="")
+            size, is_open = before.st_size, is_open_for_writing(file.fileno())
+            for piece in pieces(file, end=size):
                 write_scratch(copy, piece)
-                self._progress(f"Opening {name}", copy.tell(), before.st_size)
+                self._progress(f"Opening {name}", copy.tell(), size)
             after = os.fstat(file.fileno())
-            if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
-                self._settle(name, file, copy, before.st_size)
-
-    def _settle(self, name: str, file: IO[bytes], copy: IO[bytes], size: int) -> None:
-        """A file that only grew while it was copied is good up to its last whole line."""
-        if copy.tell() != size or _digest(file, size) != _digest(copy, size):
-            raise refusal(name, "it changed while it was read. Run again once it is written.")
-        tail = read_range(copy, max(0, size - PIECE_BYTES), PIECE_BYTES)
-        copy.truncate(size - len(tail) + tail.rfind(b"\n") + 1)
-        self._warnings.append(f"{name} is still growing. Run again to add its newer rows.")
+            is_changed = (after.st_size, after.st_mtime_ns) != (size, before.st_mtime_ns)
+            if is_changed and (copy.tell() != size or _digest(file, size) != _digest(copy, size)):
+                raise refusal(name, "it changed while it was read. Run again once it is written.")
+            is_growing = after.st_size > size
+            return replace(
+                content, inode=inode_of(file.fileno()), is_being_written=is_open or is_growing
+            )
 
     def _unpack(self, content: Content, limit: int, layers: int) -> Iterator[Content]:
         start = read_range(content.file, 0, 16)
@@ -184,7 +188,12 @@ class Sources:
         if total > limit:
             raise too_large(content.name, limit)
         for name in names:
-            member = Content(f"{content.name}/{name}", f"{content.origin}/{name}", content.file)
+            member = replace(
+                content,
+                name=f"{content.name}/{name}",
+                origin=f"{content.origin}/{name}",
+                inode=content.inode and f"{content.inode}/{name}",
+            )
             with _unpacking(member.name):
                 stream = archive.open(name)
             # Members share the limit, so that an archive of archives cannot multiply it.
