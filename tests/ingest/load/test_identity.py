@@ -140,7 +140,7 @@ def test_an_interrupted_load_leaves_out_the_same_rows(table):
 def test_a_changed_file_whose_earlier_rows_are_pruned_is_not_taken_for_new(table):
     table.load(numbers(0, 3))
     [spec] = table.specs()
-    table.client.seal(spec.name)
+    table.client.flush(spec.name)
     table.client.prune(spec.name, end=table.client.head(spec.name).offset)
     path = table.write(numbers(3, 5))
     assert "not all of which are there" in asks(table, path)
