@@ -16,7 +16,7 @@ _MOST_MICROSECONDS = 2**63 // 1000
 
 def are_times(column: pa.Array) -> bool:
     is_pair = pa.types.is_struct(column.type) and column.type.names == _PAIR
-    return is_pair or pa.types.is_timestamp(column.type)
+    return bool(is_pair or pa.types.is_timestamp(column.type))
 
 
 def joined(coarse: pa.Array, fine: pa.Array) -> pa.Array:

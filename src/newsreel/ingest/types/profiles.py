@@ -232,7 +232,7 @@ class TypedColumn(Profile):
 
     def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
         if self._kind == STRING and kind != STRING and kind.kind != "binary":
-            if kind == JSON and basis is Basis.VALUES and self._has_values:
+            if kind == JSON and basis is Basis.VALUES and self._first is not None:
                 reason = f"another file nests it. If its text is JSON, pass --type {name}=json."
                 raise refusal(report.name, reason, column=name)
             spelling = _PLAIN_SPELLINGS.get("number" if kind.kind in NUMBER_KINDS else kind.kind)
