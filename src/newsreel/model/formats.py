@@ -40,6 +40,10 @@ AVRO_FRAME = Format("an Avro frame", 1)
 POSITION = Format("a subscription's position", 2)
 INGEST_LEDGER = Format("an ingest ledger", 2)
 
+# The lake
+# Of its manifest, and of how its folders and files are named.
+EXPORT = Format("an export", 2)
+
 # Spark
 STREAM_OFFSET = Format("a streaming offset", 2)
 SUMMARY = Format("a file's summary", 1)

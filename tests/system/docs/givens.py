@@ -131,7 +131,7 @@ def _(reader):
     yield
     reader.shell("newsreel journals read -l table=rides --data new | wc -l", "3")
     reader.shell("newsreel journals read -l table=rides --data elsewhere | wc -l", "3")
-    reader.shell("ls exports/late/origin=JFK", "time_hour_month=2013-01")
+    reader.shell("ls exports/late/origin_part=JFK", "time_hour_month=2013-01")
     reader.shell("cat rides.sql", "CREATE ...rides...")
     reader.shell("newsreel journals apply -f home.yaml --data empty", "...created...")
 

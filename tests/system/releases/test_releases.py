@@ -8,7 +8,6 @@ import sys
 from importlib.metadata import version
 
 import psycopg
-import pyarrow.dataset
 import pytest
 
 import newsreel
@@ -17,6 +16,7 @@ from newsreel.ingest import ingest
 from newsreel.model import envelope
 from newsreel.model.formats import DATA_FOLDER
 from newsreel.testing import BrokerProcess, PostgresServer, Runner, wait_until
+from tests.lake.export.exports import READERS
 from tests.system.releases import applications, archive, contents
 from tests.system.releases.contents import FIRST, REGISTERS, SECOND, TRIPS, UNSTORED, trip
 
@@ -163,8 +163,8 @@ def test_subscriptions_and_exports_go_on_after_what_they_have_seen(client, folde
     assert ids(client, "trips", start=position) == [*TRIPS[contents.POSITION_AFTER :], NEW_TRIP]
 
     assert export(client, "trips", folder / "export").rows == 1
-    exported = pyarrow.dataset.dataset(folder / "export").to_table()
-    assert sorted(exported["id"].to_pylist()) == [*TRIPS, NEW_TRIP]
+    for read in READERS.values():
+        assert sorted(row["id"] for row in read(folder / "export")) == [*TRIPS, NEW_TRIP]
 
 
 def test_consumers_recover_their_state_and_handle_only_new_input(client):

@@ -62,6 +62,8 @@ def export(
             f"warning: the export lacks {_count(len(report.missing), 'file')} that it once had, "
             f"such as {report.missing[0]!r}. --rebuild writes all the table's rows again."
         )
+    if report.moved:
+        note(f"Moved {_count(report.moved, 'file')} to folders with new names.")
     if report.rewritten:
         note(f"Rewrote {_count(report.rewritten, 'file')} with the table's new columns.")
     print(f"Exported {_count(report.rows, 'new row')} in {_count(report.files, 'file')}.")

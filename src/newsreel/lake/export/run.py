@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -15,18 +15,14 @@ from newsreel.formats.arrow.types import from_arrow_schema
 from newsreel.formats.bad_records import BadRecords
 from newsreel.formats.errors import OnBad
 from newsreel.lake.export.columns import FieldIds
-from newsreel.lake.export.partitions import PartitionKey, split
-from newsreel.lake.export.target import (
-    LATEST_FILE,
-    ExportFolder,
-    Manifest,
-    check_free,
-    exclusive,
-    read_manifest,
-)
+from newsreel.lake.export.manifest import Manifest, read_manifest
+from newsreel.lake.export.moving import check_none_overwritten, move
+from newsreel.lake.export.partitions import Part, PartitionKey, folder_keys, split
+from newsreel.lake.export.place import check_free, exclusive, open_place
+from newsreel.lake.export.target import LATEST_STEM, ExportFolder
 from newsreel.messages.blocking import Subscription
 from newsreel.messages.inference import schema_of
-from newsreel.messages.options import SubscribeOptions
+from newsreel.messages.options import Start, SubscribeOptions
 from newsreel.messages.position import Position
 from newsreel.model.errors import (
     ConflictError,
@@ -37,7 +33,6 @@ from newsreel.model.errors import (
 )
 from newsreel.model.schema import Schema, merge_schemas
 from newsreel.model.table import table_changed
-from newsreel.store.urls import open_store
 from newsreel.tables.latest import keep_latest, latest_per
 
 # Rows are held in memory until they take this much, and are then written and committed.
@@ -51,8 +46,8 @@ _REBUILD = "Export to a new place, or with --rebuild to replace this export."
 class ExportReport:
     """The new `rows` and `files` that one run added to the export at `url`.
 
-    `rewritten` files got the table's new columns. `missing` ones were deleted by others.
-    `skipped` counts the bad records that it left out.
+    `rewritten` files got the table's new columns, and `moved` ones went to folders with new keys.
+    `missing` ones were deleted by others. `skipped` counts the bad records that it left out.
     """
 
     url: str
@@ -61,6 +56,7 @@ class ExportReport:
     rewritten: int = 0
     missing: list[str] = dataclasses.field(default_factory=list)
     skipped: int = 0
+    moved: int = 0
 
 
 def export(
@@ -87,10 +83,10 @@ def export(
         follow=False, skip_gaps=skip_gaps, bad_records=bad_records, on_bad=on_bad
     )
     partition_by = [partition_by] if isinstance(partition_by, str) else partition_by
-    store = open_store(destination)
+    store = open_place(destination)
     source = _Source(client, table)
     _keys(partition_by, source.schema, source.latest_per)
-    check_free(store)
+    check_free(store, source.schema)
     report = ExportReport(store.url)
     with exclusive(client, store) as check_claim:
         target = ExportFolder(store, check_claim)
@@ -100,9 +96,11 @@ def export(
                 manifest = read_manifest(store)
             wanted = source.first_manifest(partition_by, manifest if rebuild else None)
             if manifest is None or rebuild:
+                if target.has_rows():
+                    target.bar_readers(wanted.folder_keys)
                 target.commit(manifest := wanted)
             _check_continues(client, source, manifest, wanted, skip_gaps)
-            target.delete_unlisted(manifest)
+            target.tidy(manifest)
             work = _Export(source, target, manifest, report)
             work.follow(source.schema)
             with contextlib.suppress(TableChangedError):
@@ -131,10 +129,23 @@ class _Source:
                 today = ((self.name_today(replaced, key.column), key.unit) for key in keys)
                 keys = [PartitionKey(column, unit) for column, unit in today if column]
             partition_by = list(map(str, keys))
-        by = list(map(str, _keys(partition_by, self.schema, self.latest_per)))
+        keys = _keys(partition_by, self.schema, self.latest_per)
         return Manifest(
-            name, by, self.latest_per, self.schema, table_id=self.id, field_ids=self.ids.by_name
+            name,
+            list(map(str, keys)),
+            self.latest_per,
+            self.schema,
+            table_id=self.id,
+            field_ids=self.ids.by_name,
+            folder_keys=folder_keys(keys, self.schema),
+            generation=replaced.generation + 1 if replaced else 1,
         )
+
+    def read(self, start: Start) -> Iterator[Any]:
+        """The rows that can still be read."""
+        options = SubscribeOptions(follow=False, start=start, skip_gaps=True, bad_records="skip")
+        with Subscription(self._client, self.table.selector, options) as subscription:
+            yield from subscription.arrow()
 
     def name_today(self, manifest: Manifest, column: str) -> str | None:
         return self.ids.name_today(column, manifest.field_ids.get(column))
@@ -172,7 +183,7 @@ class _Export:
         self.manifest = manifest
         self._report = report
         self._target = target
-        report.missing = sorted(set(manifest.files) - target.present)
+        report.missing = sorted(path for path in manifest.files if not target.has(path))
 
     def follow(self, schema: Schema) -> None:
         """Give every file the table's columns: engines take those of one file for all."""
@@ -184,8 +195,17 @@ class _Export:
                     raise InvalidInputError(f"their folders are named after {key.column!r}")
             kept = {name: manifest.schema[old] for old, name in today.items() if name}
             merged = merge_schemas(kept, schema)
-            _keys(manifest.partition_by, merged, source.latest_per)
+            keys = _keys(manifest.partition_by, merged, source.latest_per)
+            if manifest.is_version_1:
+                check_none_overwritten(self._target, manifest, source.read)
+            columns = {name.casefold() for name in merged}
+            if manifest.is_version_1 or columns & set(map(str.casefold, manifest.folder_keys)):
+                names = folder_keys(keys, [*manifest.schema, *merged])
+                self._report.moved += move(self._target, manifest, names)
             is_renamed = any(old != name for old, name in today.items())
+            if is_renamed:
+                # Readers match columns by name, so a mix of files would give nulls or swap values.
+                self._target.bar_readers(manifest.folder_keys)
             if is_renamed or merged != manifest.schema or manifest.is_rewriting:
                 self._rewrite(merged)
         except InvalidInputError as error:
@@ -203,13 +223,15 @@ class _Export:
             manifest.table_id, manifest.field_ids = source.id, source.ids.by_name
         if manifest != before:
             self._target.commit(manifest)
+        self._target.admit_readers()
 
     def _rewrite(self, schema: Schema) -> None:
         """From the files, because retention may have taken their rows from the table."""
         self.manifest.is_rewriting = True
         self._target.commit(self.manifest)
-        for path in sorted(self._target.present.intersection(self.manifest.files)):
-            self._target.write(path, self.source.ids.followed(self._target.read(path), schema))
+        for path in sorted(filter(self._target.has, self.manifest.files)):
+            rows = self.source.ids.followed(self._target.read(path), schema)
+            self._target.write(path, rows, self.manifest.folder_keys)
             self._report.rewritten += 1
 
     def copy(self, subscription: Subscription, progress: Callable[[int], None]) -> None:
@@ -236,7 +258,7 @@ class _Export:
             self._report.rows += rows.num_rows
             keys = _keys(manifest.partition_by, manifest.schema, manifest.latest_per)
             manifest.steps += 1
-            written = [self._write(*each) for each in split(rows, keys)]
+            written = list(map(self._write, split(rows, keys, manifest.folder_keys)))
             manifest.files = list(dict.fromkeys([*manifest.files, *written]))
             self._report.files += len(written)
         elif position.to_json() == manifest.position:
@@ -244,18 +266,18 @@ class _Export:
         manifest.position = position.to_json()
         self._target.commit(manifest)
 
-    def _write(self, folder: str, rows: Any) -> str:
-        manifest = self.manifest
+    def _write(self, part: Part) -> str:
+        manifest, rows = self.manifest, part.rows
         if manifest.latest_per is None:
-            path = folder + self._target.new_file_name(manifest.steps)
+            path = part.path(self._target.new_stem(manifest.steps))
         else:
             # A key is in one file, which is replaced whole. Applying a change twice is harmless.
-            path = folder + LATEST_FILE
-            if path in self._target.present:
+            path = part.path(LATEST_STEM)
+            if self._target.has(path):
                 earlier = self.source.ids.followed(self._target.read(path), manifest.schema)
                 rows = pa.concat_tables([earlier, rows])
             rows = pa.Table.from_batches(keep_latest(rows.to_batches(), manifest.latest_per))
-        self._target.write(path, rows)
+        self._target.write(path, rows, manifest.folder_keys)
         return path
 
 

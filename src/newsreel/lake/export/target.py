@@ -1,66 +1,37 @@
-"""The folder or bucket that holds an export.
+"""The files of an export.
 
-Its manifest lists the files and says how far the table has been read. Replacing that is the
+Its manifest lists them and says how far the table has been read. Replacing that is the
 commit point. A file of ours that it does not list was left by a killed export, and is deleted
 before any other is written, so no reader ever sees a row twice.
 """
 
-import contextlib
-import fcntl
-import hashlib
+import itertools
 import re
 import secrets
-from collections.abc import Callable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from newsreel.client.blocking import BlockingJournalClient
-from newsreel.messages.position import Position
+from newsreel.formats.arrow.types import to_arrow_schema
+from newsreel.lake.export import parquet
+from newsreel.lake.export.manifest import FOOTER_KEY, Manifest, is_manifest
+from newsreel.lake.export.partitions import NULL_LABEL, folder_of
 from newsreel.model import envelope
-from newsreel.model.errors import (
-    BlobNotFoundError,
-    ConflictError,
-    DamagedDataError,
-    InvalidInputError,
-    NotAllowedError,
-    StoreError,
-)
-from newsreel.model.names import RESERVED_FOLDER
-from newsreel.model.schema import Schema
-from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.errors import StoreError
 from newsreel.store.base import Store, in_blocks
-from newsreel.store.bookkeeping import EXPORT_CLAIMS
-from newsreel.store.urls import local_folder
 
-LATEST_FILE = "latest.parquet"
-_MANIFEST = f"{RESERVED_FOLDER}/export.json"
-_OUR_FILE = re.compile(r"([^/]+=[^/]+/)*(latest|rows-\d+-[0-9a-f]{8})\.parquet")
-_OWNER = "owner"
-
-
-class Manifest(msgspec.Struct):
-    """`position` is a subscription's, and `steps` counts the commits that added rows.
-
-    Release 0.1.0 wrote no `table_id` or `field_ids`. While `is_rewriting`, some files may have
-    other columns than `schema`.
-    """
-
-    table: str
-    partition_by: list[str]
-    latest_per: list[str] | None
-    schema: Schema
-    position: str | None = None
-    steps: int = 0
-    files: list[str] = []
-    table_id: str = ""
-    field_ids: dict[str, int] = {}
-    is_rewriting: bool = False
-
-    def start(self) -> Position | None:
-        return Position.from_json(self.position) if self.position else None
+LATEST_STEM = "latest"
+_FOLDERS = "(?:[^/]+=[^/]+/)*"
+_ROWS = re.compile(
+    rf"{_FOLDERS}(?P<stem>{LATEST_STEM}|rows-\d+-[0-9a-f]{{8}})(?P<tag>-[0-9a-f]{{32}})?\.parquet"
+)
+# Gives readers the columns of an export that has no rows.
+_EMPTY = "empty.parquet"
+# Is no Parquet, so that readers fail, naming it, while the files would give a wrong answer.
+_BARRIER = "being-rewritten-wait-or-export-again.parquet"
 
 
 class ExportFolder:
@@ -70,102 +41,84 @@ class ExportFolder:
         self._store = store
         self._check_claim = check_claim
         self._run = secrets.token_hex(4)
-        self.present = {blob.path for blob in store.list("")}
+        self._present = {_identity(blob.path): blob.path for blob in store.list("")}
+
+    def has(self, path: str) -> bool:
+        return _identity(path) in self._present
+
+    def has_rows(self) -> bool:
+        return any(map(_ROWS.fullmatch, self._present.values()))
 
     def commit(self, manifest: Manifest) -> None:
-        self._check_claim()
-        self._store.put(_MANIFEST, [envelope.encode(manifest)])
+        footer = {FOOTER_KEY: envelope.encode(manifest)}
+        self._put(manifest.path, parquet.encode(_no_rows(manifest), manifest.folder_keys, footer))
+        self.tidy(manifest)
 
-    def delete_unlisted(self, manifest: Manifest) -> None:
-        for path in sorted(filter(_OUR_FILE.fullmatch, self.present - set(manifest.files))):
-            self._check_claim()
-            self._store.delete(path)
-            self.present.remove(path)
+    def tidy(self, manifest: Manifest) -> None:
+        """Leave only the files that this committed manifest calls for, and any barrier."""
+        kept = [manifest.path, *manifest.files]
+        if not manifest.is_version_1 and not any(map(self.has, manifest.files)):
+            kept.append(_null_folder(manifest.folder_keys) + _EMPTY)
+            self.write(kept[-1], _no_rows(manifest), manifest.folder_keys)
+        others = (self._present[each] for each in self._present.keys() - map(_identity, kept))
+        self._delete(p for p in others if is_manifest(p) or _ROWS.fullmatch(p) or _is(_EMPTY, p))
 
-    def new_file_name(self, step: int) -> str:
+    def bar_readers(self, folder_keys: Sequence[str]) -> None:
+        self._put(_null_folder(folder_keys) + _BARRIER, b"`newsreel tables export` removes this.\n")
+
+    def admit_readers(self) -> None:
+        self._delete(path for path in self._present.values() if _is(_BARRIER, path))
+
+    def new_stem(self, step: int) -> str:
         """No other run has used it, so none that is slow to stop can replace or delete it."""
-        return f"rows-{step:08d}-{self._run}.parquet"
+        return f"rows-{step:08d}-{self._run}"
 
     def read(self, path: str) -> Any:
+        data = b"".join(self._store.get(self._present[_identity(path)]))
         try:
-            return pq.ParquetFile(pa.BufferReader(b"".join(self._store.get(path)))).read()
+            return pq.ParquetFile(pa.BufferReader(data)).read()
         except (pa.ArrowException, OSError) as error:
             raise StoreError(
                 f"{path!r} in {self._store.url} is damaged: {error}. Export again with --rebuild."
             ) from None
 
-    def write(self, path: str, rows: Any) -> None:
-        output = pa.BufferOutputStream()
-        pq.write_table(rows, output, compression="zstd")
+    def write(self, path: str, rows: Any, folder_keys: Sequence[str]) -> None:
+        self._put(path, parquet.encode(rows, folder_keys))
+
+    def _put(self, path: str, data: bytes) -> None:
         self._check_claim()
-        self._store.put(path, in_blocks([output.getvalue().to_pybytes()]))
-        self.present.add(path)
+        path = self._present.get(_identity(path), path)
+        self._store.put(path, in_blocks([data]))
+        self._present[_identity(path)] = path
+
+    def _delete(self, paths: Iterable[str]) -> None:
+        for path in sorted(paths):
+            self._check_claim()
+            self._store.delete(path)
+            del self._present[_identity(path)]
 
 
-def read_manifest(store: Store) -> Manifest | None:
-    where = f"{_MANIFEST} in {store.url}"
-    try:
-        manifest = envelope.decode(b"".join(store.get(_MANIFEST)), Manifest, where)
-        manifest.start()
-    except BlobNotFoundError:
-        return None
-    except (DamagedDataError, InvalidInputError) as error:
-        raise DamagedDataError(
-            f"{where} is damaged, so nothing says which rows are exported. "
-            "Restore it, or export them all again with --rebuild."
-        ) from error
-    return manifest
+def stem_of(path: str) -> str:
+    match = _ROWS.fullmatch(path)
+    assert match, path
+    return match["stem"]
 
 
-def check_free(store: Store) -> None:
-    """Refuse a place that holds anything but an export of ours, before it is locked or claimed."""
-    paths = {blob.path for blob in store.list("")}
-    others = sorted(path for path in paths if not path.rpartition("/")[2].startswith("."))
-    others = [path for path in others if not path.startswith(f"{RESERVED_FOLDER}/")]
-    if others and _MANIFEST not in paths:
-        raise InvalidInputError(
-            f"{store.url} holds {others[0]!r}, and no record of an export. Name an empty folder."
-        )
-    if _MANIFEST in paths:
-        # Only a newer format counts here. Damage is judged under the lock.
-        with contextlib.suppress(DamagedDataError):
-            read_manifest(store)
+def _identity(path: str) -> str:
+    """A file system may list a folder in another case or normal form than it was asked for."""
+    match = _ROWS.fullmatch(path)
+    if match and match["tag"]:
+        return re.sub("=[^/]*", "", unicodedata.normalize("NFC", path))
+    return path
 
 
-@contextlib.contextmanager
-def exclusive(client: BlockingJournalClient, store: Store) -> Iterator[Callable[[], None]]:
-    """Keep to one export at a time. Yields a check that this is still the one."""
-    if (folder := local_folder(store.url)) is None:
-        yield _claim(client, store.url)
-        return
-    try:
-        (folder / RESERVED_FOLDER).mkdir(parents=True, exist_ok=True)
-        lock = (folder / RESERVED_FOLDER / "export.lock").open("ab")
-    except OSError as error:
-        raise StoreError(f"cannot write to {folder}: {error.strerror}. Name another.") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConflictError(f"another export is writing to {folder}. Wait for it.") from None
-        yield lambda: None
+def _is(name: str, path: str) -> bool:
+    return bool(re.fullmatch(_FOLDERS + re.escape(name), path))
 
 
-def _claim(client: BlockingJournalClient, url: str) -> Callable[[], None]:
-    """A bucket has no locks, so the latest export to begin names itself in a journal."""
-    digest = hashlib.sha256(url.partition("?")[0].encode()).hexdigest()[:16]
-    journal, owner = f"{EXPORT_CLAIMS}/{digest}", secrets.token_hex(16)
-    try:
-        with contextlib.suppress(ConflictError):
-            client.apply(Change(journal, JournalSpec(journal), 0))
-        client.append(journal, envelope.encode(owner) + b"\n", set_registers={_OWNER: owner})
-    except NotAllowedError as error:
-        raise type(error)(
-            f"an export to a bucket claims it in the journal {journal!r}, but {error}"
-        ) from None
+def _null_folder(folder_keys: Sequence[str]) -> str:
+    return folder_of(folder_keys, itertools.repeat(NULL_LABEL))
 
-    def check() -> None:
-        if client.head(journal).registers.get(_OWNER) != owner:
-            raise ConflictError("a later export has taken over, and goes on from here.")
 
-    return check
+def _no_rows(manifest: Manifest) -> Any:
+    return to_arrow_schema(manifest.schema).empty_table()

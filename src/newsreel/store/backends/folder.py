@@ -77,7 +77,7 @@ class FolderStore:
         with self._errors("write", path):
             partial = self._staging_folder(target) / partial_name()
             try:
-                status = _write_synced(partial, pieces)
+                status = self._write(partial, pieces)
                 _move(partial, target)
             except BaseException:
                 partial.unlink(missing_ok=True)
@@ -100,6 +100,9 @@ class FolderStore:
 
     def sign(self, paths: Sequence[str], seconds: float) -> Sequence[None]:
         return [None] * len(paths)
+
+    def _write(self, partial: Path, pieces: Iterable[bytes]) -> os.stat_result:
+        return _write_synced(partial, pieces)
 
     def _children(self, folder: str) -> Iterator[str]:
         for entry in _entries(self._place(folder)):

@@ -16,18 +16,20 @@ import newsreel
 from newsreel.export import export
 from newsreel.lake.export import run as export_run
 from newsreel.model.errors import ConflictError, NewerFormatError
-from newsreel.store.backends.folder import FolderStore
 from newsreel.store.urls import open_store
 from newsreel.tables.latest import latest_label
 from newsreel.tables.making import ensure_table
+from tests.lake.export.exports import (
+    export_as_the_first_release,
+    killed_after,
+    manifest_file,
+    manifest_of,
+    row_files,
+)
 from tests.support.journals import append_unchecked
 from tests.system.buckets.history import noted
 
 SCHEMA = {"id": "int", "city": "string"}
-
-
-class Killed(BaseException):
-    pass
 
 
 def publish(client, name, rows):
@@ -43,11 +45,6 @@ def query(folder, columns="id", where="true"):
         text = f"SELECT {columns} FROM read_parquet(?) WHERE {where} ORDER BY ALL"
         rows = db.execute(text, [f"{folder}/**/*.parquet"]).fetchall()
     return [row[0] if len(row) == 1 else row for row in rows]
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 @pytest.fixture
@@ -87,10 +84,10 @@ def test_folders_follow_values_and_times(run, local, name, out):
     run()
     assert query(out, "id, city") == list(enumerate([*cities, "Oslo"]))
     assert query(out, where="at_day = '2024-03-01' AND city = 'Oslo'") == [0]
-    assert (out / "city=Tromsø/at_day=2024-03-01").is_dir()
+    assert (out / "city_part=Tromsø/at_day=2024-03-01").is_dir()
     assert "is partitioned by city, day(at)" in run("--partition-by", "id", fails=True)
     run("--partition-by", "id", "--rebuild")
-    assert sorted(path.name for path in out.glob("*=*")) == [f"id={id}" for id in range(6)]
+    assert sorted(path.name for path in out.glob("*=*")) == [f"id_part={id}" for id in range(6)]
 
 
 @pytest.mark.parametrize("latest", [False, True], ids=["rows", "latest rows"])
@@ -100,26 +97,14 @@ def test_an_export_killed_at_any_write_never_repeats_a_row(local, name, out, mon
     ensure_table(local, name, {"id": "int", "n": "int"}, partitions=2, labels=labels)
     chance, numbers, published = random.Random(3), itertools.count(), []
 
-    def dying(method):
-        def call(*arguments, **options):
-            if not next(lives):
-                raise Killed
-            return method(*arguments, **options)
-
-        return call
-
-    for method in ("put", "delete"):
-        monkeypatch.setattr(FolderStore, method, dying(getattr(FolderStore, method)))
     kills = 0
     for survives in [*range(12), *chance.choices(range(12), k=8), 10**6]:
         rows = [{"id": chance.randrange(4), "n": next(numbers)} for _ in range(4)]
         publish(local, name, rows)
         published += [(row["id"], row["n"]) for row in rows]
-        lives = iter(range(survives, -1, -1))
-        try:
+        with killed_after(survives, monkeypatch) as killed:
             export(local, name, out, partition_by=["id"])
-        except Killed:
-            kills += 1
+        kills += len(killed)
         found = query(out, "id, n")
         assert len(found) == len(dict(found) if latest else set(found))
     assert kills > 5
@@ -203,13 +188,12 @@ def test_a_later_releases_export_is_left_as_it_is(local, name, out, part, rebuil
     ensure_table(local, name, SCHEMA)
     publish(local, name, [{"id": 1}])
     export(local, name, out)
-    file = out / ".newsreel/export.json"
-    newer = {"version": 2}
+    newer = {"version": 3}
     if part == "position":
-        newer = json.loads(file.read_text())
+        newer = manifest_of(out)
         newer["value"]["position"] = '{"version": 99}'
-    file.chmod(0o644)
-    file.write_text(json.dumps(newer))
+    footer = {"newsreel.export": json.dumps(newer)}
+    pq.write_table(pa.table({"id": [1]}, metadata=footer), manifest_file(out))
     before = contents()
     with pytest.raises(NewerFormatError, match="Upgrade newsreel"):
         export(local, name, out, rebuild=rebuild)
@@ -220,8 +204,7 @@ def test_a_damaged_manifest_takes_a_rebuild(run, local, name, out):
     ensure_table(local, name, SCHEMA)
     publish(local, name, [{"id": 1}])
     export(local, name, out, partition_by="city")
-    (file := out / ".newsreel/export.json").chmod(0o644)
-    file.write_text("{")
+    manifest_file(out).write_text("{")
     assert "export them all again with --rebuild" in run(fails=True)
     run("--rebuild")
     assert query(out) == [1]
@@ -252,51 +235,35 @@ def test_a_store_is_exported_with_no_broker(command, local, name, out, newsreel_
 
 
 def everything(out):
-    tables = [pq.ParquetFile(file).read() for file in sorted(out.rglob("*.parquet"))]
+    tables = [pq.ParquetFile(file).read() for file in row_files(out)]
     assert all(one.schema == tables[0].schema for one in tables)
-    return sorted((row for one in tables for row in one.to_pylist()), key=lambda row: row["id"])
-
-
-def as_the_first_release_wrote(out):
-    for file in out.rglob("*.parquet"):
-        rows = pq.ParquetFile(file).read()
-        file.unlink()
-        pq.write_table(pa.table(rows.columns, names=rows.column_names), file)
-    file = out / ".newsreel/export.json"
-    manifest = json.loads(file.read_text())
-    for field in ("table_id", "field_ids", "is_rewriting"):
-        del manifest["value"][field]
-    file.unlink()
-    file.write_text(json.dumps(manifest))
+    rows = pa.concat_tables(tables).sort_by("id")
+    return rows.select([name for name in rows.column_names if name != "p"]).to_pylist()
 
 
 @pytest.mark.parametrize("has_ids", [True, False])
 def test_files_follow_columns_by_id_even_if_killed(local, name, out, monkeypatch, has_ids):
-    [journal] = ensure_table(local, name, {**SCHEMA, "a": "int", "b": "int"}).journal_names
-    for id in range(2):
-        publish(local, name, [{"id": id, "city": "Oslo", "a": 1, "b": 2}])
-        export(local, name, out)
+    [journal] = ensure_table(
+        local, name, {**SCHEMA, "a": "int", "b": "int", "p": "string"}
+    ).journal_names
+    publish(
+        local, name, [{"id": id, "city": "Oslo", "a": 1, "b": 2, "p": "xy"[id]} for id in range(2)]
+    )
+    if has_ids:
+        export(local, name, out, partition_by="p")
+    else:
+        export_as_the_first_release(local, name, out, "p")
     local.flush(journal)
     local.prune(journal, end=local.head(journal).offset)
-    if not has_ids:
-        as_the_first_release_wrote(out)
 
-    def killed_after_one_file():
-        put, lives = FolderStore.put, iter([True, True, False])
-
-        def dying(*arguments, **options):
-            if not next(lives):
-                raise Killed
-            return put(*arguments, **options)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(FolderStore, "put", dying)
-            with pytest.raises(Killed):
-                export(local, name, out)
+    def killed_after_one_file(writes=3):
+        with killed_after(writes, monkeypatch) as kills:
+            export(local, name, out)
+        assert kills
 
     swap = {"a": "b", "b": "a"}
     local.alter_table(name, rename=swap)
-    killed_after_one_file()
+    killed_after_one_file(3 if has_ids else 10)  # Seven more move the files.
     local.alter_table(name, rename=swap)
     export(local, name, out)
     assert everything(out) == [{"id": id, "city": "Oslo", "a": 1, "b": 2} for id in range(2)]
@@ -332,10 +299,10 @@ def test_folders_cannot_follow_their_column_without_a_rebuild(run, local, name, 
     local.alter_table(name, rename={"city": "town"}, add={"city": "string"})
     assert "their folders are named after 'city'. Export to a new place" in run(fails=True)
     run("--rebuild")
-    assert [file.parent.name for file in out.rglob("*.parquet")] == ["town=Oslo"]
+    assert [file.parent.name for file in row_files(out)] == ["town_part=Oslo"]
     local.alter_table(name, drop=("town",))
     run("--rebuild")
-    assert [file.parent for file in out.rglob("*.parquet")] == [out]
+    assert [file.parent for file in row_files(out)] == [out]
 
 
 def test_a_table_made_again_is_another_table(run, command, local, name, out):
