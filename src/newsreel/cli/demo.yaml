@@ -3,6 +3,7 @@
 tables:
   flights:
     files: ["${FLIGHTS}/flights.csv.zip"]
+    options: {"null": [NA]}  # also among text, as in tailnum
     key: carrier
     partitions: 4
 

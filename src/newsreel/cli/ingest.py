@@ -60,9 +60,15 @@ def ingest(
     encoding: Annotated[str | None, _option("NAME", "Such as utf-8 or windows-1250.")] = None,
     separator: Annotated[str | None, _option("CHAR", "Between fields; also 'tab'.")] = None,
     quote: Annotated[str, _option("CHAR", "Around fields, or 'none'. [default: \"]")] = '"',
+    quoted: Annotated[
+        str | None, _option("KIND", "What quoted values are: text, or typed as bare ones are.")
+    ] = None,
     skip_rows: Annotated[int | None, _option("N", "Lines above the header.")] = None,
     units_rows: Annotated[int | None, _option("N", "Lines between header and rows.")] = None,
     footer_rows: Annotated[int | None, _option("N", "Lines below the last row.")] = None,
+    empty_rows: Annotated[
+        str | None, _option("ACTION", "keep or skip the rows of a CSV file that have no values.")
+    ] = None,
     header: Annotated[
         bool | None,
         typer.Option("--header/--no-header", help="Whether the first row names the columns."),
@@ -139,9 +145,11 @@ def ingest(
             encoding=encoding,
             separator=separator,
             quote=quote,
+            quoted=quoted,
             skip_rows=skip_rows,
             units_rows=units_rows,
             footer_rows=footer_rows,
+            empty_rows=empty_rows,
             header=header,
             rows_at=rows_at,
             repeated_keys=repeated_keys,

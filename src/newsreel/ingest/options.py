@@ -20,9 +20,11 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     encoding: str | None = None
     separator: str | None = None
     quote: str = '"'
+    quoted: str | None = None
     skip_rows: int | None = None
     units_rows: int | None = None
     footer_rows: int | None = None
+    empty_rows: str | None = None
     header: bool | None = None
     rows_at: str | None = None
     repeated_keys: str | None = None
@@ -48,6 +50,8 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
             force_setattr(self, "separator", self.separator or "\t")
         _check_choice("--format", self.format, FORMATS)
         _check_choice("--repeated-keys", self.repeated_keys, ("bad", "last"))
+        _check_choice("--quoted", self.quoted, ("text", "typed"))
+        _check_choice("--empty-rows", self.empty_rows, ("keep", "skip"))
         _check_choice("--decimal", self.decimal, ("point", "comma"))
         _check_choice("--date-order", self.date_order, ("dmy", "mdy"))
         _check_choice("--last-line", self.last_line, ("wait", "load"))

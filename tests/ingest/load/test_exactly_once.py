@@ -15,7 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from newsreel.ingest import RefusedFileError
-from newsreel.ingest.read import scan
+from newsreel.ingest.read import csv_table
 from newsreel.ingest.read.csv_reader import CsvReader
 from newsreel.model.errors import DamagedDataError, NewerFormatError
 from newsreel.tables.making import ensure_table
@@ -32,7 +32,7 @@ def numbers(begin, end):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(scan, "CsvReader", functools.partial(CsvReader, block_bytes=64))
+    monkeypatch.setattr(csv_table, "CsvReader", functools.partial(CsvReader, block_bytes=64))
 
 
 class Meddler:

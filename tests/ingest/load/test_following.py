@@ -12,7 +12,7 @@ from newsreel import Change, ConflictError, InvalidInputError, RecordError
 from newsreel.client.blocking import inner
 from newsreel.client.journals import deleted_journals
 from newsreel.formats.keys.mapping import partition_of
-from newsreel.ingest.read import scan
+from newsreel.ingest.read import csv_table
 from newsreel.ingest.read.csv_reader import CsvReader
 from tests.ingest.load.test_exactly_once import InterruptError, meddled
 
@@ -22,7 +22,7 @@ TEXT = "n,k,x\n" + "".join(f"{n},k{n % 7},x{n}\n" for n in range(COUNT))
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(scan, "CsvReader", functools.partial(CsvReader, block_bytes=64))
+    monkeypatch.setattr(csv_table, "CsvReader", functools.partial(CsvReader, block_bytes=64))
 
 
 def messages(table):

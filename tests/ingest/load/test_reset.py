@@ -6,7 +6,7 @@ import pytest
 
 import newsreel
 from newsreel.ingest import ingest
-from newsreel.ingest.read import scan
+from newsreel.ingest.read import csv_table
 from newsreel.ingest.read.csv_reader import CsvReader
 from newsreel.model.errors import DamagedDataError
 from newsreel.tables.making import ensure_table
@@ -38,7 +38,7 @@ def stored(client, table):
 
 
 def test_a_power_cut_and_a_reset_repeat_no_row_unasked(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "CsvReader", functools.partial(CsvReader, block_bytes=64))
+    monkeypatch.setattr(csv_table, "CsvReader", functools.partial(CsvReader, block_bytes=64))
     old, new = numbers(tmp_path / "old.csv", 0, 100), numbers(tmp_path / "new.csv", 100, 102)
     with BrokerProcess(tmp_path / "data") as broker, newsreel.connect(broker.url) as client:
         with pytest.raises(InterruptError):

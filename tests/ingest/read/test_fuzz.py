@@ -50,7 +50,7 @@ def random_json(rng, depth=0):
 
 
 def read_csv(data, width, block_bytes):
-    """Each row's line, text and cells or fault."""
+    """Each row's line, text, cells or fault, and quoted columns."""
     layout = CsvLayout(CsvDialect(",", '"'), ["c"] * width, 0, len(data), 1)
     with content_of(data) as content:
         return [
@@ -58,6 +58,7 @@ def read_csv(data, width, block_bytes):
                 block.lines[row].as_py(),
                 block.texts[row].as_py(),
                 block.faults.get(row) or [c[row].as_py() for c in block.columns.values()],
+                [key for key, mask in block.quoted.items() if mask[row].as_py()],
             )
             for block in CsvReader(content, layout, block_bytes)
             for row in range(len(block))
@@ -73,9 +74,9 @@ def test_csv_round_trips_however_it_is_cut():
             lines.append(len(io.StringIO(out.getvalue(), newline="").readlines()) + 1)
             csv.writer(out).writerow(row)
         read = read_csv(out.getvalue().encode(), 2, rng.randrange(1, 80))
-        assert [(line, cells) for line, _, cells in read] == list(zip(lines, rows, strict=True)), (
-            seed
-        )
+        assert [(line, cells) for line, _, cells, _ in read] == list(
+            zip(lines, rows, strict=True)
+        ), seed
 
 
 def test_the_fast_and_the_careful_csv_path_agree_on_any_bytes(monkeypatch):

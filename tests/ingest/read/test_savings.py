@@ -64,7 +64,7 @@ SAVINGS = {
     "cr.csv": CSV.replace("\n", "\r"),
     "doubled-cr.csv": CSV.replace("\n", "\r\r\n"),
     "no-last-newline.CSV": CSV.rstrip(),
-    "empty-rows.csv": CSV.replace("\n008", "\n\n  \n,,,,\n008") + ",,,,\n\n",
+    "blank-lines.csv": CSV.replace("\n008", "\n\n  \n008") + "\n\n",
     "tabs.tsv": CSV.replace(",", "\t"),
     "bars.txt": CSV.replace(",", "|"),
     "quoted.csv": "".join('"' + line.replace(",", '","') + '"\n' for line in CSV.splitlines()),
@@ -126,6 +126,7 @@ def test_reads_the_same(table, name):
 
 
 FLAGGED = {
+    "empty": (CSV + ",,,,\n", "--empty-rows skip", {"empty_rows": "skip"}),
     "total": (CSV + "Total,,,1233.75,1203\n", "--footer-rows 1", {"footer_rows": 1}),
     "units": (CSV.replace("\n007", "\n,,,EUR,pcs\n007"), "--units-rows 1", {"units_rows": 1}),
     "groups": ("Who,,When,How much,\n" + CSV, "--skip-rows 1", {"skip_rows": 1}),
@@ -157,6 +158,11 @@ def test_no_encoding_is_guessed(table, encoding, word, line):
         assert "--encoding" in str(error)
     table.load(content, encoding=encoding)
     assert table.column("word") == [word, "x"]
+
+
+def test_a_line_that_waits_may_end_in_half_a_character(table):
+    table.load("word\nø\nå".encode()[:-1], last_line="wait")
+    assert table.column("word") == ["ø"]
 
 
 def test_a_byte_order_mark_outranks_the_flag(table):

@@ -1,5 +1,6 @@
 """Which type a column gets, and that its values stay what they were."""
 
+import csv
 import datetime
 import io
 import json
@@ -24,6 +25,17 @@ TEXT_COLUMNS = [
     (["192.168.100.200"], "string", SAME),
     (["0x10"], "string", SAME),
     (["1e999"], "string", SAME),
+    (["49018e16", "12345678", "7203e114"], "string", SAME),
+    (["0E0"], "string", SAME),
+    (["1e5", "2.5"], "double", [100000, Decimal("2.5")]),
+    (["1e-05", "2e+3"], "double", [Decimal("0.00001"), 2000]),
+    (["nan", "inf", "Infinity"], "string", SAME),
+    (["NaN"], "double", SAME),
+    (["1_000"], "string", SAME),
+    (["1.1", "1.10"], "string", SAME),
+    (["3.8", "3.10", "3.11"], "string", SAME),
+    (["1.10", "1.25"], "double", [Decimal("1.1"), Decimal("1.25")]),
+    (["1.1", "1.10", "1.05"], "double", [Decimal("1.1"), Decimal("1.1"), Decimal("1.05")]),
     (["1.0", "2"], "double", [1, 2]),
     (["1.234", ".5"], "double", [Decimal("1.234"), Decimal("0.5")]),
     (["1", "NaN", "-inf"], "double", [1, "NaN", "-Infinity"]),
@@ -69,8 +81,9 @@ TEXT_COLUMNS = [
 
 @pytest.mark.parametrize(("cells", "kind", "values"), TEXT_COLUMNS, ids=lambda v: str(v)[:30])
 def test_text_column(table, cells, kind, values):
-    quoted = [cell.replace('"', '""') for cell in cells]
-    report = table.load("k,v\n" + "".join(f'x,"{cell}"\n' for cell in quoted))
+    out = io.StringIO()
+    csv.writer(out).writerows([("k", "v"), *(("x", cell) for cell in cells)])
+    report = table.load(out.getvalue())
     assert report.schema["v"] == kind
     assert table.column("v", exact=True) == (values or cells)
 
@@ -152,9 +165,16 @@ def test_a_clear_column_settles_an_unclear_one(table):
     assert table.column("from") == ["2024-02-01"]
 
 
-def test_a_marker_among_numbers_is_missing_among_text_too(table):
-    table.load("n,plane\nNA,NA\n1,N14\n")
-    assert table.column("plane") == [None, "N14"]
+def test_a_marker_among_text_is_missing_only_if_the_flag_says_so(table):
+    report = table.load("n,land\nNA,NA\n1,NO\n")
+    assert "'land' keeps NA as text (--null)" in map(str, report.files[0].guesses)
+    table.load("n,land\n2,NA\n", "other.csv", null="NA")
+    assert table.column("land") == ["NA", "NO", None]
+
+
+def test_an_id_does_not_widen_a_column_of_integers(table):
+    table.load("k,commit\nx,12345678\n")
+    assert table.refuse("k,commit\ny,49018e16\n", "other.csv").column == "commit"
 
 
 def test_null_replaces_the_usual_markers(table):

@@ -27,11 +27,9 @@ def print_result(result: "QueryResult", batches: Iterable[Any], output: ResultFo
     if output is ResultFormat.TABLE:
         _print_pages(result, batches)
         return
-    if output is ResultFormat.CSV:
-        sys.stdout.buffer.write(result.csv_header())
-    spell = result.csv_lines if output is ResultFormat.CSV else result.json_lines
-    for batch in batches:
-        sys.stdout.buffer.write(spell(batch))
+    is_csv = output is ResultFormat.CSV
+    for lines in result.csv(batches) if is_csv else map(result.json_lines, batches):
+        sys.stdout.buffer.write(lines)
         sys.stdout.buffer.flush()
 
 

@@ -38,18 +38,23 @@ def repeat_reason(key: object) -> str:
     )
 
 
+_decode_notes = msgspec.msgpack.Decoder(tuple[dict[int, Fault], list[str], list[str]]).decode
+
+
 @dataclass
 class RawRows:
     """Consecutive rows. A row that could not be read is null in `columns`, and in `faults`.
 
     `texts` spells each row the same way however the file was cut into blocks. It tells whether
-    the row was ingested before, and stands for it in a table of bad rows.
+    the row was ingested before, and stands for it in a table of bad rows. `quoted` says which
+    cells of a CSV file were in quotes, for the columns that have any.
     """
 
     columns: dict[str, pa.Array]
     lines: pa.Array
     texts: pa.Array
     faults: dict[int, Fault] = field(default_factory=dict)
+    quoted: dict[str, pa.Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -67,6 +72,7 @@ class RawRows:
             self.lines[begin:end],
             self.texts[begin:end],
             {row - begin: fault for row, fault in self.faults.items() if begin <= row < end},
+            {name: mask[begin:end] for name, mask in self.quoted.items()},
         )
 
 
@@ -81,14 +87,13 @@ class Spill:
         self.constants: dict[str, str | None] = {}
 
     def add(self, block: RawRows) -> None:
-        faults = msgspec.msgpack.encode(block.faults)
-        batch = pa.record_batch(
-            [block.lines, block.texts, *block.columns.values()], ["", "", *block.columns]
-        )
+        notes = msgspec.msgpack.encode((block.faults, list(block.columns), list(block.quoted)))
+        arrays = [block.lines, block.texts, *block.columns.values(), *block.quoted.values()]
+        batch = pa.record_batch(arrays, [""] * len(arrays))
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
-            writer.write_batch(batch, custom_metadata={"faults": faults})
+            writer.write_batch(batch, custom_metadata={"notes": notes})
         data = sink.getvalue()
         self._places.append((self._file.tell(), len(data), len(block)))
         write_scratch(self._file, data)
@@ -108,8 +113,8 @@ class Spill:
     def _read(self, offset: int, size: int) -> RawRows:
         reader = pa.ipc.open_stream(read_range(self._file, offset, size))
         batch, metadata = reader.read_next_batch_with_custom_metadata()
-        lines, texts, *columns = batch.columns
-        faults = msgspec.msgpack.decode(metadata[b"faults"], type=dict[int, Fault])
-        return RawRows(
-            dict(zip(batch.schema.names[2:], columns, strict=True)), lines, texts, faults
-        )
+        lines, texts, *arrays = batch.columns
+        faults, names, masked = _decode_notes(metadata[b"notes"])
+        columns = dict(zip(names, arrays, strict=False))
+        quoted = dict(zip(masked, arrays[len(names) :], strict=True))
+        return RawRows(columns, lines, texts, faults, quoted)

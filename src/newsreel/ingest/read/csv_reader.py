@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from newsreel.formats.arrow.buffers import Numbers
 from newsreel.ingest.read.blocks import BLOCK_BYTES, Fault, RawRows
 from newsreel.ingest.read.content import Content, read_range
 from newsreel.ingest.read.csv_layout import CsvLayout, byte_length, split_lines
@@ -20,11 +21,24 @@ from newsreel.ingest.read.encoding import UNDECODABLE_REASON, undecodable_at
 from newsreel.ingest.read.limits import MAX_RECORD_BYTES, RECORD_TOO_LONG
 from newsreel.ingest.report import counted, refusal
 
+# A block, and which of its rows have fewer fields than the table.
+_Parsed = tuple[RawRows, Numbers]
+
 
 class CsvReader:
-    """Columns are named by position, "0" onwards, since a header may repeat a name."""
+    """Columns are named by position, "0" onwards, since a header may repeat a name.
 
-    def __init__(self, content: Content, layout: CsvLayout, block_bytes: int = BLOCK_BYTES) -> None:
+    A row with no values is left out if it has too few fields to be a record, or if `skip_empty`.
+    """
+
+    def __init__(
+        self,
+        content: Content,
+        layout: CsvLayout,
+        block_bytes: int = BLOCK_BYTES,
+        *,
+        skip_empty: bool = False,
+    ) -> None:
         self._content = content
         self._layout = layout
         self._dialect = layout.dialect
@@ -32,8 +46,12 @@ class CsvReader:
         self._keys = [str(index) for index in range(len(layout.names))]
         self._named = max((i + 1 for i, name in enumerate(layout.names) if name.strip()), default=0)
         self._line = layout.line
+        self._skip_empty = skip_empty
         self.position = layout.begin
-        self.empty_rows = 0
+        self.skipped_rows = 0
+        # The first lines of the records with no values that were kept: with no quotes, and with.
+        self.null_row: int | None = None
+        self.quoted_empty_row: int | None = None
 
     def __iter__(self) -> Iterator[RawRows]:
         size = self._block_bytes
@@ -44,17 +62,17 @@ class CsvReader:
                 # A CR at the very end may be half of a CRLF.
                 data = data[: max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1]
             before = self.position
-            block = self._parse_well_formed(data, final) or self._parse_any(data, final)
+            parsed = self._parse_well_formed(data, final) or self._parse_any(data, final)
             if self.position > before:
                 size = self._block_bytes
-                if block := self._without_empty_rows(block):
+                if block := self._without_empty_rows(*parsed):
                     yield block
             elif size > MAX_RECORD_BYTES:
                 raise refusal(self._content.name, RECORD_TOO_LONG, self._line, 1)
             else:
                 size = min(size * 2, MAX_RECORD_BYTES + 1)
 
-    def _parse_well_formed(self, data: bytes, final: bool) -> RawRows | None:
+    def _parse_well_formed(self, data: bytes, final: bool) -> _Parsed | None:
         quote = self._dialect.quote.encode()
         quoted = bool(quote) and quote in data
         if quoted and not final and data.count(quote) % 2:
@@ -75,7 +93,33 @@ class CsvReader:
         lines = self._line + np.cumsum(spans) - spans
         self._line += int(spans.sum())
         self.position += len(data)
-        return RawRows(dict(zip(self._keys, columns, strict=True)), pa.array(lines), texts)
+        block = RawRows(dict(zip(self._keys, columns, strict=True)), pa.array(lines), texts)
+        if not (quoted or self._blank(block).any()):
+            return block, np.zeros(len(block), bool)
+        is_short, in_quotes = self._find_fields(data, len(block))
+        block.quoted = self._masks(in_quotes)
+        return block, is_short
+
+    def _find_fields(self, data: bytes, rows: int) -> tuple[Numbers, Numbers]:
+        """Which rows are blank lines, and which cells are quoted. Arrow tells neither."""
+        raw = np.frombuffer(data + b"\n", np.uint8)
+        is_quote = raw == (ord(self._dialect.quote) if self._dialect.quote else -1)
+        is_line_end = raw == ord("\n")
+        if b"\r" in data:
+            is_line_end[:-1] |= (raw[:-1] == ord("\r")) & ~is_line_end[1:]
+        is_end = is_line_end | (raw == ord(self._dialect.separator))
+        ends = np.flatnonzero(is_end & ~np.logical_xor.accumulate(is_quote))
+        opens = is_quote[np.concatenate(([0], ends[:-1] + 1))]
+        widths = np.diff(np.flatnonzero(is_line_end[ends])[:rows], prepend=-1)
+        is_short = widths < len(self._keys)
+        in_quotes = np.zeros((rows, len(self._keys)), bool)
+        whole = opens[: widths.sum()][np.repeat(~is_short, widths)]
+        in_quotes[~is_short] = whole.reshape(-1, len(self._keys))
+        return is_short, in_quotes
+
+    def _masks(self, in_quotes: Numbers) -> dict[str, pa.Array]:
+        places = np.flatnonzero(in_quotes.any(axis=0))
+        return {self._keys[place]: pa.array(in_quotes[:, place]) for place in places}
 
     def _has_sound_quotes(self, data: bytes) -> bool:
         quote, separator = (
@@ -102,17 +146,22 @@ class CsvReader:
         )
         return [column.combine_chunks() for column in table.columns]
 
-    def _parse_any(self, data: bytes, final: bool) -> RawRows:
+    def _parse_any(self, data: bytes, final: bool) -> _Parsed:
         lines = split_lines(data)
         rows: list[list[str] | list[None]] = []
         numbers: list[int] = []
         faults: dict[int, Fault] = {}
         raw: list[str | None] = []
+        is_short: list[bool] = []
+        in_quotes: list[tuple[int, list[bool]]] = []
         used = 0
         for end, cells in self._records(lines, final):
             text = "".join(lines[used:end])
             fault = self._fault(text, cells)
+            is_short.append(max(len(cells or ()), 1) < len(self._keys))
             if fault is None and cells is not None:
+                if self._dialect.quote and self._dialect.quote in text:
+                    in_quotes.append((len(rows), self._dialect.quoted(text, cells)))
                 rows.append((cells + [""] * (len(self._keys) - len(cells)))[: len(self._keys)])
                 raw.append(None)
             elif fault is not None:
@@ -128,7 +177,11 @@ class CsvReader:
         columns = [pa.array(column, pa.string()) for column in by_column]
         texts = pc.coalesce(pa.array(raw, pa.string()), self._texts(columns))
         named = dict(zip(self._keys, columns, strict=True))
-        return RawRows(named, pa.array(numbers, pa.int64()), texts, faults)
+        matrix = np.zeros((len(rows), len(self._keys)), bool)
+        for row, quoted in in_quotes:
+            matrix[row, : len(quoted)] = quoted[: len(self._keys)]
+        block = RawRows(named, pa.array(numbers, pa.int64()), texts, faults, self._masks(matrix))
+        return block, np.array(is_short, bool)
 
     def _records(self, lines: list[str], final: bool) -> Iterator[tuple[int, list[str] | None]]:
         """The line after each record, and its cells; None if its quotes are wrong."""
@@ -183,21 +236,34 @@ class CsvReader:
     def _texts(self, columns: list[pa.Array]) -> pa.Array:
         return pc.binary_join_element_wise(*columns, self._dialect.separator)
 
-    def _without_empty_rows(self, block: RawRows) -> RawRows:
+    def _blank(self, block: RawRows) -> Numbers:
         blank = f" \t{self._dialect.separator}"
-        empty = pc.equal(pc.binary_length(pc.ascii_ltrim(block.texts, blank)), 0)
-        if not empty.true_count:
+        return pc.binary_length(pc.ascii_ltrim(block.texts, blank)).to_numpy() == 0  # type: ignore[no-any-return]
+
+    def _without_empty_rows(self, block: RawRows, is_short: Numbers) -> RawRows:
+        empty = self._blank(block)
+        if not empty.any():
             return block
         # A quoted separator is a value, though the row's text is then nothing but separators.
         separators = pc.count_substring(block.texts, self._dialect.separator).to_numpy()
-        empty = empty.to_numpy(zero_copy_only=False) & (separators < len(self._keys))
-        self.empty_rows += int(empty.sum())
+        empty &= separators < len(self._keys)
+        if not self._skip_empty:
+            has_quotes = np.zeros(len(block), bool)
+            for mask in block.quoted.values():
+                has_quotes |= mask.to_numpy(zero_copy_only=False)
+            lines = block.lines.to_numpy()
+            bare, quoted = (lines[empty & ~is_short & one] for one in (~has_quotes, has_quotes))
+            self.null_row = self.null_row or next(map(int, bare), None)
+            self.quoted_empty_row = self.quoted_empty_row or next(map(int, quoted), None)
+            empty &= is_short
+        self.skipped_rows += int(empty.sum())
         kept = np.flatnonzero(~empty)
         return RawRows(
             {key: column.take(kept) for key, column in block.columns.items()},
             block.lines.take(kept),
             block.texts.take(kept),
             {int(np.searchsorted(kept, row)): fault for row, fault in block.faults.items()},
+            {key: mask.take(kept) for key, mask in block.quoted.items()},
         )
 
 

@@ -33,14 +33,15 @@ def undecodable_at(text: str) -> int | None:
 
 
 @contextlib.contextmanager
-def as_utf8(content: Content, encoding: str | None) -> Iterator[Content]:
+def as_utf8(content: Content, encoding: str | None, may_be_cut: bool) -> Iterator[Content]:
     """The same text in UTF-8, with no byte-order mark.
 
-    Only where the encoding is stated are bytes that break it a fault of single rows.
+    Only where the encoding is stated are bytes that break it a fault of single rows. A file
+    that `may_be_cut` may end in half a character.
     """
     encoding = marked_encoding(read_range(content.file, 0, 4)) or encoding
     if encoding is None:
-        _check_utf8(content)
+        _check_utf8(content, may_be_cut)
     if encoding is None or codecs.lookup(encoding).name == "utf-8":
         yield content
         return
@@ -64,7 +65,7 @@ def place_of(file: IO[bytes], offset: int) -> tuple[int, int]:
     return line, column
 
 
-def _check_utf8(content: Content) -> None:
+def _check_utf8(content: Content, may_be_cut: bool) -> None:
     # UTF-16 with no mark may be valid UTF-8, but has a NUL in or just after its first line.
     if re.match(rb"[^\n]*\n?\0", read_range(content.file, 0, 1024)):
         raise refusal(content.name, _NOT_UTF8, 1, 1)
@@ -72,7 +73,7 @@ def _check_utf8(content: Content) -> None:
     try:
         for piece in pieces(content.file):
             end += len(piece)
-            decoder.decode(piece, final=end == content.size)
+            decoder.decode(piece, final=end == content.size and not may_be_cut)
     except UnicodeDecodeError as error:
         place = place_of(content.file, end - len(error.object) + error.start)
         raise refusal(content.name, _NOT_UTF8, *place) from None

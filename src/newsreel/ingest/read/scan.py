@@ -9,18 +9,17 @@ import msgspec
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Fault, RawRows, Spill
 from newsreel.ingest.read.content import Content, read_range
-from newsreel.ingest.read.csv_layout import find_layout
-from newsreel.ingest.read.csv_reader import CsvReader
+from newsreel.ingest.read.csv_table import CsvTable
 from newsreel.ingest.read.digests import RowDigests
 from newsreel.ingest.read.encoding import as_utf8
 from newsreel.ingest.read.json_reader import JsonReader
 from newsreel.ingest.read.limits import MAX_RECORD_BYTES
 from newsreel.ingest.read.sources import FORMAT_OF_SUFFIX
 from newsreel.ingest.read.typed_readers import TypedReader
-from newsreel.ingest.report import FileReport, Guess, Progress, RefusedFileError, counted, refusal
+from newsreel.ingest.report import FileReport, Guess, Progress, RefusedFileError, refusal
 from newsreel.ingest.types.folders import folder_columns
-from newsreel.ingest.types.profiles import JsonColumn, Profile, TextColumn, TypedColumn
-from newsreel.ingest.types.text_profile import STRING, settle_styles
+from newsreel.ingest.types.profiles import JsonColumn, Profile, TypedColumn
+from newsreel.ingest.types.text_profile import settle_styles
 
 _BINARY_FORMATS = {b"PAR1": "parquet", b"Obj\x01": "avro"}
 _CSV_HEADER = rb"[^\W\d][\w ]*([,;\t|][\w .-]+)+[\r\n]"
@@ -85,7 +84,8 @@ class ScannedFile:
         for pattern, what in _NOT_TABLES.items():
             if given is None and re.match(pattern, start):
                 raise refusal(content.name, f"this is {what}.")
-        with as_utf8(content, self._options.encoding) as text:
+        may_be_cut = content.is_being_written or self._options.last_line == "wait"
+        with as_utf8(content, self._options.encoding, may_be_cut) as text:
             name = given or _text_format(text, self._options)
             self._note_format(name)
             if name != "json":
@@ -144,23 +144,11 @@ class ScannedFile:
         settle_styles([p.text for p in self.profiles if isinstance(p, JsonColumn)], "")
 
     def _read_csv(self, text: Content) -> None:
-        layout = find_layout(text, self._options, self.report)
-        self._header = layout.names
-        columns = [TextColumn(str(i), name, self._options) for i, name in enumerate(layout.names)]
-        self._profiles = {column.source: column for column in columns}
-        reader = CsvReader(text, layout)
-        self._take(reader, lambda: reader.position, text.size)
-        if reader.empty_rows:
-            self.report.warnings.append(f"skipped {counted(reader.empty_rows, 'empty row')}.")
-        for column in columns:
-            # What a separator at the end of each line leaves.
-            if not (column.label.strip() or column.text.has_values or column.text.markers_seen):
-                del self._profiles[column.source]
-        settle_styles([column.text for column in columns], layout.dialect.separator)
-        typed = [column for column in columns if column.type(None) not in (None, STRING)]
-        markers = {marker for column in typed for marker in column.text.markers_seen}
-        for column in columns:
-            column.markers_of_file = markers
+        table = CsvTable(text, self._options, self.report)
+        self._header = table.names
+        self._profiles = {column.source: column for column in table.columns}
+        self._take(table.blocks(), lambda: table.position, text.size)
+        self._profiles = {column.source: column for column in table.settle()}
 
 
 def _is_whole_object(line: bytes) -> bool:

@@ -49,6 +49,8 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     spelling: str | None = None
     missing: tuple[str, ...] = ()
     proven: bool = False
+    # Markers of missing values, as `missing` are, but not where they are in quotes.
+    missing_if_bare: tuple[str, ...] = ()
     label: str | None = None
     # Whether its numbers and times may lose digits.
     rounds: bool = False
@@ -64,7 +66,7 @@ def convert(block: RawRows, columns: Sequence[Column]) -> tuple[pa.RecordBatch, 
         if given is None:
             arrays[column.name] = pa.nulls(len(block), arrow_type(kind))
             continue
-        given = _without_markers(given, column, kind)
+        given = _without_markers(given, block.quoted.get(column.source), column, kind)
         values = arrays[column.name] = _convert(given, column, kind)
         if values.null_count > given.null_count:
             lost = np.flatnonzero(mask_of(pc.and_(values.is_null(), given.is_valid())))
@@ -97,12 +99,18 @@ def _reasons(misfits: pa.Array, column: Column) -> Iterator[str]:
             yield why_misfit(text, kind, column.spelling)
 
 
-def _without_markers(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
-    if not column.missing:
+def _without_markers(
+    given: pa.Array, quoted: pa.Array | None, column: Column, kind: DataType
+) -> pa.Array:
+    if not (column.missing or column.missing_if_bare):
         return given
     if kind.kind != "string":
         given = pc.utf8_trim_whitespace(given)
-    return only(given, pc.invert(pc.is_in(given, pa.array(column.missing, pa.string()))))
+    is_missing = pc.is_in(given, pa.array(column.missing + column.missing_if_bare, pa.string()))
+    if quoted is not None and column.missing_if_bare:
+        is_literal = pc.is_in(given, pa.array(column.missing_if_bare, pa.string()))
+        is_missing = pc.and_not(is_missing, pc.and_(is_literal, quoted))
+    return only(given, pc.invert(is_missing))
 
 
 def _convert(given: pa.Array, column: Column, kind: DataType) -> pa.Array:

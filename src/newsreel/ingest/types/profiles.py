@@ -5,9 +5,11 @@ import enum
 import json
 from collections.abc import Sequence
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from newsreel.formats.csv.document import MISSING_MARKERS
 from newsreel.formats.json.inference import JSON, MARKED, JsonInference
 from newsreel.formats.number_range import NUMBER_KINDS
 from newsreel.ingest.options import IngestOptions
@@ -15,6 +17,7 @@ from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.report import FileReport, Guess, refusal
 from newsreel.ingest.types.columns import STRINGS, Column, unquoted
 from newsreel.ingest.types.nanoseconds import cut_text
+from newsreel.ingest.types.quoting import Quoting
 from newsreel.ingest.types.spellings import (
     SPELLINGS,
     TIME_KINDS,
@@ -24,7 +27,7 @@ from newsreel.ingest.types.spellings import (
     matches,
     only,
 )
-from newsreel.ingest.types.text_profile import MISSING_MARKERS, STRING, Parsing, TextProfile
+from newsreel.ingest.types.text_profile import STRING, Parsing, TextProfile
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import DataType, merge_schemas, parse_type
 
@@ -87,13 +90,19 @@ class Profile(abc.ABC):
 
 
 class TextColumn(Profile):
-    def __init__(self, source: str, label: str, options: IngestOptions) -> None:
+    def __init__(
+        self, source: str, label: str, options: IngestOptions, quoting: Quoting | None = None
+    ) -> None:
         super().__init__(source, label)
         self._options = options
-        markers = MISSING_MARKERS if options.null is None else options.null
-        self.text = TextProfile(options, markers)
-        # NA is also Namibia, so it is missing among text only if it is so among numbers.
-        self.markers_of_file: set[str] = set()
+        self.text = TextProfile(options, markers_of(options))
+        self.quoting = quoting or Quoting(label, None, "", ())
+
+    @property
+    def is_quoted_text(self) -> bool:
+        """Whether its quotes make it text, whatever its values look like."""
+        has_literal = self._options.null is None and bool(self.quoting.literal - {""})
+        return has_literal or (self.quoting.is_text and self.text.has_values)
 
     def allow_rounding(self) -> None:
         self.text.may_round = True
@@ -102,15 +111,17 @@ class TextColumn(Profile):
         self.text.add(column, lines)
 
     def type(self, near: DataType | None) -> DataType | None:
-        if self._options.all_text and near is None:
+        if near is None and (self._options.all_text or self.is_quoted_text):
             return STRING
         return self.text.parsing(near).type if self.text.has_values else None
 
     def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
         if kind == STRING:
             if basis is Basis.VALUES and not self._options.all_text:
-                _explain_text(name, self.text.parsing(None), report)
-            return Column(self.source, name, "string", Cells.TEXT, None, self._missing(), True)
+                self._explain(name, report)
+            missing = (*(() if self._options.all_text else ("",)), *(self._options.null or ()))
+            column = Column(self.source, name, "string", Cells.TEXT, None, missing, True)
+            return _sparing(self.quoting.literal, column)
         parsing = self.text.parsing(kind)
         spelling = _spelling(name, kind, parsing, self._options, report)
         proven = self.text.reads_all(parsing.spelling) and widened(kind, parsing.type) == kind
@@ -120,12 +131,38 @@ class TextColumn(Profile):
             spelling = _as_count(name, self.text, self._options, report) or spelling
         missing = ("", *sorted(self.text.markers_seen))
         proven = proven and spelling is not None and kind.kind != "float"
-        return Column(self.source, name, str(kind), Cells.TEXT, spelling, missing, proven)
+        # No number or time is empty, and --null speaks for quoted values too.
+        literal = self.quoting.literal - {"", *(self._options.null or ())}
+        column = Column(
+            self.source, name, str(kind), Cells.TEXT, spelling, missing, proven and not literal
+        )
+        return _sparing(self.quoting.literal if kind.kind == "binary" else literal, column)
 
-    def _missing(self) -> tuple[str, ...]:
-        if self._options.all_text:
-            return self._options.null or ()
-        return ("", *(self._options.null or sorted(self.markers_of_file & self.text.markers_seen)))
+    def _explain(self, name: str, report: FileReport) -> None:
+        parsing = self.text.parsing(None)
+        if self.is_quoted_text and parsing.type != STRING:
+            report.warnings.append(
+                f"column {name!r} is kept as text, since it has quoted values. "
+                "To change that, pass --quoted typed or --type."
+            )
+        else:
+            _explain_text(name, parsing, report)
+        markers = sorted(self.text.markers_seen - self.quoting.literal)
+        if markers and self._options.null is None:
+            report.guesses.append(Guess(f"{name!r} keeps {', '.join(markers)} as text", "--null"))
+
+
+def markers_of(options: IngestOptions) -> tuple[str, ...]:
+    return MISSING_MARKERS if options.null is None else options.null
+
+
+def _sparing(literal: set[str], column: Column) -> Column:
+    """The column, in which these markers are values where they are quoted."""
+    return msgspec.structs.replace(
+        column,
+        missing=tuple(marker for marker in column.missing if marker not in literal),
+        missing_if_bare=tuple(marker for marker in column.missing if marker in literal),
+    )
 
 
 class JsonColumn(Profile):

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -16,7 +16,6 @@ from newsreel.ingest.types.spellings import INFERRED, Spelling, as_lines, matche
 from newsreel.model.schema import DataType
 
 STRING = DataType("string")
-MISSING_MARKERS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N", "-", "?")
 # Pairs of styles that can read one text as two values, and the flag that chooses.
 RIVALS = {"point": "comma", "comma": "point", "dmy": "mdy", "mdy": "dmy"}
 _FLAGS = {
@@ -24,6 +23,7 @@ _FLAGS = {
     "dmy": "--date-order dmy or --date-order mdy",
 }
 _CLEARLY_TEXT = 20
+_VERSION = r"^(0|[1-9]\d?)\.(0|[1-9]\d?)$"
 # Text that its owner probably thinks of as numbers or times.
 _NEARLY_TYPED = {
     r"^-?[$€£¥] ?-?\d[\d.,]*$|^-?\d[\d.,]* ?[%$€£¥]$": "has a unit beside its number",
@@ -39,6 +39,42 @@ class _Candidate:
     misses: int = 0
     first_miss: tuple[int, str] | None = None
     numbers: NumberRange = field(default_factory=NumberRange)
+
+
+class _Codes:
+    """Tells ids, words and versions from the numbers that they can be read as."""
+
+    def __init__(self) -> None:
+        self._code: str | None = None
+        self._has_digits = self._has_sure_number = False
+        # None once a value is seen that is no version.
+        self._versions: set[str] | None = set()
+        self._first = ""
+
+    def add(self, values: pa.Array) -> None:
+        self._first = self._first or values[0].as_py()
+        self._has_digits = self._has_digits or bool(matches(values, r"\d|^NaN$|^-").true_count)
+        if not self._has_sure_number:
+            self._has_sure_number = bool(matches(values, "[-+.,\u2212]").true_count)
+            codes = values.filter(matches(values, r"^\d+[eE]\d+$"))
+            self._code = self._code or (codes[0].as_py() if len(codes) else None)
+        if self._versions is not None:
+            are_versions = not matches(values, _VERSION).false_count
+            self._versions = self._versions | {*values.to_pylist()} if are_versions else None
+
+    @property
+    def remark(self) -> str:
+        if not self._has_digits:
+            return f"{shown(self._first)} may be a word"
+        if self._code and not self._has_sure_number:
+            return f"{shown(self._code)} may be an id"
+        versions = self._versions or set()
+        for version in sorted(one for one in versions if re.search(r"\.\d0$", one)):
+            # 1.20 beside 1.2 would become one value, and 1.10 would come before 1.9.
+            shorter = range(10) if version.endswith(".10") else [version[-2]]
+            if any(f"{version[:-2]}{minor}" in versions for minor in shorter):
+                return f"{shown(version)} may be a version"
+        return ""
 
 
 @dataclass(frozen=True)
@@ -65,6 +101,7 @@ class TextProfile:
         self._markers = pa.array(["", *markers], pa.string())
         self._read_two_ways: dict[str, str] = {}
         self._has_comma = self._like_telephone = False
+        self._codes = _Codes()
         self.markers_seen: set[str] = set()
         self.has_values = False
         self._remark = ""
@@ -124,6 +161,7 @@ class TextProfile:
         if any(candidate.spelling.kind == "number" for candidate in self._candidates):
             self._has_comma |= bool(pc.match_substring(values, ",").true_count)
             self._like_telephone |= bool(matches(values, r"^\+|\d \d").true_count)
+            self._codes.add(values)
 
     def _drop_hopeless(self) -> None:
         best = max((candidate.fits for candidate in self._candidates), default=0)
@@ -166,6 +204,8 @@ class TextProfile:
             return Parsing(STRING, best.spelling, remark=remark)
         if best.spelling.kind != "number":
             return Parsing(DataType(best.spelling.kind), best.spelling)
+        if not (near and near.kind in ("float", "double", "decimal")) and self._codes.remark:
+            return Parsing(STRING, best.spelling, remark=self._codes.remark)
         if near is None and self._is_identifier(best):
             return Parsing(STRING, best.spelling)
         if number_type := best.numbers.type(near):
@@ -208,9 +248,12 @@ def _why_not_typed(value: str) -> str:
     return next((f"{shown(value)} {cause}" for cause in causes), "")
 
 
-def settle_styles(profiles: Sequence[TextProfile], separator: str) -> None:
+def settle_styles(
+    profiles: Sequence[TextProfile], separator: str, silent: Container[TextProfile] = ()
+) -> None:
     """A file writes numbers and dates one way, so a clear column settles the unclear ones."""
-    styles = {style for profile in profiles if (style := profile.proven_style())}
+    voters = (profile for profile in profiles if profile not in silent)
+    styles = {style for profile in voters if (style := profile.proven_style())}
     if separator != ";" and "comma" not in styles:
         styles.add("plain point")  # 1.234 is a fraction, though 1,234 may be either
     if separator == "," and "comma" in styles:

@@ -1,17 +1,15 @@
 """A query's rows, a batch at a time, spelled as a table's files spell them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql.types import StructField, VariantType
 
-from newsreel.formats.arrow.codec import encode_batch, encode_frames, join_frames
-from newsreel.formats.arrow.text import to_text
+from newsreel.formats.arrow.codec import encode_batch
 from newsreel.formats.arrow.types import conform_fields
+from newsreel.formats.csv.document import csv_document, spelled
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import parse_type, row_type
@@ -33,12 +31,12 @@ class QueryResult:
         self._frame = frame.select(*map(_printable, frame.schema))
         types = map(column_type, self._frame.schema)
         self._schema = dict(zip(_distinct(self.names), types, strict=True))
+        self._kinds = list(map(parse_type, self._schema.values()))
 
     @property
     def numeric(self) -> list[int]:
         kinds = ("int", "bigint", "float", "double", "decimal")
-        types = map(parse_type, self._schema.values())
-        return [place for place, each in enumerate(types) if each.kind in kinds]
+        return [place for place, each in enumerate(self._kinds) if each.kind in kinds]
 
     def batches(self) -> Iterator[Any]:
         """Memory follows the size of a partition, not of the result."""
@@ -53,18 +51,15 @@ class QueryResult:
         framing = JsonFraming(self._schema, _NO_UUID_KEY)
         return encode_batch(framing, batch.rename_columns(list(self._schema)))
 
-    def csv_header(self) -> bytes:
-        return _csv([pa.array([name], pa.large_string()) for name in self.names])
-
-    def csv_lines(self, batch: Any) -> bytes:
-        return _csv(self.texts(batch))
+    def csv(self, batches: Iterable[Any]) -> Iterator[bytes]:
+        return csv_document(self.names, self._kinds, map(self.texts, batches))
 
     def texts(self, batch: Any) -> list[Any]:
         """Each column as text, in which nulls stay null and nested values are JSON."""
         # Values that have no spelling, such as text that is not UTF-8, are refused here.
         row = row_type(self._schema)
         columns = conform_fields(row, list(self._schema), batch.columns, batch.num_rows)
-        return list(map(_text, columns, self._schema.values()))
+        return list(map(spelled, columns, self._kinds))
 
 
 def _printable(field: StructField) -> Column:
@@ -79,15 +74,6 @@ def _printable(field: StructField) -> Column:
     return column
 
 
-def _text(column: Any, type_text: str) -> Any:
-    kind = parse_type(type_text)
-    if not (kind.element or kind.fields):
-        return to_text(column, kind).cast(pa.large_string())
-    lines = encode_frames(JsonFraming({"v": type_text}), pa.record_batch({"v": column}))
-    values = pc.binary_slice(lines, len('{"v":'), -len("}\n")).cast(pa.large_string())
-    return pc.if_else(column.is_valid(), values, None)
-
-
 def _distinct(names: list[str]) -> list[str]:
     """Names for JSON keys, of which a repeated one would hide the other."""
     taken: set[str] = set()
@@ -99,17 +85,3 @@ def _distinct(names: list[str]) -> list[str]:
         taken.add(name.casefold())
         distinct.append(name)
     return distinct
-
-
-def _csv(columns: list[Any]) -> bytes:
-    """RFC 4180 rows of text columns. A null is nothing at all; empty text is a pair of quotes."""
-    quote, comma, newline, nothing = (pa.scalar(s, pa.large_string()) for s in ('"', ",", "\n", ""))
-    cells = []
-    for text in columns:
-        escaped = pc.replace_substring(text, '"', '""')
-        quoted = pc.binary_join_element_wise(quote, escaped, quote, nothing)
-        needs_quotes = pc.match_substring_regex(text, '^$|[",\r\n]')
-        cells.append(pc.if_else(needs_quotes, quoted, text).fill_null(nothing))
-    rows = pc.binary_join_element_wise(*cells, comma)
-    lines = pc.binary_join_element_wise(rows, newline, nothing)
-    return join_frames(lines.cast(pa.large_binary()))

@@ -1,0 +1,69 @@
+"""What the quotes of a CSV file say: that a value is text, or nothing at all."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from newsreel.formats.csv.document import needs_quotes
+
+
+class Quoting:
+    """How one column is quoted. `name_is_quoted` is None if the file has no header."""
+
+    def __init__(
+        self, name: str, name_is_quoted: bool | None, separator: str, markers: Sequence[str]
+    ) -> None:
+        self._name = name
+        self._name_is_quoted = name_is_quoted
+        self._separator = separator
+        self._markers = pa.array(["", *markers], pa.string())
+        self._has_bare_cell = self._has_bare_text = self._has_bare_value = False
+        # A value that holds the separator is quoted whatever it is. Others are by choice.
+        self._has_quoted = self._has_quoted_by_choice = False
+        self._quoted_markers: set[str] = set()
+        self._marks_text = self._marks_present = False
+
+    def add(self, column: pa.Array, quoted: pa.Array | None) -> None:
+        if not self._has_bare_value:
+            bare = column if quoted is None else column.filter(pc.invert(quoted))
+            bare = pc.utf8_trim_whitespace(bare.drop_null())
+            self._has_bare_cell |= len(bare) > 0
+            self._has_bare_text |= bool(pc.not_equal(bare, "").true_count)
+            self._has_bare_value = bool(pc.is_in(bare, self._markers).false_count)
+        if quoted is not None:
+            values = column.filter(quoted)
+            self._has_quoted = True
+            if not self._has_quoted_by_choice:
+                splits = pc.match_substring(values, self._separator)
+                self._has_quoted_by_choice = bool(splits.false_count)
+            values = pc.utf8_trim_whitespace(values)
+            markers = values.filter(pc.is_in(values, self._markers))
+            self._quoted_markers.update(pc.unique(markers).to_pylist())
+
+    @property
+    def is_text(self) -> bool:
+        """Whether all its values are quoted in a file where that means text."""
+        by_choice = self._has_quoted_by_choice or (self._has_quoted and self._name_is_quoted)
+        return bool(self._marks_text and by_choice and not self._has_bare_value)
+
+    @property
+    def literal(self) -> set[str]:
+        """The markers of missing values, "" among them, that it also has as quoted text."""
+        if self._marks_text:
+            return self._quoted_markers
+        return self._quoted_markers & {""} if self._marks_present else set()
+
+    @staticmethod
+    def settle(columns: Sequence["Quoting"], flag: str | None, has_null_row: bool) -> bool:
+        """Some programs quote everything, or all but nulls. Returns whether such a one wrote it."""
+        has_bare = any(one._has_bare_text or one._name_is_quoted is False for one in columns)
+        quotes_all = not (has_bare or has_null_row) and any(
+            one._has_quoted_by_choice and not needs_quotes(pa.array([one._name])).true_count
+            for one in columns
+        )
+        has_bare_nulls = any(one._has_bare_cell for one in columns)
+        for one in columns:
+            one._marks_text = flag == "text" or (flag is None and not quotes_all)
+            one._marks_present = flag is None and has_bare_nulls
+        return quotes_all

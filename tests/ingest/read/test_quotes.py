@@ -1,0 +1,79 @@
+"""What quotes say, and which rows of a CSV file are the table's."""
+
+import pytest
+
+from newsreel.ingest.read.blocks import Cells
+from newsreel.ingest.read.csv_layout import CsvDialect, CsvLayout
+from newsreel.ingest.read.csv_reader import CsvReader
+from newsreel.ingest.types.columns import Column, convert
+from tests.ingest.read.test_fuzz import content_of
+
+COLUMNS = {
+    "postgres": ('i,v\n1,\n2,""\n3,x\n', {}, [None, "", "x"]),
+    "r": ('"i","v"\nNA,"NA"\n2,"SE"\n', {}, ["NA", "SE"]),
+    "r, with its marker": ('"i","v"\n1,"NA"\n2,NA\n', {"null": "NA"}, ["NA", None]),
+    "quoted numbers": ('i,v\n1,"12"\n2,\n', {}, ["12", None]),
+    "padded": ('i, v\n1, "12"\n2, ""\n', {}, ["12", ""]),
+    "quoted marker": ('i,v\n1,5\n2,"NA"\n', {}, ["5", "NA"]),
+    "quoted marker, named": ('i,v\n1,5\n2,"NA"\n', {"null": "NA"}, [5, None]),
+    "empty among numbers": ('"i","v"\n1,5\n2,""\n', {}, [5, None]),
+    "quoted for their commas": ('i,v\n1,"1,234.5"\n', {}, [1234.5]),
+    "all quoted": ('"i","v"\n"1","2.5"\n"2",""\n"3","NA"\n', {}, [2.5, None, None]),
+    "all quoted, text": ('"i","v"\n"1","x"\n"2",""\n', {}, ["x", None]),
+    "all but nulls": ('"i","v"\n"1","2.5"\n"2",\n', {}, [2.5, None]),
+    "all but nulls, text": ('"i","v"\n"1",""\n"2",\n', {}, ["", None]),
+    "flag for text": ('"i","v"\n"1","2"\n"2",""\n', {"quoted": "text"}, ["2", ""]),
+    "flag for types": ('i,v\n1,"2"\n2,""\n', {"quoted": "typed"}, [2, None]),
+    "a type": ('i,v\n1,"2"\n2,""\n', {"types": {"v": "int"}}, [2, None]),
+    "null row": ('"i","v"\n,\n1,2\n', {}, [None, 2]),
+    "unnamed index": (",v\na,x\nb,y\n", {}, ["x", "y"]),
+}
+
+
+@pytest.mark.parametrize(("text", "options", "values"), COLUMNS.values(), ids=COLUMNS)
+def test_column(table, text, options, values):
+    table.load(text, **options)
+    assert table.column("v") == values
+
+
+def test_a_quoted_marker_is_no_number(table):
+    table.load("i,v\n1,5\n")
+    assert "--null" in str(table.refuse('i,v\n2,NA\n3,"NA"\n', "other.csv"))
+
+
+@pytest.mark.parametrize("text", ["v\n1\n\n2\n", "i,v\n1,1\n,\n2,2\n", '"v"\n"1"\n""\n"2"\n'])
+@pytest.mark.parametrize(("choice", "values"), [("keep", [1, None, 2]), ("skip", [1, 2])])
+def test_an_empty_row_has_two_readings(table, text, choice, values):
+    error = table.refuse(text, bad_records="skip")
+    assert (error.line, f"--empty-rows {choice}" in str(error)) == (3, True)
+    table.load(text, empty_rows=choice)
+    assert table.column("v") == values
+
+
+def test_with_no_header_the_first_row_may_be_null(table):
+    table.load(",\n1,2\n", header=False, empty_rows="keep")
+    assert table.column("column_1") == [None, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "flag"),
+    [
+        ("full name\nSmith, J\nDoe, A\n", "--skip-rows"),
+        ("note\nhello\nwell, then\n", "--skip-rows"),
+        ("a,,\nx,y,z\nu,v,w\n", "--skip-rows"),
+        ("1,2\n3,4\n\nx,y\n5,6\n", "--skip-rows"),
+        ("1,x\n,y\n3,z\n", "--no-header"),
+        ('"1","x"\n"2","y"\n', "--no-header"),
+        ('"k","v"\n"a",1\n"Total",1\n', "--footer-rows"),
+    ],
+)
+def test_what_may_be_a_row_is_not_taken_for_something_else(table, text, flag):
+    assert flag in str(table.refuse(text))
+
+
+def test_a_column_of_an_earlier_release_reads_quoted_markers_as_missing():
+    data = b'"",1\n"NA",2\n'
+    column = Column("0", "v", "string", Cells.TEXT, None, ("", "NA"), True)
+    with content_of(data) as content:
+        [block] = CsvReader(content, CsvLayout(CsvDialect(",", '"'), ["v", "i"], 0, len(data), 1))
+    assert convert(block, [column])[0]["v"].to_pylist() == [None, None]
