@@ -199,6 +199,15 @@ def test_folders_that_are_no_partitions_lose_no_row(engine, define, local, name,
     assert engine(f"SELECT {column} FROM {name} ORDER BY 1") == [[0], [1]]
 
 
+@pytest.mark.parametrize("column", ["_p", "a-b", "7"])
+def test_no_folder_replaces_a_column(engine, define, local, name, column):
+    plan = FragmentSpec(path_postfix_template=f"{column}=5")
+    ensure_table(local, name, {column: "int"}, fragment=plan)
+    publish(local, name, {column: 1})
+    define(name)
+    assert engine(f"SELECT {engine.quote}{column}{engine.quote} FROM {name}") == [[1]]
+
+
 @pytest.mark.parametrize("framing", ["jsonl", "csv"])
 def test_old_rows_follow_their_columns(engine, define, local, name, framing):
     schema = {"id": "int", "city": "string", "a": "int", "b": "float", "day": "date", "z": "int"}

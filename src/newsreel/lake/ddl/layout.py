@@ -157,7 +157,9 @@ def _partitions(folders: set[tuple[str, ...]], schema: Schema) -> tuple[tuple[Pa
         return (), f"its folders have different keys, as in {one!r} and {other!r}"
     [(keys, example)] = shapes.items()
     taken = {name.casefold() for name in schema}
-    for key in filter(None, keys):
+    # DuckDB also puts a folder such as `_p=1`, which is no partition, in place of that column.
+    odd = {name for folder in folders for name in folder if "=" in name and not _key(name)}
+    for key in [*filter(None, keys), *sorted({name.partition("=")[0] for name in odd})]:
         if key.casefold() in taken:
             return (), f"the folder key {key!r} is also the name of a column or of another key"
         taken.add(key.casefold())
