@@ -15,6 +15,8 @@ from newsreel.cli.common.options import UsageError, as_path
 from newsreel.cli.common.output import (
     BrokerOption,
     DataOption,
+    YesOption,
+    ask,
     note,
     open_client,
     print_table,
@@ -40,11 +42,12 @@ def run(
     ] = None,
     keep: Annotated[
         list[str] | None,
-        typer.Option(metavar="TABLE", help="Keep a table's rows though its query has changed."),
+        typer.Option(metavar="TABLE", help="Keep a changed query's rows, if its state still fits."),
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the pipeline and show its graph.")
     ] = False,
+    yes: YesOption = False,
     master: MasterOption = None,
     conf: ConfOption = None,
     broker: BrokerOption = None,
@@ -52,7 +55,7 @@ def run(
 ) -> None:
     """Bring the tables of a pipeline up to date.
 
-    Each input row is handled exactly once.
+    Each input row is handled exactly once. A rebuild that would lose rows asks first.
 
     Example: newsreel run pipeline.yaml
     """
@@ -84,9 +87,17 @@ def run(
             work = PipelineRun(
                 spark, client, pipeline, files, rebuild=rebuild or (), keep=keep or ()
             )
+        for name, causes in work.losses.items():
+            note(f"Rebuilding {name} loses rows, because {' and '.join(causes)}.")
         if dry_run:
             _print_graph(work)
             return
+        if work.losses and not yes:
+            ask(
+                "Rebuild without those rows?",
+                "a rebuild would lose the rows above, so nothing was changed. Restore their "
+                "input, or add --yes to rebuild without them.",
+            )
         try:
             with (
                 _stop_on_signal() if follow else contextlib.nullcontext() as stop,

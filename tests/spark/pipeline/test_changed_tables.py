@@ -59,7 +59,7 @@ def test_an_aggregate_stays_right_when_its_table_and_its_input_grow(run, client,
 
     alter_table(client, name, widen={"id": "bigint"})
     publish(client, name, [{"id": 1}])
-    assert "other columns or types than the query needs" in run(tables, fails=True)
+    assert "meant something else than the query needs" in run(tables, fails=True)
     assert run(tables, "--rebuild", "@out") == ["@out 31 30"]  # A batch ends at each cut.
     assert [row["n"] for row in by_id(client, out)] == [3, 4, *[3] * 8]
 

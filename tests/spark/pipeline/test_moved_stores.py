@@ -60,7 +60,7 @@ def build_on(name, tmp_path):
 def run_batch(build):
     """Does to the checkpoint what a run of one batch would. Returns the state that it found."""
     with build.exclusive():
-        if build.needs_start(rebuild=False, keep=False):
+        if build.needs_start(rebuild=False):
             build.start()
         folder = build.checkpoint()
         number = int(build.log.registers().get(BATCH, -1)) + 1
@@ -150,10 +150,10 @@ def test_a_refusal_says_what_a_rebuild_would_lose(client, build_on, name, tmp_pa
     [journal] = make_table(client, name)
     first, _ = store(client, journal, lines([1]), lines([2]))
     run_batch(build_on(client))
-    with pytest.raises(CheckpointError, match=r"Put back .* A rebuild loses the rows whose input"):
+    with pytest.raises(CheckpointError, match=r"Put back .* to compute it again\.$"):
         run_batch(build_on(client, tmp_path))
     client.prune(journal, end=first.end)
-    with pytest.raises(CheckpointError, match=f"Part of '{name}' has been pruned, and a rebuild"):
+    with pytest.raises(CheckpointError, match=f"loses rows, because part of '{name}' has been"):
         run_batch(build_on(client, tmp_path))
 
 

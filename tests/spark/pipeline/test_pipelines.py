@@ -18,7 +18,7 @@ from newsreel.spark.sink.commit_log import CommitLog
 from newsreel.tables.operations import delete_table
 from newsreel.tables.pipeline_status import pipeline_statuses
 from newsreel.testing import wait_until
-from tests.spark.support import ids, lines, make_table, read_table, store
+from tests.spark.support import ids, lines, make_table, read_table
 from tests.support.journals import append_unchecked
 
 
@@ -83,19 +83,6 @@ def test_a_changed_query_or_lost_checkpoint_is_the_users_choice(run, client, nam
     assert run(tables(10), "--rebuild", "@out", "--dry-run") == ["@", "└─ @out to be rebuilt"]
     assert run(tables(10, ", partitions: 2"), "--rebuild", "@out") == ["@out 2 2"]
     assert ids(read_table(client, f"{name}out")) == [10, 20]
-
-
-def test_a_rebuild_warns_that_its_input_was_pruned(run, client, name, caplog):
-    tables = '"@out": {sql: SELECT * FROM @}'
-    [journal] = make_table(client, name)
-    first, _ = store(client, journal, lines([1]), lines([2]))
-    run(tables)
-    run(tables, "--rebuild", "@out", "--dry-run")
-    client.prune(journal, end=first.end)
-    run(tables)
-    assert "pruned" not in caplog.text
-    run(tables, "--rebuild", "@out", "--dry-run")
-    assert f"'{name}out' is to be rebuilt. Part of '{name}' has been pruned" in caplog.text
 
 
 @pytest.mark.parametrize("register", ["checkpoint-version", "log-version"])

@@ -5,6 +5,7 @@
     sessions, frames      what SparkSession and DataFrame do not offer
     catalyst, needs       parsed statements, and what a query uses of each table
     incremental           what Spark makes of a streaming query before it runs
+    lineage               what the state of such a query means
     admission             limits on batches and `availableNow`, which 4.1 lacks for Python
     streaming             a running query, and its batch
     checkpoint            the layout of a checkpoint's folder

@@ -13,6 +13,16 @@ from pyspark.sql import SparkSession
 
 S = TypeVar("S", bound=SparkSession)
 
+_TIME_ZONE = "spark.sql.session.timeZone"
+# The beginnings of the settings that change what a query gives.
+_SETTINGS = tuple(
+    f"spark.sql.{name}"
+    for name in (
+        *("ansi.", "legacy.", "function.", "parser.", "decimalOperations.", "caseSensitive"),
+        *("mapKeyDedupPolicy", "timestampType", "groupByOrdinal", "groupByAliases"),
+    )
+)
+
 
 def has_jvm(spark: SparkSession) -> bool:
     """A session of Spark Connect has none."""
@@ -36,6 +46,18 @@ def running_context() -> SparkContext | None:
 def as_subclass(spark: SparkSession, subclass: type[S]) -> S:
     """The same session, with the same views and settings."""
     return subclass(spark.sparkContext, spark._jsparkSession)
+
+
+def meaningful_settings(spark: SparkSession) -> dict[str, str]:
+    """The time zone, and the other settings that change results, unless they are Spark's own."""
+    jvm: Any = spark._jvm
+    defaults = jvm.org.apache.spark.sql.internal.SQLConf()
+    found = {_TIME_ZONE: str(spark.conf.get(_TIME_ZONE))}
+    for name, value in sorted(spark.conf.getAll.items()):
+        is_used = name.startswith(_SETTINGS) and defaults.isModifiable(name)
+        if is_used and value.lower() != str(defaults.getConfString(name)).lower():
+            found[name] = value.lower()
+    return found
 
 
 def has_temp_view(spark: SparkSession, name: str) -> bool:

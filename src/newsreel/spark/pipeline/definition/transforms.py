@@ -18,6 +18,7 @@ from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
 from newsreel.spark.jvm.catalyst import is_query
 from newsreel.spark.jvm.errors import SPARK_FAILURES, explain
 from newsreel.spark.jvm.sessions import send_as_code
+from newsreel.spark.pipeline.definition.imports import code_behind, read_statements
 from newsreel.spark.pipeline.definition.syntax import describe
 from newsreel.spark.sql.catalog import table_named, with_views
 
@@ -38,6 +39,9 @@ class Sql:
     def essence(self) -> str:
         """The query without its comments and layout, to tell whether it has changed."""
         return " ".join(m[0] for m in _SQL_TOKEN.finditer(self.text) if not m["comment"])
+
+    def surroundings(self) -> list[str]:
+        return []
 
     def apply(self, spark: SparkSession, names: Collection[str], frame_of: FrameOf) -> DataFrame:
         if not is_query(spark, self.text):
@@ -66,12 +70,7 @@ class Function:
 
     @functools.cached_property
     def _statements(self) -> list[ast.stmt]:
-        try:
-            return ast.parse(self.file.read_bytes(), self.file).body
-        except OSError as error:
-            raise InvalidInputError(f"cannot read {self.file}: {error.strerror}.") from None
-        except (SyntaxError, ValueError) as error:
-            raise InvalidInputError(f"{self.file} is not valid Python: {error}.") from None
+        return read_statements(self.file)
 
     @functools.cached_property
     def parameters(self) -> list[str]:
@@ -91,6 +90,10 @@ class Function:
             used.update(more)
             needed |= {n.id for s in more for n in ast.walk(s) if isinstance(n, ast.Name)}
         return describe([s for s in self._statements if s in used])
+
+    def surroundings(self) -> list[str]:
+        """All the user's code that it depends on. Checkpoints of 0.1.0 know only the `essence`."""
+        return code_behind(self.file, self.name)
 
     def apply(self, spark: SparkSession, names: Collection[str], frame_of: FrameOf) -> DataFrame:
         frames = [frame_of(table_named(name, names)) for name in self.parameters]

@@ -60,6 +60,7 @@ class PipelinePlan:
     files: list[FilesTable]
     queries: list[PlannedQuery]
     selectors: dict[str, str]
+    shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
 
     def logic(self, query: PlannedQuery) -> str:
         """A digest of what the query computes."""
@@ -129,7 +130,8 @@ class _Checker:
         self._shapes = dict(files)
         self._under_way: list[str] = []
         sources = [table for table in self._defined.values() if isinstance(table, FilesTable)]
-        self.plan = PipelinePlan(sources, [], {name: f"table={name}" for name in self._names})
+        selectors = {name: f"table={name}" for name in self._names}
+        self.plan = PipelinePlan(sources, [], selectors, self._shapes)
 
     def shape(self, name: str) -> Shape:
         if name in self._under_way:

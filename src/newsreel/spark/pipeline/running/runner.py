@@ -11,7 +11,7 @@ from typing import TypeAlias
 from pyspark.sql import SparkSession
 
 from newsreel.client.blocking import BlockingJournalClient
-from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.model.errors import ConflictError, InvalidInputError, suggestion
 from newsreel.spark.pipeline.definition.tables import (
     Expectation,
     FilesTable,
@@ -25,7 +25,8 @@ from newsreel.spark.pipeline.running.outages import MAX_OUTAGE_SECONDS, ride_out
 from newsreel.spark.pipeline.running.status_log import StatusLog
 from newsreel.spark.pipeline.running.streams import QueryStream
 from newsreel.spark.pipeline.state.builds import Build
-from newsreel.spark.pipeline.state.lost_input import check_inputs, describe_loss
+from newsreel.spark.pipeline.state.lost_input import check_inputs, describe_loss, unread_gaps
+from newsreel.spark.pipeline.state.meaning import Meaning
 
 Show: TypeAlias = Callable[[str], None]
 
@@ -60,6 +61,8 @@ class PipelineRun:
     """Making one checks the pipeline and writes nothing.
 
     `files` comes from `check_files`. A pipeline that has nothing else needs no `spark`.
+    `losses` has the tables whose rebuild would lose rows, each with the causes. Ask the user
+    about those before `execute`.
     """
 
     def __init__(
@@ -79,9 +82,12 @@ class PipelineRun:
         self._keep = keep
         self._builds = [Build(client, plan, query, pipeline.checkpoints) for query in plan.queries]
         self._streams = [QueryStream(spark, client, plan, each) for each in self._builds if spark]
+        self._meanings = {
+            each.query.name: Meaning(spark, client, plan, each) for each in self._builds if spark
+        }
         self._ingested: list[Counts] = []
         self.replaced: list[str] = []
-        self._warn_of_losses(self._tables_to_start())
+        self.losses = self._losses(self._tables_to_start())
 
     def counts(self) -> list[Counts]:
         return self._ingested + list(map(_counts, self._streams))
@@ -121,7 +127,7 @@ class PipelineRun:
                 stack.callback(stream.stop)
             # Another run may have come and gone before this one had the locks.
             fresh: set[str] = set()
-            do(lambda: fresh.update(self._tables_to_start()))
+            do(lambda: fresh.update(self._recheck()))
             for table in self.plan.files:
                 do(self._ingest, table, show)
             do(self._prepare, fresh)
@@ -140,24 +146,41 @@ class PipelineRun:
             query = build.query
             rebuild = query.name in self._rebuild or bool(fresh & {*query.streams, *query.statics})
             with blamed_on(query.table.node):
-                if build.needs_start(rebuild=rebuild, keep=query.name in self._keep):
+                if build.needs_start(rebuild=rebuild):
                     fresh.add(query.name)
                     if query.table.dead_letters and build.has_dead_letters():
                         fresh.add(query.table.dead_letters)
                     continue
                 assert self._spark is not None
-                build.check_tables(self._spark, keep=query.name in self._keep)
+                keep = query.name in self._keep
+                build.check_tables(self._spark, keep=keep)
+                self._meanings[query.name].check(keep=keep)
                 if not query.table.skip_gaps:
                     check_inputs(self._client, query.name, build.sources, build.log.progress())
         starting = (build for build in self._builds if build.query.name in fresh)
         self.replaced = [build.query.name for build in starting if build.has_rows()]
         return fresh
 
-    def _warn_of_losses(self, fresh: Collection[str]) -> None:
-        for build in self._builds:
-            # An input that is rebuilt too has new journals, of which nothing is pruned.
-            if build.query.name in self.replaced and (pruned := build.pruned_inputs(but=fresh)):
-                log.warning("%r is to be rebuilt. %s", build.query.name, describe_loss(pruned))
+    def _losses(self, fresh: Collection[str]) -> dict[str, list[str]]:
+        lost: dict[str, list[str]] = {}
+        for build in (each for each in self._builds if each.query.name in fresh):
+            query = build.query
+            # An input that is rebuilt too has new journals, which lack only what it loses.
+            above = (why for name in (*query.streams, *query.statics) for why in lost.get(name, ()))
+            lost[query.name] = list(dict.fromkeys([*build.lost_inputs(but=fresh), *above]))
+            if letters := query.table.dead_letters:
+                lost[letters] = [*lost.get(letters, ()), *lost[query.name]]
+        return {name: lost[name] for name in self.replaced if lost[name]}
+
+    def _recheck(self) -> set[str]:
+        fresh = self._tables_to_start()
+        for name, causes in self._losses(fresh).items():
+            if not {*causes} <= {*self.losses.get(name, ())}:
+                raise ConflictError(
+                    f"the input of {name!r} changed after the check.{describe_loss(causes)} "
+                    "Nothing was changed. Run it again."
+                )
+        return fresh
 
     def _prepare(self, fresh: Collection[str]) -> None:
         # Readers first: if this is cut short, none goes on from a table that was replaced.
@@ -169,6 +192,14 @@ class PipelineRun:
                 if build.query.name in self._keep:
                     build.keep_rows()
                 build.record_definition()
+        for build in self._builds:
+            with blamed_on(build.query.table.node):
+                self._meanings[build.query.name].record()
+                if build.query.name in fresh:
+                    build.record_inputs()
+                elif build.query.table.skip_gaps:
+                    for gap in unread_gaps(self._client, build.sources, build.log.progress()):
+                        log.warning("%r skips a gap: %s", build.query.name, gap)
 
     def _ingest(self, table: FilesTable, show: Show) -> None:
         def show_step(step: str, done: int, total: int) -> None:

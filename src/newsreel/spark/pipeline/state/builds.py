@@ -29,7 +29,7 @@ from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.planning.plan import PipelinePlan, PlannedQuery
 from newsreel.spark.pipeline.state.changed_tables import ChangedTables
 from newsreel.spark.pipeline.state.in_place import SyncedFolder
-from newsreel.spark.pipeline.state.lost_input import describe_loss, pruned_tables
+from newsreel.spark.pipeline.state.lost_input import describe_loss, lacking, lost_inputs
 from newsreel.spark.pipeline.state.packs import PACK_SUFFIX, SAVED, SavedCheckpoint
 from newsreel.spark.schemas import TRANSACTIONAL
 from newsreel.spark.sink.commit_log import BATCH, QUERY, CommitLog
@@ -44,6 +44,8 @@ _VERSION = "checkpoint-version"
 # Set once the build's journals exist.
 _LOGIC = "logic"
 _LAYOUT = "layout"
+# A digest of what its inputs lacked already when the build began. Release 0.1.0 set none.
+_LACKED = "lacked"
 _CAUGHT_UP = "caught-up"
 _MAX_ERROR_CHARACTERS = 2000
 
@@ -92,7 +94,7 @@ class Build:
         if checkpoint := self._saved or self._in_place:
             checkpoint.save()
 
-    def needs_start(self, *, rebuild: bool, keep: bool) -> bool:
+    def needs_start(self, *, rebuild: bool) -> bool:
         """Whether to start afresh. Raises if neither that nor going on is safe. Writes nothing."""
         name, recorded, journals = self.query.name, self.log.registers(), self._journals()
         PIPELINE_CHECKPOINT.check(int(recorded.get(_VERSION, 1)), f"the state of {name!r}")
@@ -115,14 +117,16 @@ class Build:
                 f"the input, key, partitions, grouping, watermark or deduplication of {name!r} "
                 "changed since its rows were written. Change it back"
             )
-        if changed and not keep:
-            raise self.refusal(
-                f"the query of {name!r} changed since its rows were written. Run with "
-                f"`--keep {name}` to keep those rows and use the new query on new input only"
-            )
         if SAVED not in recorded:
             self._check_loose_files(recorded)
         return False
+
+    def has_new_query(self) -> bool:
+        return self.log.registers().get(_LOGIC) != self._definition[_LOGIC]
+
+    def has_moved_columns(self, spark: SparkSession) -> bool:
+        """Whether a name in the query means another column or table than at its last batch."""
+        return bool(self._tables().unless_kept(spark))
 
     def check_tables(self, spark: SparkSession, *, keep: bool = False) -> None:
         """Refuse to go on if a change to its tables would make its rows wrong. Writes nothing."""
@@ -141,9 +145,14 @@ class Build:
         if (progress := self.log.progress()) and progress.tables != self.stamps:
             self.log.set_registers({}, replace(progress, tables=self.stamps))
 
-    def pruned_inputs(self, but: Collection[str] = ()) -> list[str]:
-        kept = {name: selector for name, selector in self._inputs.items() if name not in but}
-        return pruned_tables(self._client, kept)
+    def lost_inputs(self, but: Collection[str] = ()) -> list[str]:
+        """A clause for each input that no longer has all that this build read of it."""
+        progress, lacked = self.log.progress(), self.log.registers().get(_LACKED)
+        return lost_inputs(self._client, self._inputs, progress, lacked, {*but, self.query.name})
+
+    def record_inputs(self) -> None:
+        """For a build that has read nothing, once the tables that it reads have started."""
+        self.log.set_registers({_LACKED: lacking(self._client, self._inputs)})
 
     def has_rows(self) -> bool:
         return any(self._client.head(journal.name).offset for journal in self._journals())
@@ -156,7 +165,7 @@ class Build:
         is_users = not (last and is_of_build(table, found, recorded))
         count = self.query.table.partitions or (len(found) if is_users else 0) or 1
         for number in itertools.count(max(last + 1, least)):
-            cleared = dict.fromkeys((_LOGIC, _LAYOUT, _CAUGHT_UP, QUERY, BATCH, SAVED))
+            cleared = dict.fromkeys((_LOGIC, _LAYOUT, _LACKED, _CAUGHT_UP, QUERY, BATCH, SAVED))
             begun = {BUILD: str(number), _VERSION: str(PIPELINE_CHECKPOINT.version)}
             self.log.set_registers(cleared | begun, Progress(self.sources))
             old = self._journals()
@@ -258,8 +267,8 @@ class Build:
     def refusal(self, cause_and_remedy: str) -> CheckpointError:
         """A rebuild comes last, as the one remedy that can lose rows."""
         return CheckpointError(
-            f"{cause_and_remedy}, or run with `--rebuild {self.query.name}` to compute it again. "
-            + describe_loss(self.pruned_inputs())
+            f"{cause_and_remedy}, or run with `--rebuild {self.query.name}` to compute it again."
+            + describe_loss(self.lost_inputs())
         )
 
     def _folder(self) -> Path | None:

@@ -63,13 +63,20 @@ class ChangedTables:
         return ""
 
     def unless_kept(self, spark: SparkSession) -> str:
-        """A name that the query reads or writes must still mean the column that it did."""
+        """A name that the query reads or writes must still mean the table or column that it did."""
         query = self._query
         keep = f"run with `--keep {query.name}` to keep its rows and go by today's columns"
         for record in self._records(query.name):
             if moved := among(self._moved(record), query.shape.schema):
                 return (
                     f"{describe(record, moved)}, and the query writes it. Mend the query and {keep}"
+                )
+        for record in (record for name in query.statics for record in self._records(name)):
+            if is_remade(record, self._known.get(record.name, UNKNOWN)):
+                return (
+                    f"the table {record.name!r} was deleted and made again, and the rows of "
+                    f"{query.name!r} come from the earlier one. Run with `--keep {query.name}` to "
+                    "keep those rows and read the new table for new input only"
                 )
         inputs = [name for name in self._tables if name != query.name]
         if not any(self._moved(record) for name in inputs for record in self._records(name)):
@@ -93,5 +100,4 @@ class ChangedTables:
 
     def _moved(self, record: TableRecord) -> dict[str, str]:
         stamp = self._known.get(record.name, UNKNOWN)
-        # A table that is read whole may be replaced, as it may be changed.
         return {} if is_remade(record, stamp) else moved_names(record, stamp[1])

@@ -27,7 +27,6 @@ import msgspec
 from newsreel.model.errors import BlobNotFoundError, StoreError
 from newsreel.model.formats import PIPELINE_CHECKPOINT
 from newsreel.spark.errors import CheckpointError
-from newsreel.spark.pipeline.state.lost_input import REBUILD_LOSES
 from newsreel.spark.sink.commit_log import CommitLog
 from newsreel.store.backends.folder import sync_path
 from newsreel.store.base import PIECE_BYTES, Store, check_path
@@ -165,7 +164,7 @@ class SavedCheckpoint:
         except (BlobNotFoundError, KeyError, msgspec.DecodeError, zipfile.BadZipFile, zlib.error):
             raise CheckpointError(
                 f"{self._describe(name)} is missing or damaged, so going on would repeat rows. "
-                f"Restore it, or `--rebuild` the table. {REBUILD_LOSES}"
+                "Restore it, or `--rebuild` the table."
             ) from None
 
     def _describe(self, name: str) -> str:

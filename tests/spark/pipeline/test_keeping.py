@@ -1,0 +1,132 @@
+"""What `--keep` may keep, and when a rebuild asks first."""
+
+import io
+
+import pytest
+import typer
+
+from newsreel.spark.sink.commit_log import CommitLog
+from tests.spark.support import (
+    alter_table,
+    ids,
+    lines,
+    make_table,
+    publish,
+    read_table,
+    remake,
+    store,
+)
+
+UNFIT = "meant something else than the query needs now"
+
+
+def test_state_is_kept_only_where_it_means_the_same(run, spark, client, name):
+    def total(values):
+        return f'"@out": {{sql: "SELECT k, {values} FROM @ GROUP BY k"}}'
+
+    def keep(values, **how):
+        return run(total(values), "--keep", "@out", "--dry-run", **how)
+
+    out, sums = f"{name}out", "sum(a) x, sum(b) y"
+    make_table(client, name, {"k": "string", "a": "bigint", "b": "bigint"})
+    publish(client, name, [{"k": "p", "a": 10, "b": 1}, {"k": "p", "a": 20, "b": 2}])
+    run(total(sums))
+    refusal = run(total("max(a) x, sum(b) y"), fails=True)
+    assert "--rebuild @out" in refusal
+    assert "--keep" not in refusal
+    assert UNFIT in keep("sum(a) y, sum(b) x", fails=True)
+    spark.conf.set("spark.sql.ansi.enabled", "false")
+    try:
+        assert "spark.sql.ansi.enabled=false. The state" in keep(sums, fails=True)
+    finally:
+        spark.conf.unset("spark.sql.ansi.enabled")
+
+    # As release 0.1.0 left it.
+    log = CommitLog(client, f"pipelines/{out}")
+    log.set_registers(dict.fromkeys(["fingerprint", "fingerprinted-by", "code", "settings"]))
+    assert "nothing shows that it still fits" in keep("max(a) x, sum(b) y", fails=True)
+    assert run(total(sums), "--keep", "@out") == ["@out 0 0"]
+
+    alter_table(client, name, rename={"a": "c"}, add={"a": "bigint"})
+    alter_table(client, out, rename={"x": "z"})
+    publish(client, name, [{"k": "p", "c": 5, "b": 4, "a": 1000}])
+    assert UNFIT in keep("sum(a) z, sum(b) y", fails=True)
+    assert run(total("sum(c) z, sum(b) y"), "--keep", "@out") == ["@out 1 1"]
+    assert read_table(client, out) == [{"k": "p", "z": 35, "y": 7}]
+
+
+@pytest.mark.long
+def test_a_function_changes_with_its_imports_and_its_environment(
+    run, client, name, tmp_path, monkeypatch
+):
+    tables = '"@out": {python: "steps.py:once"}'
+    helper = tmp_path / f"{name}_helper.py"
+    helper.write_text("def odd(id): return id % 2\n")
+    (tmp_path / "steps.py").write_text(
+        f"import os\nfrom {helper.stem} import odd\n"
+        f"def once({name}):\n"
+        f"    rows = {name}.where(os.environ['WANTED'])\n"
+        "    return rows.withColumn('odd', odd(rows.id)).dropDuplicates(['odd'])\n"
+    )
+    monkeypatch.setenv("WANTED", "id > 0")
+    client.append(make_table(client, name)[0], lines([1]))
+    run(tables)
+    monkeypatch.setenv("WANTED", "id > 1")
+    assert "a value that it takes from outside" in run(tables, fails=True)
+    monkeypatch.setenv("WANTED", "id > 0")
+    helper.write_text("def odd(id): return id % 3\n")
+    assert "code that the function of '@out' imports or uses has changed" in run(tables, fails=True)
+
+
+def test_a_rebuild_that_would_lose_rows_asks_first(run, client, name, monkeypatch):
+    tables = """
+        "@out": {from: "@", sql: SELECT id FROM @ JOIN @wanted USING (id)}
+        "@copy": {sql: SELECT * FROM @out}
+    """
+    rebuild = (tables, "--rebuild", "@out")
+    [journal], [wanted] = make_table(client, name), make_table(client, f"{name}wanted")
+    zeroth, first, _ = store(client, journal, lines([0]), lines([1]), lines([2]))
+    client.prune(journal, end=zeroth.end)
+    client.append(wanted, lines([1, 2]))
+    run(tables)
+
+    # What was gone before the first build is no loss.
+    client.append(remake(client, f"{name}wanted")[0], lines([1, 2]))
+    assert "'@wanted' was deleted and made again, and the rows" in run(tables, fails=True)
+    assert "because '@wanted' was deleted and made again.\n" in run(*rebuild, fails=2)
+    assert run(tables, "--keep", "@out") == ["@out 0 0", "@copy 0 0"]
+
+    client.prune(journal, end=first.end)
+    refusal = run(*rebuild, fails=2)
+    for table in ("@out", "@copy"):
+        assert f"Rebuilding {table} loses rows, because part of '@' has been pruned.\n" in refusal
+    assert "--yes" in refusal
+    with monkeypatch.context() as terminal:
+        terminal.setattr(io, "TextIOWrapper", _Terminal)
+        terminal.setattr(typer, "confirm", _decline)
+        run(*rebuild, fails=True)
+    assert ids(read_table(client, f"{name}copy")) == [1, 2]
+
+
+class _Terminal(io.TextIOWrapper):
+    def isatty(self):
+        return True
+
+
+def _decline(*_, **__):
+    raise typer.Abort
+
+
+@pytest.mark.long
+def test_files_that_are_gone_are_lost_only_with_their_table(run, client, name, tmp_path):
+    tables = '"@": {files: "*.csv"}\n"@out": {sql: SELECT * FROM @}'
+    for id in (1, 2):
+        (tmp_path / f"{id}.csv").write_text(f"id\n{id}\n")
+    run(tables)
+    (tmp_path / "1.csv").unlink()
+    assert run(tables, "--rebuild", "@out") == ["@ 0 0", "@out 2 2"]
+    client.delete(f"{name}/part=000")
+    assert "because '@' has been deleted" in run(tables, "--rebuild", "@out", fails=2)
+    assert client.journals(f"table={name}") == []
+    assert run(tables, "--rebuild", "@out", "--yes") == ["@ 1 1", "@out 1 1"]
+    assert ids(read_table(client, f"{name}out")) == [2]
