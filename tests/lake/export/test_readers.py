@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from newsreel.export import export
+from newsreel.ingest import ingest
 from newsreel.lake.export.partitions import PartitionKey
 from newsreel.lake.export.place import open_place
 from newsreel.model.errors import InvalidInputError
@@ -94,6 +95,23 @@ def test_no_two_values_share_a_file(local, name, out, monkeypatch, latest, folds
     assert (len(list(out.glob("p_part=*"))) < len(TEXTS)) == folds
 
 
+def test_an_export_loads_back_equal(local, name, out, tmp_path):
+    def loaded(folder):
+        ingest(local, [str(folder)], table := f"{name}_{folder.name}")
+        batches = local.subscribe(f"table={table}", follow=False).arrow()
+        return sorted((row for one in batches for row in one.to_pylist()), key=lambda r: r["id"])
+
+    ensure_table(local, name, {"id": "bigint", "p": "string", "t": "date"})
+    texts, day = [None, "", "007", "a/b"], datetime.date(2024, 1, 31)
+    publish(local, name, rows := [{"id": id, "p": p, "t": day} for id, p in enumerate(texts)])
+    export(local, name, out, partition_by=["p", "day(t)"])
+    assert loaded(out) == rows
+    # In another program's copy, the folder may be all that holds the value.
+    copy = pq.read_table(out, columns=["id", "t_day"])
+    pq.write_to_dataset(copy, tmp_path / "copy", partition_cols=["t_day"])
+    assert loaded(tmp_path / "copy") == [{"id": id, "t_day": day} for id in range(4)]
+
+
 def test_labels_are_the_values_unless_a_guess_would_change_them():
     labels = {
         **{text: text for text in ("Oslo", "Tromsø", "7", "-7", "true", "2024-01-31", "a b")},
@@ -111,7 +129,7 @@ def test_folders_let_engines_skip_files(local, name, out):
     publish(local, name, [{"id": id, "city": c, "t": t} for id, (c, t) in enumerate(places)])
     export(local, name, out, partition_by=["city", "day(t)"])
     for file in row_files(out):
-        assert json.loads(pq.read_schema(file).metadata[b"newsreel.folder_keys"]) == [
+        assert json.loads(pq.read_metadata(file).metadata[b"newsreel.folder_keys"]) == [
             "city_part",
             "t_day",
         ]

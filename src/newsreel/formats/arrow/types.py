@@ -16,7 +16,7 @@ from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import MAX_PRECISION, DataType, Schema, check_schema, parse_type
 
 JSON_METADATA = {b"newsreel.type": b"json"}
-# In an exported file's schema: a JSON array of the keys of its folders, which are not columns.
+# In an exported file's footer: a JSON array of the keys of its folders, which are not columns.
 FOLDER_KEYS_METADATA = b"newsreel.folder_keys"
 
 _ARROW = {

@@ -55,9 +55,12 @@ class ScannedFile:
         self._progress = progress
         self._profiles: dict[str, Profile] = {}
         self._header: list[str] = []
+        self._label_keys: list[str] = []
         self._read(content)
         if options.folder_columns:
-            self._profiles |= folder_columns(content, self.profiles, self.spill, options, report)
+            self._profiles |= folder_columns(
+                content, self.profiles, self._label_keys, self.spill, options, report
+            )
         self.row_digests = RowDigests(self._header, self.spill)
 
     @property
@@ -132,6 +135,7 @@ class ScannedFile:
     def _read_typed(self, content: Content, name: str) -> None:
         reader = TypedReader(content, name, self._options)
         self._header = [label for label, _ in reader.fields]
+        self._label_keys = reader.label_keys
         for index, (label, kind) in enumerate(reader.fields):
             self._profiles[str(index)] = TypedColumn(str(index), label, reader.kinds[index], kind)
         self._take(reader, lambda: reader.position, content.size)

@@ -9,13 +9,14 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from newsreel.formats.arrow.codec import arrow_type, from_arrow_schema
 from newsreel.formats.arrow.nested import parts_of, with_parts
-from newsreel.formats.arrow.types import conform
+from newsreel.formats.arrow.types import FOLDER_KEYS_METADATA, conform
 from newsreel.formats.json.columns_out import json_text
 from newsreel.formats.json.inference import JSON, MAX_COLUMNS, MAX_STRUCT_DEPTH
 from newsreel.formats.json.values import dumps
@@ -69,6 +70,8 @@ class TypedReader:
         self._format = format_name
         self._limit = unpacked_limit(content.size, options.max_size)
         self.position = 0
+        # The keys of an export's folders, which only label what its columns hold.
+        self.label_keys: list[str] = []
         content.file.seek(0)
         with self._reading():
             opener = self._open_parquet if format_name == "parquet" else self._open_avro
@@ -139,6 +142,8 @@ class TypedReader:
         )
         # Spark's INT96 timestamps overflow as nanoseconds outside the years 1677 to 2262.
         file = opened(coerce_int96_timestamp_unit="us")
+        keys = (file.metadata.metadata or {}).get(FOLDER_KEYS_METADATA, b"[]")
+        self.label_keys = msgspec.json.decode(keys, type=list[str])
         leaves = map(file.schema.column, range(len(file.schema)))
         has_int96 = any(leaf.physical_type == "INT96" for leaf in leaves)
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]

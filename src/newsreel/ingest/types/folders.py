@@ -32,12 +32,19 @@ def folder_values(origin: str, root: str = "/") -> list[tuple[str, str | None]]:
 
 
 def folder_columns(
-    content: Content, own: list[Profile], spill: Spill, options: IngestOptions, report: FileReport
+    content: Content,
+    own: list[Profile],
+    label_keys: list[str],
+    spill: Spill,
+    options: IngestOptions,
+    report: FileReport,
 ) -> dict[str, Profile]:
     """Those that the file lacks, by their sources. Their values become the spill's constants."""
     by_label = {profile.label.strip().lower(): profile for profile in own}
     added: dict[str, Profile] = {}
     for key, value in folder_values(content.origin, content.root) if spill.rows else ():
+        if key in label_keys:
+            continue
         if profile := by_label.get(key.lower()):
             _check_agrees(content.name, profile, value, spill)
             continue

@@ -13,11 +13,14 @@ from newsreel.formats.arrow.types import FOLDER_KEYS_METADATA
 def encode(
     rows: Any, folder_keys: Sequence[str], footer: Mapping[bytes, bytes] | None = None
 ) -> bytes:
-    notes = {b"pandas": _for_pandas(rows.schema), FOLDER_KEYS_METADATA: json.dumps(folder_keys)}
-    rows, output = rows.replace_schema_metadata(notes), pa.BufferOutputStream()
+    rows = rows.replace_schema_metadata({b"pandas": _for_pandas(rows.schema)})
+    output = pa.BufferOutputStream()
     with pq.ParquetWriter(output, rows.schema, compression="zstd") as writer:
         writer.write_table(rows)
-        writer.add_key_value_metadata(footer or {})
+        # Not in the schema, which programs copy into files of their own.
+        writer.add_key_value_metadata(
+            {FOLDER_KEYS_METADATA: json.dumps(folder_keys), **(footer or {})}
+        )
     return bytes(output.getvalue())
 
 
