@@ -27,6 +27,14 @@ def from_frame(frame: Any) -> Any:
         if dtype.kind == "O" and _holds_times(table.field(at).type):
             for given, held in zip(frame.iloc[:, at], table[at].to_pylist(), strict=True):
                 _check_same(given, held, table.field(at).name)
+    # Arrow makes a column of any other named index of pandas, but only notes a range.
+    index: Any = frame.index if hasattr(frame, "iloc") else None
+    if (
+        hasattr(index, "step")
+        and index.name is not None
+        and str(index.name) not in table.schema.names
+    ):
+        table = table.append_column(str(index.name), pa.array(index.to_numpy()))
     return table
 
 

@@ -20,6 +20,7 @@ from newsreel.ingest.report import FileReport, Guess, Progress, RefusedFileError
 from newsreel.ingest.types.folders import folder_columns
 from newsreel.ingest.types.profiles import JsonColumn, Profile, TypedColumn
 from newsreel.ingest.types.text_profile import settle_styles
+from newsreel.model.schema import DataType
 
 _BINARY_FORMATS = {b"PAR1": "parquet", b"Obj\x01": "avro"}
 _CSV_HEADER = rb"[^\W\d][\w ]*([,;\t|][\w .-]+)+[\r\n]"
@@ -133,11 +134,14 @@ class ScannedFile:
             self._progress(f"Reading {self.report.name}", position(), size)
 
     def _read_typed(self, content: Content, name: str) -> None:
-        reader = TypedReader(content, name, self._options)
+        reader = TypedReader(content, name, self._options, self.report)
         self._header = [label for label, _ in reader.fields]
         self._label_keys = reader.label_keys
         for index, (label, kind) in enumerate(reader.fields):
             self._profiles[str(index)] = TypedColumn(str(index), label, reader.kinds[index], kind)
+        if reader.index:
+            source, kind = str(len(reader.fields)), DataType("bigint")
+            self._profiles[source] = TypedColumn(source, reader.index.label, kind, kind)
         self._take(reader, lambda: reader.position, content.size)
 
     def _read_json(self, text: Content, name: str) -> None:

@@ -5,8 +5,9 @@ import functools
 import itertools
 import re
 import struct
+import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import msgspec
@@ -14,14 +15,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from newsreel.formats.arrow.buffers import list_parts
 from newsreel.formats.arrow.codec import arrow_type, from_arrow_schema
 from newsreel.formats.arrow.nested import parts_of, with_parts
+from newsreel.formats.arrow.repeats import repeated_keys
 from newsreel.formats.arrow.types import FOLDER_KEYS_METADATA, conform
 from newsreel.formats.json.columns_out import json_text
 from newsreel.formats.json.inference import JSON, MAX_COLUMNS, MAX_STRUCT_DEPTH
+from newsreel.formats.json.repeats import repeated_key
 from newsreel.formats.json.values import dumps
 from newsreel.ingest.options import IngestOptions
-from newsreel.ingest.read.blocks import BLOCK_BYTES, BLOCK_CELLS, RawRows
+from newsreel.ingest.read import json_scanner
+from newsreel.ingest.read.blocks import BLOCK_BYTES, BLOCK_CELLS, Fault, RawRows, repeat_reason
 from newsreel.ingest.read.content import Content
 from newsreel.ingest.read.limits import (
     MAX_RECORD_BYTES,
@@ -29,14 +34,15 @@ from newsreel.ingest.read.limits import (
     too_large,
     unpacked_limit,
 )
-from newsreel.ingest.report import RefusedFileError, refusal
+from newsreel.ingest.read.pandas_metadata import RangeIndex, check_not_periods, named_range_index
+from newsreel.ingest.report import FileReport, RefusedFileError, refusal
 from newsreel.ingest.types import nanoseconds
 from newsreel.ingest.types.spellings import each_or_null, only
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import MAX_PRECISION, DataType, parse_type
 
-# Columns as they are spelled, and with every digit.
-_Batch: TypeAlias = tuple[list[pa.Array], list[pa.Array]]
+# Columns as they are spelled, and with every digit; and by row, repeated keys that they lack.
+_Batch: TypeAlias = tuple[list[pa.Array], list[pa.Array], dict[int, str]]
 _Opened: TypeAlias = tuple[list[tuple[str, DataType]], list[DataType], Iterator[_Batch]]
 
 _AVRO_ROWS = 8192
@@ -65,7 +71,13 @@ class TypedReader:
     and INT96 cut to microseconds. Blocks have every digit, and `kinds` has their columns' types.
     """
 
-    def __init__(self, content: Content, format_name: str, options: IngestOptions) -> None:
+    def __init__(
+        self, content: Content, format_name: str, options: IngestOptions, report: FileReport
+    ) -> None:
+        self._report = report
+        self._last_counts = options.repeated_keys == "last"
+        # A column that the file has only in its metadata. It follows those of `fields`.
+        self.index: RangeIndex | None = None
         self._content = content
         self._format = format_name
         self._limit = unpacked_limit(content.size, options.max_size)
@@ -82,7 +94,7 @@ class TypedReader:
     def __iter__(self) -> Iterator[RawRows]:
         row = unpacked = 0
         with self._reading():
-            for spelled, columns in self._batches:
+            for spelled, columns, repeats in self._batches:
                 texts = self._texts(spelled)
                 sizes = pc.binary_length(texts).to_numpy()
                 if sizes.max(initial=0) > MAX_RECORD_BYTES:
@@ -93,8 +105,33 @@ class TypedReader:
                 if unpacked > self._limit:
                     raise too_large(self._content.name, self._limit)
                 lines = pa.array(np.arange(row + 1, row + len(texts) + 1))
+                faults = self._faults(columns, repeats)
+                if self.index:
+                    columns = [*columns, self.index.column(row, len(texts))]
                 row += len(texts)
-                yield RawRows({str(i): column for i, column in enumerate(columns)}, lines, texts)
+                yield RawRows({str(i): one for i, one in enumerate(columns)}, lines, texts, faults)
+
+    def _faults(self, columns: list[pa.Array], repeats: dict[int, str]) -> dict[int, Fault]:
+        faults = {}
+        if not self._last_counts:
+            faults = {row: Fault(None, repeat_reason(key)) for row, key in repeats.items()}
+        for (name, kind), column in zip(self.fields, columns, strict=True):
+            for row, key in {} if self._last_counts else repeated_keys(column).items():
+                faults.setdefault(row, Fault(name, repeat_reason(key)))
+            for row, text in _json_texts(column, kind, np.arange(len(column))):
+                if reason := self._fault_in_json(text):
+                    faults.setdefault(row, Fault(name, reason))
+        return faults
+
+    def _fault_in_json(self, text: bytes) -> str | None:
+        if json_scanner.is_too_deep(text):
+            return json_scanner.TOO_DEEP
+        try:
+            msgspec.json.decode(text, type=msgspec.Raw)
+        except msgspec.DecodeError as error:
+            return json_scanner.explain(error, text)[1]
+        key = None if self._last_counts else repeated_key(text)
+        return None if key is None else repeat_reason(key)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -150,6 +187,14 @@ class TypedReader:
         if sum(group.total_byte_size for group in groups) > self._limit:
             raise too_large(self._content.name, self._limit)
         fields = [(field.name, _parquet_type(field)) for field in file.schema_arrow]
+        index = named_range_index(file.schema_arrow)
+        if index and len(index.values) == file.metadata.num_rows:
+            self.index = index
+        elif index:
+            self._report.warnings.append(
+                f"it was cut from a data frame with the index {index.label!r}, but does not hold "
+                "that index. To keep it, write the file with index=True."
+            )
         row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
         rows = min(BLOCK_BYTES // (row_bytes + 1), BLOCK_CELLS // max(len(fields), 1), 16_384)
 
@@ -163,29 +208,30 @@ class TypedReader:
                 if finer is not None:
                     fine = map(_plain, next(finer).columns)
                     columns = list(map(nanoseconds.joined, spelled, fine))
-                yield spelled, columns
+                yield spelled, columns, {}
 
         return fields, [kind for _, kind in fields], batches()
 
     def _open_avro(self) -> _Opened:
-        import fastavro
+        from newsreel.ingest.read.avro_records import AvroRecords
 
-        reader = fastavro.reader(self._content.file)
-        whole = _avro_type(reader.writer_schema, _AVRO_TYPES, {}, depth=0)
+        file = AvroRecords(self._content.file)
+        reader = iter(file)
+        whole = _avro_type(file.schema, _AVRO_TYPES, {}, depth=0)
         fields = list(whole.fields) or [("value", whole)]
-        timed = _avro_type(reader.writer_schema, _WITH_NANOS, {}, depth=0)
+        timed = _avro_type(file.schema, _WITH_NANOS, {}, depth=0)
         kinds = [kind for _, kind in timed.fields] or [timed]
 
         def batches() -> Iterator[_Batch]:
             count = 1
             while records := list(itertools.islice(reader, count)):
-                rows: list[Any] = records if whole.fields else [{"value": r} for r in records]
+                rows = [one if whole.fields else {"value": one} for one, _ in records]
+                repeats = {row: key for row, (_, key) in enumerate(records) if key is not None}
                 self.position = self._content.file.tell()
-                columns = [
-                    pa.array([_avro_value(row[name], kind) for row in rows], arrow_type(kind))
-                    for name, kind in fields
-                ]
-                yield columns, list(map(_with_times, columns, kinds))
+                spelled = columns = _avro_columns(rows, fields, str)
+                if file.has_binary_uuids:
+                    columns = _avro_columns(rows, fields, _avro_text)
+                yield spelled, list(map(_with_times, columns, kinds)), repeats
                 # The file does not say how large its rows are, so go by those so far.
                 row_bytes = sum(column.nbytes for column in columns) // len(rows) + 1
                 count = max(1, min(count * 8, _AVRO_ROWS, BLOCK_BYTES // row_bytes))
@@ -193,7 +239,20 @@ class TypedReader:
         return fields, kinds, batches()
 
 
+def _json_texts(column: pa.Array, kind: DataType, rows: np.ndarray) -> Iterator[tuple[int, bytes]]:
+    """The values of type json at any depth, each with its row."""
+    if kind == JSON:
+        texts = zip(rows.tolist(), column.cast(pa.large_binary()).to_pylist(), strict=True)
+        yield from ((row, text) for row, text in texts if text is not None)
+    elif kind.holds("json"):
+        inner = np.repeat(rows, np.diff(list_parts(column)[0])) if kind.element else rows
+        kinds = [field for _, field in kind.fields] or [kind.item]
+        for (_, part), field in zip(parts_of(column), kinds, strict=True):
+            yield from _json_texts(_plain(part), field, inner)
+
+
 def _parquet_type(field: pa.Field) -> DataType:
+    check_not_periods(field)
     if isinstance(field.type, pa.UuidType):
         return DataType("string")
     name = field.name.replace("\0", "") or "unnamed"
@@ -253,18 +312,32 @@ def _with_times(column: pa.Array, kind: DataType) -> pa.Array:
     return with_parts(column, list(map(_with_times, (part for _, part in parts), kinds)))
 
 
-def _avro_value(value: Any, kind: DataType) -> Any:
+def _avro_text(value: Any) -> str:
+    """fastavro decodes a UUID only from a string."""
+    return str(uuid.UUID(bytes=value) if isinstance(value, bytes) else value)
+
+
+def _avro_columns(
+    rows: list[Any], fields: list[tuple[str, DataType]], text: Callable[[Any], str]
+) -> list[pa.Array]:
+    return [
+        pa.array([_avro_value(row[name], kind, text) for row in rows], arrow_type(kind))
+        for name, kind in fields
+    ]
+
+
+def _avro_value(value: Any, kind: DataType, text: Callable[[Any], str]) -> Any:
     if value is None:
         return None
     match kind.kind:
         case "json":
             return dumps(value).decode()
         case "string":
-            return str(value)
+            return text(value)
         case "array":
-            return [_avro_value(item, kind.item) for item in value]
+            return [_avro_value(item, kind.item, text) for item in value]
         case "map":
-            return [(key, _avro_value(item, kind.item)) for key, item in value.items()]
+            return [(key, _avro_value(item, kind.item, text)) for key, item in value.items()]
         case "struct":
-            return {name: _avro_value(value[name], field) for name, field in kind.fields}
+            return {name: _avro_value(value[name], field, text) for name, field in kind.fields}
     return value

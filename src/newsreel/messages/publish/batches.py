@@ -17,7 +17,9 @@ from newsreel.formats.arrow.keys import (
     split_by_partition,
     table_partitions,
 )
+from newsreel.formats.arrow.repeats import repeated_keys
 from newsreel.formats.arrow.uuids import next_uuids
+from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
 from newsreel.formats.keys.label import agreed_key
 from newsreel.formats.keys.latest_key import LatestKey
@@ -47,6 +49,11 @@ def encode_partitions(
 ) -> Iterator[Piece]:
     """Runs of whole frames with their journals. With a `producer`, they are a transaction's."""
     key = key_column(partitions, key, batch.schema.names)
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        for repeated in repeated_keys(column).values():
+            raise RecordError(
+                f"a map in column {name!r} has the key {repeated!r:.80} twice. Keep one."
+            )
     rows_tell = partitions.rule is not None and partitions.rule.kind is not None
     for first in range(0, batch.num_rows, _ROWS_AT_A_TIME):
         rows = batch.slice(first, _ROWS_AT_A_TIME)
