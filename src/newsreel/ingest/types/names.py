@@ -168,7 +168,11 @@ class _Match:
     ) -> dict[int, str]:
         """For columns with one label, which only their order or place can tell apart."""
         if not self._folded[group[0]] and self._sources[group[0]].place:
-            unmoved = [placed for header, placed in earlier if self._is_laid_out_as(header)]
+            unmoved = [
+                placed
+                for header, placed in earlier
+                if placed[0].place and self._is_laid_out_as(header)
+            ]
             if unmoved:
                 names = {one.place: one.name for placed in reversed(unmoved) for one in placed}
                 places = {at: self._sources[at].place for at in group}
@@ -186,7 +190,7 @@ class _Match:
     def _is_laid_out_as(self, header: Header) -> bool:
         labels = {one.place: fold for one, fold in zip(self._sources, self._folded, strict=True)}
         return all(
-            place and folded(label or "") == labels.get(place, folded(label or ""))
+            not place or folded(label or "") == labels.get(place, folded(label or ""))
             for place, label, _ in header
         )
 
