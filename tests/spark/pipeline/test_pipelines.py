@@ -133,7 +133,6 @@ def test_a_deleted_table_is_computed_again_with_those_that_read_it(run, client, 
 
 
 def test_follow_handles_new_rows_and_changed_static_tables(run, client, name, monkeypatch):
-    monkeypatch.setattr(streams, "RESTART_SECONDS", 0)
     [journal], [wanted] = make_table(client, name), make_table(client, f"{name}wanted")
     client.append(wanted, lines([1, 2]))
     client.append(journal, lines([1]))
@@ -146,7 +145,6 @@ def test_follow_handles_new_rows_and_changed_static_tables(run, client, name, mo
         try:
             wait_until(lambda: len(starts) == 2, 120)
             client.append(wanted, lines([3]))
-            wait_until(lambda: len(starts) == 3, 120)
             client.append(journal, lines([2, 3, 4]))
             # Spark reports what a batch read only after its rows show.
             wait_until(lambda: starts[-1].rows_in >= 4, 120)

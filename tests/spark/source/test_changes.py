@@ -187,3 +187,22 @@ def test_a_checkpoint_is_not_fed_another_column_or_table_of_the_same_name(client
     publish(client, name, [{"id": 3}])
     with pytest.raises(CheckpointError, match="deleted and made again"):
         resumed(skipGaps="true")
+
+
+@pytest.mark.parametrize(
+    ("record", "field"), [(b'{"id":3,"city":"Oslo"}', "city"), (b'{"id":3,"at":[{"y":2}]}', "at.y")]
+)
+def test_a_stream_stops_at_a_new_field_of_a_table_with_no_schema(client, name, record, field):
+    journal = f"{name}/part=000"
+    client.apply(JournalSpec(journal, {"table": name}))
+    client.append(journal, b'{"id":1,"at":[{"x":1}]}\n')
+    stream, chosen = Stream(client, name), Stream(client, name, columns=["id"])
+    client.append(journal, b'{"id":2,"at":[null]}\n')
+    assert ids(stream.drain()) == [1, 2]
+    client.append(journal, record + b"\n")
+    with pytest.raises(TableChangedError, match=f"has gained the field '{field}'"):
+        stream.drain()
+    assert len(chosen.drain()) == 3
+    stream.restart()
+    [row] = stream.drain()
+    assert row.get("city") == "Oslo" or row["at"] == [{"x": None, "y": 2}]

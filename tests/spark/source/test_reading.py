@@ -9,7 +9,7 @@ from newsreel.client.tables import find_table
 from newsreel.formats.arrow.codec import encode_batch
 from newsreel.formats.arrow.uuids import next_uuids
 from newsreel.formats.errors import BadRecordError
-from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, Producer
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, OUTSIDE_TXN, Producer
 from newsreel.model.errors import (
     DamagedDataError,
     GapError,
@@ -237,6 +237,25 @@ def test_offsets_stay_small_yet_keep_open_transactions(client, name):
     )
     client.append(journal, stamped(1, 6, ACK_TXN))
     assert ids(stream.drain()) == [1]
+
+
+def test_a_producer_that_the_offset_has_no_room_for_is_recalled(client, name, monkeypatch):
+    monkeypatch.setattr(journal_plan, "MAX_IDLE_PRODUCERS", 1)
+    monkeypatch.setattr(journal_plan, "MAX_OPEN_PRODUCERS", 1)
+    [journal] = make_table(client, name)
+    stream = Stream(client, name)
+    store(client, journal, b"".join(stamped(p, 5, OUTSIDE_TXN, p) for p in (1, 2, 3)))
+    assert ids(stream.drain()) == [1, 2, 3]
+    client.append(journal, stamped(1, 5, OUTSIDE_TXN, 1) + stamped(4, 5, OUTSIDE_TXN, 4))
+    assert ids(stream.drain()) == [4]
+
+    client.append(journal, stamped(5, 7, CONTINUE_TXN, 5) + stamped(6, 7, CONTINUE_TXN, 6))
+    assert stream.drain() == []
+    assert len(stream.offset["journals"][journal]["producers"]) == 2
+    client.append(journal, stamped(5, 99, ACK_TXN))
+    assert ids(stream.next_batch()) == [5]
+    stream.restart()
+    assert ids(stream.last_batch()) == [5]
 
 
 def test_a_later_releases_checkpoint_is_refused(client, name):

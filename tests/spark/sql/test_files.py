@@ -64,7 +64,7 @@ def test_plain_files_go_to_spark_and_all_else_to_our_reader(spark, client, name,
     # A copy that overlaps, which a reader of whole folders would take too.
     write_fragment(str(newsreel_broker.store), journals[1], 0, 4, Codec.GZIP, "", lambda: [b'{"id'])
 
-    expected = names([*stored[:3], stored[-1], last])
+    expected = names([*stored[1:3], stored[-1], last])
     assert read(spark, name, skip_gaps=True) == ([0, 1, 2, 3, 4, 6, 7, 8, 9, 10], expected)
 
 

@@ -14,13 +14,14 @@ from newsreel.spark.options import HEAD, SourceOptions
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.journal_bytes import refusal_of
 from newsreel.spark.source.offsets import JournalOffset
-from newsreel.spark.source.sequencing import NO_CLOCKS, ProducerClocks, RunSequencer
+from newsreel.spark.source.sequencing import NO_CLOCKS, MessageRun, ProducerClocks, RunSequencer
 from newsreel.spark.source.summaries import BlockSummary
 from newsreel.spark.source.tasks import Step
 
 # Every micro-batch writes its positions to the checkpoint, and every sink task is a new producer.
 MAX_IDLE_PRODUCERS = 500
 MAX_OPEN_PRODUCERS = 10_000
+_LAST_CLOCK = (1 << 64) - 1
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +69,9 @@ class JournalPlanner:
         """What commits up to the last record that is whole at `end`, and the position there."""
         start = self._start
         blocks, reached, skipped = self._blocks(start.offset, end)
-        sequencer = RunSequencer(start.producers)
-        sequencer.add(run for block in blocks for run in block.runs)
+        runs = [run for block in blocks for run in block.runs]
+        sequencer = RunSequencer(self._recalled(runs) | start.producers)
+        sequencer.add(runs)
         earlier: list[BlockSummary] = []
         if sequencer.resumed_from is not None:
             earlier = self._blocks(sequencer.resumed_from, start.offset)[0]
@@ -79,12 +81,14 @@ class JournalPlanner:
         if reached == start.offset:
             return [], start
         seal = blocks[-1].seal if blocks and blocks[-1].end == reached else None
+        producers, forgotten = _forget(sequencer.producers)
         position = msgspec.structs.replace(
             start,
             offset=reached,
             skipped=start.skipped + skipped,
             seal=seal,
-            producers=_remembered(sequencer.producers),
+            producers=producers,
+            forgotten=max(start.forgotten, forgotten),
         )
         return [step for step in steps if step], position
 
@@ -105,6 +109,17 @@ class JournalPlanner:
                     JournalSpan(self._journal, offset - seal.length, offset)
                 )
         return True
+
+    def _recalled(self, runs: list[MessageRun]) -> dict[int, ProducerClocks]:
+        """The forgotten producers that these runs may repeat or commit, from the summaries."""
+        start, sequencer = self._start, RunSequencer()
+        wanted = {run.producer for run in runs if run.first_clock <= start.forgotten}
+        if wanted := wanted - start.producers.keys():
+            # What has been read may have been pruned since.
+            past = JournalPlanner(self._index, self._journal, start, skip_gaps=True)
+            blocks = past._blocks(start.first, start.offset)[0]
+            sequencer.add(run for block in blocks for run in block.runs if run.producer in wanted)
+        return sequencer.producers
 
     def _blocks(self, begin: int, end: int) -> tuple[list[BlockSummary], int, int]:
         """The blocks of a range, the offset that they reach, and the number of bytes skipped."""
@@ -144,10 +159,12 @@ def committed_steps(index: BlockIndex, span: JournalSpan, skip_gaps: bool) -> li
     return steps
 
 
-def _remembered(producers: Mapping[int, ProducerClocks]) -> dict[int, ProducerClocks]:
-    idle = [id for id, state in producers.items() if state.open_at is None]
+def _forget(producers: Mapping[int, ProducerClocks]) -> tuple[dict[int, ProducerClocks], int]:
+    """Those that an offset has room for, and the clock up to which the others matter."""
+    idle = [id for id, state in producers.items() if state.open_at is None][:-MAX_IDLE_PRODUCERS]
     waiting = [id for id, state in producers.items() if state.open_at is not None]
-    if given_up := waiting[:-MAX_OPEN_PRODUCERS]:
-        log.warning("giving up on the %d oldest open transactions of a journal.", len(given_up))
-    forgotten = {*idle[:-MAX_IDLE_PRODUCERS], *given_up}
-    return {id: state for id, state in producers.items() if id not in forgotten}
+    waiting = waiting[:-MAX_OPEN_PRODUCERS]
+    # The ACK of an open transaction may have any later clock.
+    clock = _LAST_CLOCK if waiting else max((producers[id].high for id in idle), default=0)
+    forgotten = {*idle, *waiting}
+    return {id: state for id, state in producers.items() if id not in forgotten}, clock

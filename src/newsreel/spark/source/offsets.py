@@ -19,7 +19,8 @@ class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far a journal has been read.
 
     Reading began at `first` and has passed over `skipped` bytes. `restarts` counts the times
-    that it began again because the journal was made anew.
+    that it began again because the journal was made anew. No producer that `producers` has left
+    out matters to a message whose clock is above `forgotten`.
     """
 
     offset: int
@@ -28,6 +29,7 @@ class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
     restarts: int = 0
     seal: Seal | None = None
     producers: dict[int, ProducerClocks] = {}
+    forgotten: int = 0
 
 
 class StreamOffset(msgspec.Struct, frozen=True):

@@ -40,7 +40,7 @@ from newsreel.spark.jvm.frames import arrow_schema
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.batch_plan import plan_batch
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
-from newsreel.spark.source.columns import framing_for, source_columns
+from newsreel.spark.source.columns import framing_for, new_field, source_columns
 from newsreel.spark.source.journal_bytes import HOW_TO_SKIP, heads_of
 from newsreel.spark.source.journal_plan import JournalPlanner, first_position, first_positions
 from newsreel.spark.source.offsets import LAG, JournalOffset, StreamOffset
@@ -168,6 +168,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
                 for share, (name, _, end) in zip(shares, waiting, strict=True)
             }
             if any(positions[name] != position for name, position in reached.items()):
+                self._check_fields(table, index, positions, reached)
                 positions |= reached
                 break
         latest = StreamOffset(journals={name: JournalOffset(head) for name, head in heads.items()})
@@ -207,7 +208,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
                 f"misread it. Run the query on Spark {offset.spark} or later, or start again with "
                 "a new checkpoint (--rebuild in a pipeline)."
             )
-        records, first = records_of(table), table.journal_names[0]
+        records = records_of(table)
         for name, record in records.items():
             stamp = offset.tables.get(name, UNKNOWN)
             if is_remade(record, stamp) or _has_left(offset, table):
@@ -221,11 +222,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         if added and self._gives_every_column:
             cause = cause or f"{table.name!r} has gained the column {added[0]!r}"
         if cause:
-            raise TableChangedError(
-                f"{cause} since the stream was loaded, and Spark cannot change a stream's columns. "
-                "Load the table again, and start the query with the same checkpoint.",
-                journal=first,
-            )
+            raise _outdated(table, cause)
         if self._options.reused_names == "read":
             return
         for name, record in records.items():
@@ -237,6 +234,19 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
                         "would mix the two. Start again with a new checkpoint, or set the option "
                         "reusedNames to read."
                     )
+
+    def _check_fields(
+        self,
+        table: Table,
+        index: BlockIndex,
+        starts: dict[str, JournalOffset],
+        ends: dict[str, JournalOffset],
+    ) -> None:
+        """Only its records say that a table with no schema has gained a column."""
+        if self._gives_every_column and not table.schema:
+            spans = [JournalSpan(name, starts[name].offset, ends[name].offset) for name in ends]
+            if field := new_field(spans, index.framing, self._options.broker, _jobs(self._options)):
+                raise _outdated(table, f"{table.name!r} has gained the field {field!r}")
 
     def _waiting(
         self, table: Table, positions: dict[str, JournalOffset], heads: dict[str, int]
@@ -336,6 +346,14 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
                 reason="lost",
             )
         log.warning("%s", loss)
+
+
+def _outdated(table: Table, cause: str) -> TableChangedError:
+    return TableChangedError(
+        f"{cause} since the stream was loaded, and Spark cannot change a stream's columns. "
+        "Load the table again, and start the query with the same checkpoint.",
+        journal=table.journal_names[0],
+    )
 
 
 def _has_left(offset: StreamOffset, table: Table) -> bool:

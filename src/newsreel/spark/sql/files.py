@@ -24,8 +24,9 @@ SETTING = "spark.newsreel.fileReader"
 LARGEST_COMPRESSED = 128 << 20
 MOST_SCANS = 100
 
-# Spark picks a codec by these endings. It reads any other, such as .sz, as garbage.
-_ENDINGS = (".raw", ".gz", ".zst")
+# Spark picks a codec by these endings, and checks its checksum. It reads .sz as garbage, and would
+# not notice that a .raw file has decayed.
+_ENDINGS = (".gz", ".zst")
 _SCHEMES = {"file": "file", "hdfs": "hdfs", "s3": "s3a", "gs": "gs"}
 # What Hadoop takes for a pattern, an escape, a scheme or a null.
 _ODD_PATH = re.compile(r"[*?\[\]{}\\%:\x00-\x1f]|__HIVE_DEFAULT_PARTITION__")
@@ -58,7 +59,7 @@ class FileReader:
         url = self._url(file)
         if url is None or not file.path.endswith(_ENDINGS):
             return ""
-        if file.end - file.begin > LARGEST_COMPRESSED and not file.path.endswith(".raw"):
+        if file.end - file.begin > LARGEST_COMPRESSED:
             return ""
         # Spark does not check the SHA-1, so a file that was touched since is judged again.
         state: tuple[int, ...] = (file.stored_size, int(file.mod_time))

@@ -26,6 +26,7 @@ from newsreel.spark.jvm.streaming import MicroBatch, query_id
 from newsreel.spark.options import SinkOptions
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import DROP, FAIL
+from newsreel.spark.pipeline.running.snapshots import Snapshot
 from newsreel.spark.pipeline.state.builds import Build
 from newsreel.spark.schemas import spark_schema
 from newsreel.spark.sink.commit_log import Batch, Written, roll_back
@@ -76,6 +77,7 @@ class QueryOutput:
 
     def __init__(self, spark: SparkSession, client: BlockingJournalClient, build: Build) -> None:
         self.tally = Tally()
+        self.snapshot: Snapshot | None = None
         self._spark = spark
         self._client = client
         self._build = build
@@ -87,6 +89,8 @@ class QueryOutput:
         query = query_id(frame)
         assert query is not None
         running = MicroBatch(self._spark, query)
+        if self.snapshot is not None:
+            self.snapshot.check(_offsets(running))
         self._check_table()
         task = self._task(frame, number)
         self._check_table()  # Now with the columns that the batch has added.

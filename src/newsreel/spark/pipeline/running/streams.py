@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.streaming.query import StreamingQuery
@@ -13,7 +13,7 @@ from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import select_table
 from newsreel.formats.errors import BadRecordError
 from newsreel.model.errors import NewsreelError, TableChangedError
-from newsreel.spark.changes import ATTEMPTS, despite_changes, stamps_of
+from newsreel.spark.changes import ATTEMPTS, despite_changes
 from newsreel.spark.data_source import FORMAT
 from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm import streaming
@@ -26,15 +26,14 @@ from newsreel.spark.pipeline.planning.plan import PipelinePlan, digest
 from newsreel.spark.pipeline.planning.steps import compose
 from newsreel.spark.pipeline.planning.streamable import aggregate_key, output_mode
 from newsreel.spark.pipeline.running.output import HOW_TO_SET_ASIDE, QueryOutput
+from newsreel.spark.pipeline.running.snapshots import Snapshot
 from newsreel.spark.pipeline.state import webhdfs
 from newsreel.spark.pipeline.state.builds import Build
 from newsreel.spark.source.journal_bytes import report_gaps
 from newsreel.spark.sql.frames import batch_frame
 from newsreel.spark.workers.driver import addresses
 
-# Spark reads a whole table once for the life of a stream, so a change to one takes a restart.
-RESTART_SECONDS = 30.0
-# The tasks that read it also hold signed URLs of that moment, which expire.
+# The tasks that read a whole table hold signed URLs from the stream's start, which expire.
 RENEW_SECONDS = 20 * 60.0
 # A batch that fails is done again from its start, so a backlog is taken in parts.
 DEFAULT_BATCH_BYTES = 4 << 30
@@ -62,7 +61,6 @@ class QueryStream:
         self._sharing = contextlib.ExitStack()
         self._running: StreamingQuery | None = None
         self._counted_to = ""
-        self._statics = ""
         self._started_at = 0.0
         self._follows = False
         self._slow_starts = 0
@@ -70,12 +68,18 @@ class QueryStream:
 
     def catch_up(self) -> Iterator[None]:
         """Handle all the input that there is now, yielding a few times a second meanwhile."""
-        waiting = self._heads(self.query.streams)
+        first = Snapshot(self._client, self._plan, self.query)
+        waiting = digest(list(first.heads.items()))
         if self._build.is_caught_up(waiting):
             return
         yield
         self._start(follow=False)
+        started_at = self._started_at
         while not self._wait(0.25):
+            # Each restart takes in more input, which could go on for ever.
+            progress = self._started_at != started_at and self._build.log.progress()
+            if progress and first.is_reached_by(progress.offsets) and self._has_more_than(first):
+                break
             if self._needs_renewal():
                 self.stop()
                 self._start(follow=False)
@@ -87,9 +91,7 @@ class QueryStream:
         """Start the stream, or see that it still runs on current tables. Call this often."""
         if self._running:
             self._wait(0.001)
-            if self._needs_renewal() or (
-                self._may_restart(RESTART_SECONDS) and self._state_of_statics() != self._statics
-            ):
+            if self._needs_renewal():
                 self.stop()
         if not self._running:
             self._start(follow=True)
@@ -108,18 +110,19 @@ class QueryStream:
             for name in (*self.query.streams, *self.query.statics):
                 report_gaps(self._client, self._plan.selectors[name])
 
-    def _needs_renewal(self) -> bool:
-        return self._may_restart(RENEW_SECONDS)
+    def _has_more_than(self, earlier: Snapshot) -> bool:
+        return self._output.snapshot is not None and self._output.snapshot.heads != earlier.heads
 
-    def _may_restart(self, seconds: float) -> bool:
+    def _needs_renewal(self) -> bool:
         """Not before Spark has reported a trigger, or a long batch would never get to its end."""
         assert self._running is not None
-        if not self.query.statics or time.monotonic() - self._started_at <= seconds:
+        if not self.query.statics or time.monotonic() - self._started_at <= RENEW_SECONDS:
             return False
         return streaming.has_reported(self._running)
 
     def _start(self, *, follow: bool) -> None:
-        self._statics, self._started_at = self._state_of_statics(), time.monotonic()
+        self._started_at = time.monotonic()
+        self._output.snapshot = Snapshot(self._client, self._plan, self.query)
         self._follows = follow
         with self._reporting_errors():
             self._build.record_error(None)
@@ -234,13 +237,3 @@ class QueryStream:
             self.late += report.late
             self._slow_starts = self._changes = 0
             self._counted_to = max(self._counted_to, report.timestamp)
-
-    def _state_of_statics(self) -> str:
-        tables = (select_table(self._client, self._plan.selectors[n]) for n in self.query.statics)
-        return digest(self._heads(self.query.statics), list(map(stamps_of, tables)))
-
-    def _heads(self, tables: Iterable[str]) -> str:
-        """A digest that changes when any of these tables does."""
-        selectors = [self._plan.selectors[name] for name in tables]
-        names = [journal.name for each in selectors for journal in self._client.journals(each)]
-        return digest([(name, self._client.head(name).offset) for name in names])
