@@ -216,3 +216,9 @@ def test_a_token_that_cannot_reach_the_ledger_deletes_nothing(alone, tmp_path):
         narrow = secrets.client_env(secrets.token("all", "table=t"))
         assert "newsreel-ingest/t" in alone.fails("tables", "delete", "t", "--yes", env=narrow)
         assert alone("journals", "read", "-l", "table=t") == '{"n":1}\n'
+
+
+def test_a_listing_names_only_the_columns_that_fit_its_line(cli, client, unique):
+    client.create_table(unique, schema={f"a_rather_long_{n}": "int" for n in range(5)})
+    [line] = (each for each in cli("tables", "list").splitlines() if each.startswith(unique))
+    assert line.endswith("  a_rather_long_0, a_rather_long_1 and 3 more")

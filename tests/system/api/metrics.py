@@ -22,7 +22,9 @@ def declared_in(scope, names=(), assigned=None):
     assigned = dict(assigned or {})
     for node in ast.iter_child_nodes(scope):
         match node:
-            case ast.Assign([ast.Name(variable)], value):
+            case ast.Assign([ast.Name(variable)], value) | ast.AnnAssign(
+                ast.Name(variable), _, value
+            ):
                 assigned[variable] = value
             case ast.For(iter=ast.Call(ast.Attribute(ast.Name(variable), "items"))):
                 keys = getattr(assigned.get(variable), "keys", ())

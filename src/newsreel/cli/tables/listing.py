@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 
 _COLUMNS_SHOWN = 6
+# With a name of 20 characters, a line then fits in 100.
+_COLUMNS_WIDTH = 46
 
 
 def list_(
@@ -116,5 +118,9 @@ def _print_table_of(table: "Table", past: "Past") -> None:
 
 def _columns(schema: dict[str, str] | None) -> str:
     names = list(schema or "-")
-    hidden = len(names) - _COLUMNS_SHOWN
-    return ", ".join(names[:_COLUMNS_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+    for shown in range(min(len(names), _COLUMNS_SHOWN), 0, -1):
+        hidden = len(names) - shown
+        text = ", ".join(names[:shown]) + (f" and {hidden} more" if hidden else "")
+        if len(text) <= _COLUMNS_WIDTH:
+            break
+    return text

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from newsreel.gateway.metrics.scrape import Scrape
+from newsreel.gateway.metrics.scrape import Scrape, Values
 from newsreel.tables.pipeline_status import PipelineStatus, Totals
 
 
 def pipeline_metrics(scrape: Scrape, statuses: Sequence[PipelineStatus]) -> None:
-    gauges = {
+    gauges: dict[str, tuple[str, Values]] = {
         "newsreel_pipeline_lag_bytes": (
             "Bytes of its sources that a pipeline's table has yet to take in.",
             {one.table: one.lag_bytes for one in statuses},
