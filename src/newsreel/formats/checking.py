@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from newsreel.formats import uuids
 from newsreel.formats.csv.rows import field_count
+from newsreel.formats.digits import may_be_beyond_double
 from newsreel.formats.errors import RecordError
 from newsreel.formats.evolved import EvolvedFraming, table_framing
 from newsreel.formats.framing import AVRO, CSV, JSON_LINES, MAX_RECORD_BYTES, NOTHING, PROTOBUF
@@ -39,9 +40,9 @@ class TableCheck:
         # It goes by the names and positions that new rows are stored under.
         self._framing = (self._evolved.writer if self._evolved else framing)._strictly()
         self._is_json = framing.content_type == JSON_LINES
-        if self._is_json:
-            # Decimals are slower, and only these types could round a number unseen.
-            self._framing.exact = self._framing._row.holds("float", "double")
+        self._rough = self._framing._strictly()
+        self._rough.exact = False  # It is faster, and a fraction is no integer's spelling.
+        self._may_round = self._framing._row.holds("float", "double")
         self._check_spelling = spelling_check(self._framing._row) if self._is_json else None
         self._live = {one.name: one.stored for one in record.columns if not one.dropped_at}
         self._dropped = [(at, one) for at, one in enumerate(record.columns) if one.dropped_at]
@@ -78,7 +79,8 @@ class TableCheck:
                     yield wanted > _LONG_BYTES
 
     def _check(self, frame: bytes, journal: str, key: TableKey | None) -> None:
-        value, uuid = self._framing.decode(frame)
+        is_rough = self._is_json and not (self._may_round and may_be_beyond_double(frame))
+        value, uuid = (self._rough if is_rough else self._framing).decode(frame)
         if value is NOTHING:
             return
         if self._is_json:

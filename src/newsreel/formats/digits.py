@@ -1,6 +1,5 @@
-"""Whether a float or a double keeps a number's digits, and a timestamp those of a time."""
+"""Whether a float or a double keeps a number's digits, and why a time fits no column."""
 
-import contextlib
 import math
 import re
 import struct
@@ -8,12 +7,11 @@ from decimal import Decimal
 
 # Up to here, these types hold every integer.
 EXACT_INTEGERS = {"float": 1 << 24, "double": 1 << 53}
-# Digits of a second beyond the sixth that are not all zero. Arrow reads this pattern too.
-NANOSECONDS = r"\d\d:?\d\d[.,]\d{6}0*[1-9]"
-has_nanoseconds = re.compile(NANOSECONDS).search
 
 _FLOAT = struct.Struct("<f")
 _LEAST_NORMAL_FLOAT = 2.0**-126
+_TOO_LARGE = 2.0**128 - 2.0**103
+_TO_SHAPE = bytes.maketrans(b"123456789.E", b"0000000000e")
 _CLOCK = re.compile(r"\d[Tt ,]+(\d\d?):\d\d(?::(\d\d)(?:[.,]\d+)?)?(?: ?[AaPp][Mm]\b)? ?(.*)")
 _OFFSET = re.compile(r"[Zz]|UTC|GMT|[-+][\d:]+")
 
@@ -24,6 +22,8 @@ def keeps(kind: str, number: int | float | Decimal) -> bool:
     No binary number is 0.1, so a fraction is kept if the nearest one prints as it. An integer
     counts things or names them, and must be held exactly.
     """
+    if kind == "float" and type(number) is float and _has_six_digits(number):
+        return True
     try:
         double = float(number)
         held = double if kind == "double" else _single(double)
@@ -38,6 +38,16 @@ def keeps(kind: str, number: int | float | Decimal) -> bool:
     elif isinstance(number, int):
         return number == held
     return held == double or math.isnan(double) or _is_shortest_float(double)
+
+
+def may_be_beyond_double(text: bytes) -> bool:
+    """Whether it has a run of over 15 digits, or an exponent of three."""
+    shape = text.translate(_TO_SHAPE, b"+-")
+    return shape.rfind(b"0" * 16) >= 0 or shape.rfind(b"0e000") >= 0
+
+
+def _has_six_digits(number: float) -> bool:
+    return 1e-37 < abs(number) < 1e38 and float(f"{number:.6g}") == number
 
 
 def _single(number: float) -> float:
@@ -71,9 +81,9 @@ def shortest_float(number: float) -> float:
     [single] = _FLOAT.unpack(bits)
     # A float keeps any six digits, and %g leaves out the zeros among them.
     for digits in range(6 if abs(single) >= _LEAST_NORMAL_FLOAT else 1, 10):
-        with contextlib.suppress(OverflowError):
-            if _FLOAT.pack(short := float(f"{single:.{digits}g}")) == bits:
-                return short
+        short = float(f"{single:.{digits}g}")
+        if abs(short) < _TOO_LARGE and _FLOAT.pack(short) == bits:
+            return short
     return number
 
 

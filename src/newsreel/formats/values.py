@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from newsreel.formats.digits import EXACT_INTEGERS, has_nanoseconds, keeps, why_not_time
+from newsreel.formats.digits import EXACT_INTEGERS, keeps, why_not_time
 from newsreel.formats.errors import RecordError
 from newsreel.model.errors import suggestion
 from newsreel.model.schema import DataType
@@ -34,7 +34,7 @@ _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _ROUNDING = decimal.Context(prec=100, traps=[decimal.InvalidOperation])
 # Python reads more than this, and wrongly: 10:30.5 as 10:30:00.5, and a date's offset as its time.
 _ISO_TIME = re.compile(
-    r"[\dW-]{7,10}([Tt _]\d\d(:?\d\d(:?\d\d([.,]\d+)?)?)?"
+    r"[\dW-]{7,10}([Tt _]\d\d(:?\d\d(:?\d\d([.,]\d{1,6}+0*+(?P<finer>\d+)?)?)?)?"
     r" ?(Z|[-+]\d\d(:?[0-5]\d){0,2})?)?",
     re.ASCII,
 )
@@ -157,8 +157,17 @@ def _with_shortcut(kind: DataType, fit: Fit) -> Fit:
     if kind.kind == "string":
         return lambda value: value if type(value) is str and value.isascii() else fit(value)
     if kind.kind == "double":
-        return lambda value: value if type(value) is float else fit(value)
+        return lambda value: value if type(value) is float else _quick_double(value, fit)
     return fit
+
+
+def _quick_double(value: Any, fit: Fit) -> Any:
+    """A broker reads the fractions of an append as Decimals, and most are as Python prints."""
+    if type(value) is decimal.Decimal and value.is_finite():
+        number = float(text := str(value))
+        if repr(number) == text:
+            return number
+    return fit(value)
 
 
 def _misfit(kind: DataType, path: str, value: Any) -> str:
@@ -325,13 +334,12 @@ def _new_timestamp(
     if type(value) is datetime.datetime:
         return _timestamp(kind, value)
     text = str(value)
-    if isinstance(value, str):
-        if not _ISO_TIME.fullmatch(text):
-            raise ValueError
-    elif text == "NaT":  # The null of numpy and pandas.
+    if text == "NaT" and not isinstance(value, str):  # The null of numpy and pandas.
         return None
+    if not (spelled := _ISO_TIME.fullmatch(text)):
+        raise ValueError
     moment = _timestamp(kind, value)
-    if not rounding and has_nanoseconds(text):
+    if spelled["finer"] and not rounding:
         raise nanoseconds_refusal(
             kind, path, text, "a pandas Timestamp's isoformat()", "its value", 'its floor("us")'
         )

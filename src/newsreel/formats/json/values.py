@@ -16,8 +16,8 @@ from newsreel.model.schema import DataType
 
 _BOM = b"\xef\xbb\xbf"
 CAPITAL_T = ord("T")
-# A time that is not in UTC. Looking for its T first costs a tenth of this.
-has_offset = re.compile(rb"T\d\d:[\d:.]+[-+]").search
+_has_offset = re.compile(rb"T\d\d:[\d:.]++[-+]").search
+_DATETIME, _UTC = datetime.datetime, datetime.UTC
 _PLAIN = frozenset((str, int, float, bool, NoneType))
 
 
@@ -67,7 +67,7 @@ def dumps(value: Any) -> bytes:
         else:
             # Searching backwards takes half the time.
             if (text.rfind(b"null") < 0 or _nulls_are_nones(value, text)) and not (
-                CAPITAL_T in text and has_offset(text) and _may_have_odd_offset(value)
+                CAPITAL_T in text and shifts_a_time(value, text)
             ):
                 return text
         return encode_finite(respelled(value))
@@ -80,6 +80,17 @@ def _nulls_are_nones(value: Any, text: bytes) -> bool:
     return type(value) is dict and text.count(b"null") == operator.countOf(
         map(type, value.values()), NoneType
     )
+
+
+def shifts_a_time(value: Any, text: bytes) -> bool:
+    """Whether msgspec rounded an offset in `text`. Looking for a T first saves most calls."""
+    if type(value) is dict:
+        for one in value.values():
+            if type(one) not in _PLAIN and not (type(one) is _DATETIME and one.tzinfo is _UTC):
+                break
+        else:
+            return False
+    return bool(_has_offset(text)) and _may_have_odd_offset(value)
 
 
 def _may_have_odd_offset(value: Any) -> bool:

@@ -1,9 +1,12 @@
 """Says why a value does not fit its column, and what to do about it."""
 
+import re
+
 import pyarrow as pa
 
-from newsreel.formats.digits import has_nanoseconds, why_not_time
+from newsreel.formats.digits import why_not_time
 from newsreel.ingest.report import shown
+from newsreel.ingest.types.nanoseconds import FINER
 from newsreel.ingest.types.rounding import with_times_as_text
 from newsreel.model.schema import DataType
 
@@ -32,7 +35,7 @@ def why_misfit(text: str, kind: DataType, spelling: str | None) -> str:
 
 def why_rounded(text: str, name: str, kind: DataType) -> str:
     """For a value that would fit if it lost digits."""
-    if kind.holds("timestamp", "timestamp_ntz") and has_nanoseconds(text):
+    if kind.holds("timestamp", "timestamp_ntz") and re.search(FINER, text):
         keep = (
             f"--type {name}=string for ISO text or --type {name}=bigint for nanoseconds since 1970"
             if not (kind.fields or kind.element)

@@ -10,7 +10,7 @@ from newsreel.ingest.types.spellings import matches, only
 
 # Parquet's INT96 has nanoseconds in any year, which no type of Arrow's holds. This pair does.
 _PAIR = ["newsreel:microseconds", "newsreel:nanoseconds"]
-_FINER = r":\d\d[.,]\d{6}0*[1-9]"
+FINER = r":\d\d[.,]\d{6}0*[1-9]"
 _MOST_MICROSECONDS = 2**63 // 1000
 
 
@@ -62,7 +62,7 @@ def as_count(times: pa.Array, rest: np.ndarray) -> pa.Array:
 
 def are_finer(texts: pa.Array) -> pa.Array:
     """Which of them spell a time with more than whole microseconds."""
-    return matches(texts, _FINER)
+    return matches(texts, FINER)
 
 
 def cut_text(texts: pa.Array) -> pa.Array:
