@@ -91,7 +91,7 @@ def why_not_time(kind: str, text: str) -> str:
     """What keeps a spelled time out of a column of dates or timestamps, if that is plain."""
     if kind not in ("date", "timestamp", "timestamp_ntz"):
         return ""
-    if re.match(r"0000-|[-+]?\d{5,}-\d\d-|-\d{4}-", text):
+    if re.match(r"0000-|[-+]?\d{5,}-\d\d-|-\d{4}-|<value out of range", text):
         return "it is outside the years 1 to 9999"
     clock = _CLOCK.search(text)
     hour, second, zone = clock.groups() if clock else ("", "", "")

@@ -243,3 +243,21 @@ def test_starting_over_gets_past_a_damaged_ledger(table, damage):
     assert table.load(numbers(0, 2), start_over=True).added == 2
     assert table.load(numbers(0, 3)).added == 1
     assert table.column("n") == [0, 1, 0, 1, 2]
+
+
+def test_an_interrupted_load_of_the_first_release_is_finished_with_its_rounding(table, monkeypatch):
+    def stop(*_):
+        raise InterruptError
+
+    path = table.write("v\n0.12345678901234567891\n")
+    with monkeypatch.context() as patch:
+        patch.setattr("newsreel.ingest.load.delivery.Delivery.deliver", stop)
+        with pytest.raises(InterruptError):
+            table.ingest(path, types={"v": "double"}, round="v")
+    ledger = f"newsreel-ingest/{table.name}"
+    lines = b"".join(chunk.data for chunk in table.client.read(ledger))
+    old = lines.replace(b',"label":"v","rounds":true', b"")
+    assert old != lines
+    table.client.append(ledger, b'{"entry":"restart","version":1}\n' + old)
+    assert table.ingest(path).added == 1
+    assert table.column("v") == [0.12345678901234568]

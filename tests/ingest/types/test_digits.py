@@ -225,6 +225,11 @@ def test_a_time_is_refused_for_its_true_cause(table, kind, text, cause):
     assert cause in str(table.refuse(f"t\n{text}\n", types={"t": kind}))
 
 
+@pytest.mark.parametrize("ticks", [2**48, 2**60])
+def test_a_time_beyond_the_calendar(table, ticks):
+    assert "outside the years" in str(table.refuse(*parquet(pa.array([ticks], pa.timestamp("ms")))))
+
+
 def test_an_offset_with_seconds(table):
     table.load("t\n1900-01-01 00:00:00+00:19:32\n1900-01-01 00:00:00-00:44:30\n")
     assert table.column("t") == ["1899-12-31T23:40:28Z", "1900-01-01T00:44:30Z"]

@@ -14,7 +14,8 @@ tables:
     files: [rides.csv, "${MORE}/*.csv"]
     key: station
     partitions: 4
-    options: {separator: ";", null: [NA, "-"], skip_rows: 2, header: no, types: {zip: string}}
+    options: {separator: ";", null: [NA, "-"], skip_rows: 2, header: no, types: {zip: string},
+      round: [at]}
   no: {selector: "app=web"}
   long:
     from: rides
@@ -42,7 +43,12 @@ def test_a_pipeline_reads_as_written(read, tmp_path):
     assert rides.files == [str(tmp_path / "rides.csv"), "/more/*.csv"]
     assert (rides.key, rides.partitions) == ("station", 4)
     assert rides.options == IngestOptions(
-        separator=";", null=("NA", "-"), skip_rows=2, header=False, types={"zip": "string"}
+        separator=";",
+        null=("NA", "-"),
+        skip_rows=2,
+        round=("at",),
+        header=False,
+        types={"zip": "string"},
     )
     assert (alias.name, alias.selector) == ("no", "app=web")
     assert (long.streams, long.max_bytes_per_trigger) == (["rides"], 1 << 20)

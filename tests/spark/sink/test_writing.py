@@ -254,3 +254,10 @@ def test_a_row_that_does_not_fit_is_named_or_set_aside(client, name):
     CommitLog(client, name).commit(attempt.finish())
     assert unfit == sorted(bad)
     assert [row["id"] for row in read_table(client, name)] == sorted(set(range(100)) - bad)
+
+
+def test_a_number_that_its_column_would_round_is_refused(client, name):
+    make_table(client, name, {"id": "double"})
+    destination = Destination.open(SinkOptions.parse({"table": name}, client.url), COLUMNS)
+    with pytest.raises(RecordError, match="would round the integer 9007199254740993"):
+        destination.write([pa.record_batch({"id": [2**53, 2**53 + 1]})])

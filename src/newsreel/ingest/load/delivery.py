@@ -265,7 +265,7 @@ class Delivery:
         is_left_out = load.is_left_out()
         try:
             for first, block in _blocks(scan, begin, end_row, most_rows):
-                batch, faults = convert(block.with_constants(load.folders), load.columns)
+                batch, faults = convert(block.with_constants(load.folders), load.columns_to_finish)
                 if faults and not letters:
                     raise scan.refusal_of(block, faults)
                 end = first + len(block)

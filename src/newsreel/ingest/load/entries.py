@@ -103,6 +103,13 @@ class Load(Entry, frozen=True, kw_only=True, tag="load"):
         # A journal can begin another table once its rows are erased.
         return bool(shared) and all(one.first <= self.heads.get(one.name, 0) for one in shared)
 
+    @property
+    def columns_to_finish(self) -> list[Column]:
+        """Release 0.1.0, which recorded no labels, rounded unasked. Its loads must still end."""
+        if self.bad_rows_journal or any(column.label is not None for column in self.columns):
+            return self.columns
+        return [msgspec.structs.replace(column, rounds=True) for column in self.columns]
+
     def versions_in(self, table: Table) -> tuple[int, int]:
         """`named_at` and `dealt_at`. A record that was made later begins with what it found."""
         is_own = table.record is not None and table.record.id == self.table

@@ -1,5 +1,6 @@
 """Says why a value does not fit its column, and what to do about it."""
 
+import contextlib
 import re
 
 import pyarrow as pa
@@ -13,8 +14,9 @@ from newsreel.model.schema import DataType
 
 def texts_of(values: pa.Array) -> list[str]:
     """For messages. Times have all their digits."""
-    try:
+    with contextlib.suppress(ValueError, pa.ArrowException):
         values = with_times_as_text(values)
+    try:
         if pa.types.is_nested(values.type):
             return list(map(str, values.to_pylist()))
         return list(values.cast(pa.string()).to_pylist())
