@@ -17,6 +17,7 @@ COLUMNS = {
     "quoted marker": ('i,v\n1,5\n2,"NA"\n', {}, ["5", "NA"]),
     "quoted marker, named": ('i,v\n1,5\n2,"NA"\n', {"null": "NA"}, [5, None]),
     "empty among numbers": ('"i","v"\n1,5\n2,""\n', {}, [5, None]),
+    "empty among numbers, as text": ('i,v\n1,5\n2,""\n', {"quoted": "text"}, ["5", ""]),
     "quoted for their commas": ('i,v\n1,"1,234.5"\n', {}, [1234.5]),
     "all quoted": ('"i","v"\n"1","2.5"\n"2",""\n"3","NA"\n', {}, [2.5, None, None]),
     "all quoted, text": ('"i","v"\n"1","x"\n"2",""\n', {}, ["x", None]),

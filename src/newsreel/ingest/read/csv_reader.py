@@ -108,18 +108,20 @@ class CsvReader:
         if b"\r" in data:
             is_line_end[:-1] |= (raw[:-1] == ord("\r")) & ~is_line_end[1:]
         is_end = is_line_end | (raw == ord(self._dialect.separator))
-        ends = np.flatnonzero(is_end & ~np.logical_xor.accumulate(is_quote))
-        opens = is_quote[np.concatenate(([0], ends[:-1] + 1))]
+        ends = np.flatnonzero(is_end & ~_is_odd_so_far(is_quote))
+        opens = np.concatenate((is_quote[:1], is_quote[1:][ends[:-1]]))
         widths = np.diff(np.flatnonzero(is_line_end[ends])[:rows], prepend=-1)
         is_short = widths < len(self._keys)
+        if not is_short.any():
+            return is_short, opens[: widths.sum()].reshape(rows, -1)
         in_quotes = np.zeros((rows, len(self._keys)), bool)
         whole = opens[: widths.sum()][np.repeat(~is_short, widths)]
         in_quotes[~is_short] = whole.reshape(-1, len(self._keys))
         return is_short, in_quotes
 
     def _masks(self, in_quotes: Numbers) -> dict[str, pa.Array]:
-        places = np.flatnonzero(in_quotes.any(axis=0))
-        return {self._keys[place]: pa.array(in_quotes[:, place]) for place in places}
+        by_column = zip(self._keys, np.ascontiguousarray(in_quotes.T), strict=True)
+        return {key: pa.array(mask) for key, mask in by_column if mask.any()}
 
     def _has_sound_quotes(self, data: bytes) -> bool:
         quote, separator = (
@@ -265,6 +267,15 @@ class CsvReader:
             {int(np.searchsorted(kept, row)): fault for row, fault in block.faults.items()},
             {key: mask.take(kept) for key, mask in block.quoted.items()},
         )
+
+
+def _is_odd_so_far(flags: Numbers) -> Numbers:
+    """As `logical_xor.accumulate`, but eight flags at a time."""
+    bits = np.packbits(flags)
+    for shift in (1, 2, 4):
+        bits ^= bits >> shift
+    bits[1:] ^= np.bitwise_xor.accumulate(bits[:-1] & 1) * np.uint8(0xFF)
+    return np.unpackbits(bits, count=len(flags)).view(bool)
 
 
 def _before_open_quote(data: bytes, quote: bytes) -> bytes:

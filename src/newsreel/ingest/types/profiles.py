@@ -101,7 +101,9 @@ class TextColumn(Profile):
     @property
     def is_quoted_text(self) -> bool:
         """Whether its quotes make it text, whatever its values look like."""
-        has_literal = self._options.null is None and bool(self.quoting.literal - {""})
+        # Programs that quote all but numbers write a missing number as "".
+        literal = self.quoting.literal - (set() if self._options.quoted == "text" else {""})
+        has_literal = self._options.null is None and bool(literal)
         return has_literal or (self.quoting.is_text and self.text.has_values)
 
     def allow_rounding(self) -> None:
@@ -131,6 +133,8 @@ class TextColumn(Profile):
             spelling = _as_count(name, self.text, self._options, report) or spelling
         missing = ("", *sorted(self.text.markers_seen))
         proven = proven and spelling is not None and kind.kind != "float"
+        if basis is Basis.VALUES and "" in self.quoting.literal:
+            report.guesses.append(Guess(f'{name!r} has "" for missing values', "--quoted text"))
         # No number or time is empty, and --null speaks for quoted values too.
         literal = self.quoting.literal - {"", *(self._options.null or ())}
         column = Column(

@@ -25,21 +25,23 @@ class Quoting:
         self._marks_text = self._marks_present = False
 
     def add(self, column: pa.Array, quoted: pa.Array | None) -> None:
-        if not self._has_bare_value:
+        has_bare = quoted is None or quoted.false_count
+        if has_bare and not self._has_bare_value:
             bare = column if quoted is None else column.filter(pc.invert(quoted))
-            bare = pc.utf8_trim_whitespace(bare.drop_null())
+            bare = pc.utf8_trim_whitespace(pc.unique(bare).drop_null())
             self._has_bare_cell |= len(bare) > 0
             self._has_bare_text |= bool(pc.not_equal(bare, "").true_count)
             self._has_bare_value = bool(pc.is_in(bare, self._markers).false_count)
-        if quoted is not None:
-            values = column.filter(quoted)
+        if quoted is not None and quoted.true_count:
+            values = column.filter(quoted) if has_bare else column
+            values = pc.unique(values)
             self._has_quoted = True
             if not self._has_quoted_by_choice:
                 splits = pc.match_substring(values, self._separator)
                 self._has_quoted_by_choice = bool(splits.false_count)
             values = pc.utf8_trim_whitespace(values)
             markers = values.filter(pc.is_in(values, self._markers))
-            self._quoted_markers.update(pc.unique(markers).to_pylist())
+            self._quoted_markers.update(markers.to_pylist())
 
     @property
     def is_text(self) -> bool:
