@@ -68,6 +68,14 @@ def test_odd_results_print(command):
     assert command("sql", "-", input="\ufeffSELECT 1 a\r\nWHERE false").out == "a\n"
 
 
+def test_csv_loads_back_unchanged(command, name):
+    query = """SELECT * FROM VALUES ('NA', '123', 1), ('', '', 2), (null, null, null),
+               ('x', '2', 3), ('Total', '3', 6) t(label, code, `2024`)"""
+    command("ingest", "-", "--table", name, input=command("sql", query, "-o", "csv").out)
+    read = command("sql", f"SELECT * FROM {name}", "-o", "jsonl").out
+    assert read == command("sql", query, "-o", "jsonl").out
+
+
 def test_a_large_result_comes_whole_and_in_order(command):
     printed = command("sql", "SELECT id FROM range(150000) ORDER BY id DESC", "-o", "csv").out
     assert printed.split() == ["id", *map(str, reversed(range(150_000)))]

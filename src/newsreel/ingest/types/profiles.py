@@ -121,6 +121,11 @@ class TextColumn(Profile):
         if kind == STRING:
             if basis is Basis.VALUES and not self._options.all_text:
                 self._explain(name, report)
+            markers = sorted(self.text.markers_seen - self.quoting.literal)
+            if markers and self._options.null is None and not self._options.all_text:
+                report.guesses.append(
+                    Guess(f"{name!r} keeps {', '.join(markers)} as text", "--null")
+                )
             missing = (*(() if self._options.all_text else ("",)), *(self._options.null or ()))
             column = Column(self.source, name, "string", Cells.TEXT, None, missing, True)
             return _sparing(self.quoting.literal, column)
@@ -151,9 +156,6 @@ class TextColumn(Profile):
             )
         else:
             _explain_text(name, parsing, report)
-        markers = sorted(self.text.markers_seen - self.quoting.literal)
-        if markers and self._options.null is None:
-            report.guesses.append(Guess(f"{name!r} keeps {', '.join(markers)} as text", "--null"))
 
 
 def markers_of(options: IngestOptions) -> tuple[str, ...]:
