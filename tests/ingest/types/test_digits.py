@@ -153,6 +153,16 @@ def test_nested_nanoseconds(table, form, way):
     assert table.column("t") == nest(as_read(form, CUT if way == "round" else ISO))
 
 
+def test_rows_with_nested_nanoseconds_are_told_apart_and_set_aside_whole(table):
+    def file(ticks):
+        return parquet(pa.array([[ticks]], pa.list_(pa.timestamp("ns"))))
+
+    assert table.load(*file(1001), bad_records="skip").set_aside == 1
+    [letter] = table.rows(f"{table.name}_dead_letters")
+    assert letter["record"] == '[["1970-01-01T00:00:00.000001001"]]'
+    assert table.load(file(2001)[0], "b.parquet", round="t").added == 1
+
+
 def numbers(form, value):
     text = json.dumps({"t": value}, default=lambda one: f"<{one}>")
     return {

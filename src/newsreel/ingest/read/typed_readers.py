@@ -37,6 +37,7 @@ from newsreel.ingest.read.limits import (
 from newsreel.ingest.read.pandas_metadata import RangeIndex, check_not_periods, named_range_index
 from newsreel.ingest.report import FileReport, RefusedFileError, refusal
 from newsreel.ingest.types import nanoseconds
+from newsreel.ingest.types.rounding import with_times_as_text
 from newsreel.ingest.types.spellings import each_or_null, only
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import MAX_PRECISION, DataType, parse_type
@@ -168,6 +169,9 @@ class TypedReader:
             text = each_or_null(spell, fitting, pa.string())
             if text.null_count > column.null_count and pa.types.is_temporal(column.type):
                 text = pc.coalesce(text, column.cast(pa.string()))
+            elif text.null_count > column.null_count and kind.holds("timestamp", "timestamp_ntz"):
+                # As null, rows that differ would pass for the same.
+                text = pc.coalesce(text, each_or_null(_with_every_digit, column, pa.string()))
             cells.append(text.fill_null("null"))
         return pc.binary_join_element_wise("[", pc.binary_join_element_wise(*cells, ","), "]", "")
 
@@ -249,6 +253,12 @@ def _json_texts(column: pa.Array, kind: DataType, rows: np.ndarray) -> Iterator[
         kinds = [field for _, field in kind.fields] or [kind.item]
         for (_, part), field in zip(parts_of(column), kinds, strict=True):
             yield from _json_texts(_plain(part), field, inner)
+
+
+def _with_every_digit(nested: pa.Array) -> pa.Array:
+    nested = with_times_as_text(nested)
+    kind = _parquet_type(pa.field("value", nested.type))
+    return json_text(conform(nested, kind, ""), kind, "").cast(pa.string())
 
 
 def _parquet_type(field: pa.Field) -> DataType:
