@@ -8,11 +8,12 @@ IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest --dist loadgroup
 PROMTOOL := promtool
+SPARK := 4.1.4
 
 # uv compiles nothing ahead, and tests start hundreds of processes that would each compile anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-long lint alerts bench bench-docs bench-parts
+.PHONY: help demo test test-long test-spark lint alerts bench bench-docs bench-parts
 .PHONY: chaos soak simulate faults-consumers faults-spark cluster pins
 .NOTPARALLEL:
 
@@ -20,6 +21,8 @@ help:
 	@echo 'make demo     load real flights, run a Spark pipeline and query it'
 	@echo 'make test     run the linters, and all tests but the long ones'
 	@echo 'make test-long run those'
+	@echo 'make test-spark'
+	@echo '              run all tests of Spark on the release $(SPARK), or that of SPARK=...'
 	@echo 'make lint     run the linters alone'
 	@echo 'make alerts   check and test the alert rules, with promtool from PATH'
 	@echo 'make bench    measure newsreel beside Kafka, NATS and others'
@@ -42,6 +45,10 @@ test: lint
 
 test-long: $(VENV)/.installed-dev
 	$(PYTEST) --numprocesses 2 -m long $(PYTEST_ARGS)
+
+test-spark: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.harness.older_spark $(SPARK) \
+		--ignore tests/spark/jvm/test_older_releases.py $(or $(PYTEST_ARGS),tests/spark)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

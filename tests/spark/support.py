@@ -71,6 +71,11 @@ def ids(rows):
     return sorted(row["id"] for row in rows)
 
 
+def without_ids(offset):
+    """A stream's offset as version 1 had it, but for the Spark that is to read it."""
+    return {"version": 1, "journals": offset["journals"], "spark": offset["spark"]}
+
+
 def _reader(kind, client, table, options):
     options = dict(options)
     chosen = options.pop("columns", None)

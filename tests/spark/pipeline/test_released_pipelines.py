@@ -3,6 +3,7 @@
 import pytest
 
 import newsreel
+from newsreel.spark.jvm.release import is_older_than
 from tests.system.releases import archive
 from tests.system.releases.contents import TRIPS, totals, trip
 
@@ -16,7 +17,11 @@ def test_a_pipeline_resumes_from_its_state_and_handles_only_new_input(release, c
         with client.publisher("table=trips") as publisher, publisher.transaction():
             publisher.publish(trip(new))
 
-        report = command("run", folder / "project/pipeline.yaml", "--broker", client.url).out
+        words = ("run", folder / "project/pipeline.yaml", "--broker", client.url)
+        if is_older_than("4.3"):
+            assert "Spark 4.3 wrote this checkpoint" in command(*words, fails=True).err
+            return
+        report = command(*words).out
         counts = [line.split() for line in report.splitlines()[1:]]
         assert counts == [["long_trips", "1", "1"], ["by_city", "1", "1"]]
 

@@ -23,6 +23,7 @@ from tests.spark.support import (
     publish,
     read_table,
     remake,
+    without_ids,
 )
 from tests.support.journals import append_unchecked
 
@@ -173,7 +174,7 @@ def test_a_checkpoint_is_not_fed_another_column_or_table_of_the_same_name(client
     publish(client, name, [{"id": 1, "city": "Oslo"}])
     stream = Stream(client, name)
     stream.drain()
-    offset = stream.offset if has_ids else {"version": 1, "journals": stream.offset["journals"]}
+    offset = stream.offset if has_ids else without_ids(stream.offset)
     alter_table(client, name, rename={"city": "town"})
     publish(client, name, [{"id": 2, "town": "Rome"}])
     assert resumed() == [{"id": 2, "town": "Rome"}]

@@ -34,6 +34,7 @@ from tests.spark.support import (
     run_tasks,
     stamped,
     store,
+    without_ids,
 )
 from tests.support.journals import append_unchecked
 
@@ -176,7 +177,7 @@ def test_a_journal_made_again_is_noticed(client, name, tmp_path):
 
     def resume(other, **options):
         stream = Stream(other, name, **options)
-        stream.offset = {"version": 1, "journals": before.offset["journals"]}  # It has no ids.
+        stream.offset = without_ids(before.offset)
         return ids(stream.drain())
 
     with BrokerProcess(tmp_path / "anew") as broker, BlockingJournalClient(broker.url) as other:

@@ -171,9 +171,9 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
                 self._check_fields(table, index, positions, reached)
                 positions |= reached
                 break
-        latest = StreamOffset(journals={name: JournalOffset(head) for name, head in heads.items()})
+        at_heads = {name: JournalOffset(head) for name, head in heads.items()}
         behind = sum(head - positions[name].offset for name, head in heads.items())
-        self._latest = replace(latest, spark=release.line()).saved() | {LAG: behind}
+        self._latest = StreamOffset(journals=at_heads, spark=release.line()).saved() | {LAG: behind}
         if positions == offset.journals:
             return start
         tables = offset.tables | stamps_of(table)
