@@ -2,6 +2,9 @@
 
 import pytest
 
+from newsreel.spark import SparkError
+from newsreel.spark.jvm.errors import plain_errors
+from newsreel.spark.jvm.release import is_older_than
 from tests.spark.support import alter_table, lines, make_table, publish
 
 pytestmark = pytest.mark.long
@@ -60,3 +63,18 @@ def test_each_source_of_a_query_keeps_its_own_limit(spark, client, name, tmp_pat
     both = ours.union(theirs).union(ours)
     batches = batches_of(both, tmp_path / "checkpoint", availableNow=True)
     assert batches == [[1, 1, 50], [2, 2, 50], [3, 3]]
+
+
+def test_a_stream_that_spark_would_misplace_is_refused(spark, client, name, tmp_path):
+    """With this setting, 4.1 asks for an offset before it has said where the checkpoint is."""
+    client.append(*make_table(client, name), lines([1]))
+    stream = spark.readStream.format("newsreel").load(name)
+    spark.conf.set(setting := "spark.sql.streaming.triggerAvailableNowWrapper.enabled", "true")
+    try:
+        if is_older_than("4.2"):
+            with pytest.raises(SparkError, match=f"leave .* {setting} at"), plain_errors():
+                batches_of(stream, tmp_path, availableNow=True)
+        else:
+            assert batches_of(stream, tmp_path, availableNow=True) == [[1]]
+    finally:
+        spark.conf.unset(setting)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from newsreel.spark.jvm.release import is_older_than
 from tests.spark.support import make_table, read_table
 
 EVENT = {"id": "bigint", "t": "timestamp"}
@@ -91,7 +92,11 @@ def test_streams_join_across_runs(run, client, name):
 def test_what_streaming_can_run_is_accepted(run, client, name, sql, more, key):
     for table in (name, f"{name}b"):
         make_table(client, table, EVENT)
-    graph = run(f'"@out": {{sql: "{sql}", {more}}}', "--dry-run")
+    tables = f'"@out": {{sql: "{sql}", {more}}}'
+    if key and is_older_than("4.2"):  # It cannot update an aggregate of two joined streams.
+        assert "Make the join one table" in run(tables, "--dry-run", fails=True)
+        return
+    graph = run(tables, "--dry-run")
     assert graph[1] == f"└─ @out {key}".strip()
 
 

@@ -17,7 +17,7 @@ from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm import release
 from newsreel.spark.jvm.catalyst import items
-from newsreel.spark.jvm.errors import SLOW_START, SPARK_FAILURES
+from newsreel.spark.jvm.errors import SLOW_START, SPARK_FAILURES, explain
 from newsreel.spark.jvm.sessions import session_id
 
 __all__ = [
@@ -30,9 +30,14 @@ __all__ = [
 ]
 
 _IS_BUILT_IN = not release.is_older_than("4.2")
-_TRIGGER = "trigger"
+_TRIGGER, _FAILURE = "trigger", "failure"
 _AVAILABLE_NOW, _ONCE = "AvailableNowTrigger", "OneTimeTrigger"
 _START_ATTEMPTS = 5
+_UNWATCHED = (
+    "Spark 4.1 started this stream without newsreel's listener. Call newsreel.spark.register on "
+    "the query's own session, and leave PYSPARK_PIN_THREAD and "
+    "spark.sql.streaming.triggerAvailableNowWrapper.enabled at their defaults."
+)
 
 _watched: set[str] = set()
 
@@ -83,6 +88,7 @@ class _Adapter(DataSourceStreamReader):
         self._reported = reported
         self._place: dict[str, Any] = reader.initialOffset()
         self._trigger: str | None = None
+        self._failure = _UNWATCHED
         self._limit: ReadLimit | None = None
 
     def initialOffset(self) -> dict[str, Any]:  # noqa: N802
@@ -91,11 +97,7 @@ class _Adapter(DataSourceStreamReader):
     def latestOffset(self) -> dict[str, Any]:  # type: ignore[override]  # noqa: N802
         reader = self._reader
         if self._trigger is None:
-            raise SparkError(
-                f"Spark {release.line()} started this stream without newsreel's listener. Call "
-                "newsreel.spark.register on the query's own session, and leave PYSPARK_PIN_THREAD "
-                "and spark.sql.streaming.triggerAvailableNowWrapper.enabled at their defaults."
-            )
+            raise SparkError(self._failure)
         if self._limit is None:
             if self._trigger == _AVAILABLE_NOW:
                 reader.prepareForTriggerAvailableNow()
@@ -116,6 +118,7 @@ class _Adapter(DataSourceStreamReader):
     def commit(self, end: dict[str, Any]) -> None:
         # No other call takes a value and changes nothing in the JVM, so the listener uses this.
         self._trigger = end.get(_TRIGGER, self._trigger)
+        self._failure = end.get(_FAILURE, self._failure)
 
     def read(self, partition: InputPartition) -> Iterator[Any]:
         yield from self._reader.read(partition)
@@ -146,27 +149,33 @@ class _Listener:
                 return
 
     def _drive(self, query: Any, plan: Any) -> None:
-        sql = self._jvm.org.apache.spark.sql
         leaves = items(plan.collectLeaves())
         scans = [leaf for leaf in leaves if _is(leaf, "StreamingDataSourceV2ScanRelation")]
         ours = [scan.stream() for scan in scans if self._is_ours(scan.relation())]
-        trigger = query.trigger().toString()
-        if trigger == _AVAILABLE_NOW:
-            others = [each for each in items(query.sources().distinct()) if each not in ours]
-            able = sql.connector.read.streaming.SupportsTriggerAvailableNow._java_lang_class
-            if all(map(able.isInstance, others)):
-                limits = query.uniqueSources()
-                for source in others:
-                    source.prepareForTriggerAvailableNow()
-                    limits = limits.updated(source, source.getDefaultReadLimit())
-                getattr(query, "uniqueSources_$eq")(limits)
-                batches = sql.execution.streaming.runtime.MultiBatchExecutor()
-                getattr(query, "triggerExecutor_$eq")(batches)
-            else:
-                trigger = _ONCE  # As in later releases.
-        offset = sql.execution.datasources.v2.python.PythonStreamingSourceOffset
+        told = {_TRIGGER: query.trigger().toString()}
+        try:
+            if told[_TRIGGER] == _AVAILABLE_NOW and not self._run_to_the_end(query, ours):
+                told = {_TRIGGER: _ONCE}  # As later releases do.
+        except SPARK_FAILURES as error:
+            told = {_FAILURE: str(explain(error))}  # Spark only logs what a listener raises.
+        python = self._jvm.org.apache.spark.sql.execution.datasources.v2.python
         for stream in ours:
-            stream.commit(offset(json.dumps({_TRIGGER: trigger})))
+            stream.commit(python.PythonStreamingSourceOffset(json.dumps(told)))
+
+    def _run_to_the_end(self, query: Any, ours: list[Any]) -> bool:
+        """False if another of its sources cannot."""
+        sql = self._jvm.org.apache.spark.sql
+        others = [each for each in items(query.sources().distinct()) if each not in ours]
+        able = sql.connector.read.streaming.SupportsTriggerAvailableNow._java_lang_class
+        if not all(map(able.isInstance, others)):
+            return False
+        limits = query.uniqueSources()
+        for source in others:
+            source.prepareForTriggerAvailableNow()
+            limits = limits.updated(source, source.getDefaultReadLimit())
+        getattr(query, "uniqueSources_$eq")(limits)
+        getattr(query, "triggerExecutor_$eq")(sql.execution.streaming.runtime.MultiBatchExecutor())
+        return True
 
     def _is_ours(self, relation: Any) -> bool:
         table = relation.table()
