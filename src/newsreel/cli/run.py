@@ -42,7 +42,7 @@ def run(
     ] = None,
     keep: Annotated[
         list[str] | None,
-        typer.Option(metavar="TABLE", help="Keep a changed query's rows, if its state still fits."),
+        typer.Option(metavar="TABLE", help="Keep a changed table's rows, if its state still fits."),
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the pipeline and show its graph.")
@@ -67,7 +67,7 @@ def run(
     for name in set(rebuild or ()) & set(keep or ()):
         raise UsageError(f"--rebuild and --keep both name {name!r}. Choose one.")
     pipeline = read_pipeline(file)
-    check_computed(pipeline, [*(rebuild or ()), *(keep or ())])
+    check_computed(pipeline, rebuild or (), keep or ())
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(open_client(broker, data, create=not dry_run))
         max_outage = MAX_OUTAGE_SECONDS

@@ -130,3 +130,31 @@ def test_files_that_are_gone_are_lost_only_with_their_table(run, client, name, t
     assert client.journals(f"table={name}") == []
     assert run(tables, "--rebuild", "@out", "--yes") == ["@ 1 1", "@out 1 1"]
     assert ids(read_table(client, f"{name}out")) == [2]
+
+
+def test_other_options_for_files_that_were_read_need_the_users_word(run, client, name, tmp_path):
+    def months(order, *flags):
+        run(tables.replace("ORDER", order), *flags)
+        return sorted(row["day"].month for row in read_table(client, name))
+
+    tables = '"@": {files: "*.csv", options: {date_order: ORDER}}'
+    (tmp_path / "1.csv").write_text("day\n01/02/2024\n")
+    assert months("dmy") == [2]
+    assert "`--keep @`" in run(tables.replace("ORDER", "mdy"), fails=True)
+    (tmp_path / "2.csv").write_text("day\n03/04/2024\n")
+    assert months("mdy", "--keep", "@") == [2, 3]
+    assert months("mdy, max_size: 1GiB") == [2, 3]
+    client.delete(f"{name}/part=000")
+    assert months("dmy") == [2, 4]
+
+
+@pytest.mark.long
+def test_skipping_input_that_was_pruned_unread_names_it(run, client, name, caplog):
+    tables = '"@out": {sql: SELECT * FROM @, skip_gaps: true}'
+    [journal] = make_table(client, name)
+    store(client, journal, lines([1]))
+    run(tables)
+    _, unread, _ = store(client, journal, lines([2]), lines([3]))
+    client.prune(journal, end=unread.end)
+    assert run(tables) == ["@out 1 1"]
+    assert f"offsets 9 to 18 of '{journal}' were pruned before the query read them" in caplog.text

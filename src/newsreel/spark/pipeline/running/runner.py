@@ -25,6 +25,7 @@ from newsreel.spark.pipeline.running.outages import MAX_OUTAGE_SECONDS, ride_out
 from newsreel.spark.pipeline.running.status_log import StatusLog
 from newsreel.spark.pipeline.running.streams import QueryStream
 from newsreel.spark.pipeline.state.builds import Build
+from newsreel.spark.pipeline.state.file_options import check_options, record_options
 from newsreel.spark.pipeline.state.lost_input import check_inputs, describe_loss, unread_gaps
 from newsreel.spark.pipeline.state.meaning import Meaning
 
@@ -47,10 +48,11 @@ class Counts:
     broken: Sequence[tuple[Expectation, int]] = ()
 
 
-def check_computed(pipeline: Pipeline, names: Collection[str]) -> None:
-    """Refuse to rebuild or keep anything but a table that the pipeline computes."""
+def check_computed(pipeline: Pipeline, rebuild: Collection[str], keep: Collection[str]) -> None:
+    """Refuse to rebuild any but a computed table, or to keep any but that or one of files."""
+    files = [name for name, table in pipeline.tables.items() if isinstance(table, FilesTable)]
     computed = [name for name, table in pipeline.tables.items() if isinstance(table, QueryTable)]
-    for name in set(names) - set(computed):
+    for name in {*rebuild, *set(keep).difference(files)} - set(computed):
         raise InvalidInputError(
             f"{name!r} is not a table that this pipeline computes with sql or python."
             + suggestion(name, computed)
@@ -141,6 +143,10 @@ class PipelineRun:
 
     def _tables_to_start(self) -> set[str]:
         """The tables that start afresh, which includes all that read one of them."""
+        for table in self.plan.files:
+            if table.name not in self._keep:
+                with blamed_on(table.at("options")):
+                    check_options(self._client, table)
         fresh: set[str] = set()
         for build in self._builds:
             query = build.query
@@ -207,6 +213,7 @@ class PipelineRun:
 
         with blamed_on(table.at("files")):
             report = table.ingest(self._client, progress=show_step)
+            record_options(self._client, table)
         warnings = [f"{file.name}: {text}" for file in report.files for text in file.warnings]
         for warning in (*report.warnings, *warnings):
             log.warning("%s", warning)
