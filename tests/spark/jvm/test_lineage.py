@@ -107,3 +107,7 @@ def test_only_the_key_and_the_rows_count_for_deduplication(table):
     assert once(f.lower("k"), "a") == once(f.lower("k"), shout("k"), "2 hours")
     assert once(f.lower("k"), "a") != once(f.upper("k"), "a")
     assert once(shout("k"), "a").is_opaque
+    # A pickle has paths and line numbers, so the caller judges the code.
+    first = f.udf(lambda text: text)
+    second = f.udf(lambda text: text)
+    assert once(first("k"), "a") == once(second("k"), "a")

@@ -41,7 +41,7 @@ _INTEGERS = ("tinyint", "smallint", "int", "bigint")
 _IGNORED_FIELDS = ("resultId", "exprId", "qualifier", "hint", "nullable")
 
 # For each id of an attribute or variable, the digest of its value.
-_Scope: TypeAlias = Mapping[object, str]
+_Scope: TypeAlias = Mapping[Any, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +94,8 @@ class _Tracer:
             "type": jvm.org.apache.spark.sql.types.DataType._java_lang_class,
             "sequence": jvm.scala.collection.Seq._java_lang_class,
             "option": jvm.scala.Option._java_lang_class,
+            # Its pickle and its environment change from run to run.
+            "code": jvm.org.apache.spark.api.python.PythonFunction._java_lang_class,
             "product": jvm.scala.Product._java_lang_class,
             "name": jvm.scala.Enumeration._java_lang_class.getClassLoader().loadClass(
                 "scala.Enumeration$Value"
@@ -202,6 +204,8 @@ class _Tracer:
                 return scope.get(_id(expression)) or self._node("a new column")
             case "Alias":
                 return self._expression(expression.child(), scope)
+            case "Literal" if expression.dataType().typeName() == "object":
+                return self._unknown(kind)
             case "Literal":
                 return self._node(kind, _type(expression), expression.sql())
             case "Cast" if self._keeps_value(expression):
@@ -227,8 +231,8 @@ class _Tracer:
                 parts = [self._expression(expression.function(), {**scope, **bound})]
             case "With":
                 common = items(expression.defs())
-                bound = {(kind, e.id().id()): self._expression(e.child(), scope) for e in common}
-                return self._expression(expression.child(), {**scope, **bound})
+                shared = {(kind, e.id().id()): self._expression(e.child(), scope) for e in common}
+                return self._expression(expression.child(), {**scope, **shared})
             case "CommonExpressionRef":
                 return scope["With", expression.id().id()]
             case _ if kind in _TYPED:
