@@ -78,3 +78,11 @@ def test_a_column_of_an_earlier_release_reads_quoted_markers_as_missing():
     with content_of(data) as content:
         [block] = CsvReader(content, CsvLayout(CsvDialect(",", '"'), ["v", "i"], 0, len(data), 1))
     assert convert(block, [column])[0]["v"].to_pylist() == [None, None]
+
+
+@pytest.mark.parametrize("text", ["n\n1\n\n\n", "n,k\r\n1,a\r\n,\r\n,\r\n", "n;k\n1;a\n;\n"])
+def test_what_editors_and_spreadsheets_leave_at_the_end_is_no_row(table, text):
+    table.load(text)
+    assert table.column("n") == [1]
+    table.load(text.replace("1", "2"), "kept.csv", empty_rows="keep")
+    assert table.column("n")[:3] == [1, 2, None]

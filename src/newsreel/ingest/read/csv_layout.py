@@ -274,8 +274,20 @@ def _end_of_rows(
                 f"the last row, {shown(lines[filled[-1]].strip())}, looks like a total of the "
                 "others. Pass --footer-rows 1 to leave it out, or --footer-rows 0 to keep it.",
             )
-    if not footer or not filled:
+    if not filled:
         return content.size
+    if not footer:
+        trailing = lines[filled[-1] + 1 :]
+        if not trailing or quotes_names or options.empty_rows or not _is_padding(trailing, dialect):
+            return content.size
+        report.guesses.append(Guess("the empty rows at the end are no rows", "--empty-rows"))
+        return content.size - byte_length(trailing)
     if footer > len(filled) and start > begin:
         raise refusal(content.name, f"a footer is at most {format_size(_SAMPLE_BYTES)} long.")
     return start + byte_length(lines[: filled[-min(footer, len(filled))]])
+
+
+def _is_padding(lines: list[str], dialect: CsvDialect) -> bool:
+    """Editors leave blank lines at the end, and spreadsheets, known by CRLF or `;`, blank rows."""
+    is_spreadsheet = dialect.separator == ";" or lines[0].endswith("\r\n")
+    return is_spreadsheet or not any(dialect.separator in line for line in lines)
