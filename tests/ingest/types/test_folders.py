@@ -8,7 +8,7 @@ from newsreel.ingest import RefusedFileError
 
 
 def test_a_folder_that_pyarrow_partitioned_loads_whole(table):
-    shops = ["north", "south", "a/b=c d%", "NA", "Tromsø", None]
+    shops = ["north", "south", "a/b=c d%", "NA", "", "Tromsø", None]
     rows = [{"sold": 1, "year": year, "shop": shop} for year in (2023, 2024) for shop in shops]
     pyarrow.parquet.write_to_dataset(pa.Table.from_pylist(rows), table.folder, ["year", "shop"])
     report = table.ingest(table.folder)
@@ -50,3 +50,11 @@ def test_a_file_that_moves_to_another_value_is_asked_about(table):
         table.ingest(table.folder)
     assert table.ingest(table.folder, repeats="skip").added == 0
     assert table.ingest(table.folder).added == 0
+
+
+@pytest.mark.parametrize("name", ["_delta_log/0.json", "t/metadata/v1.metadata.json", ".hoodie/a"])
+def test_the_folder_of_another_lakes_table_is_refused(table, name):
+    table.write("n\n1\n")
+    table.write("{}", name)
+    with pytest.raises(RefusedFileError, match="rows that were deleted"):
+        table.ingest(table.folder)

@@ -52,7 +52,11 @@ class History:
         for other in self.loads.keys() & {load.continues, *load.repeats}:
             self._links[load.id].add(other)
             self._links[other].add(load.id)
-        digests: list[str | int | None] = [load.first_row_digest, load.opening_digest]
+        digests: list[str | int | None] = [
+            load.first_row_digest,
+            load.opening_digest,
+            load.bytes_digest,
+        ]
         for digest in {*digests, *load.sample.checksums}:
             if digest is not None:
                 self._by_digest[digest].append(load.id)
@@ -82,9 +86,10 @@ class History:
         """Whether its file is not known to have grown since."""
         return load.id not in self._continued
 
-    def with_digest(self, digest: str | None) -> list[Load]:
-        """Those with this first row, or with this opening."""
-        return [self.loads[one] for one in self._by_digest.get(digest or "", ())]
+    def with_digest(self, *digests: str | None) -> list[Load]:
+        """Those with such a first row, opening or bytes."""
+        found = sorted(self._by_digest.keys() & digests, key=str)
+        return [self.loads[one] for digest in found for one in self._by_digest[digest]]
 
     def chain(self, load: Load | None) -> Iterator[Load]:
         while load:

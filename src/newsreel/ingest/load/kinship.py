@@ -116,9 +116,7 @@ class Kin:
     def _prefixes(self, scan: ScannedFile) -> list[Prefix]:
         alike = self._history.with_digest(scan.row_digests.first)
         # A first row that was cut has another digest now.
-        alike += [
-            load for load in self._history.loads.values() if load.rows == 1 and _was_cut(load, scan)
-        ]
+        alike += self._history.with_digest(*scan.byte_digests.values())
         digests = scan.row_digests.of(
             count for load in alike for count in (load.rows, load.rows - _was_cut(load, scan))
         )
@@ -169,7 +167,8 @@ class Kin:
                 alike.append((load, f"it has the same rows as {load.origin}"))
             # While the other is there to see, a few rows in common do not make this its sequel.
             elif _is_telling(scan, rows) or (
-                history.is_latest(load) and not self._places.is_in_place(load)
+                history.is_latest(load)
+                and (load.origin == scan.origin or not self._places.is_in_place(load))
             ):
                 all_rows = counted(load.rows, "row")
                 alike.append((load, f"it begins with the {all_rows} that {load.origin} had"))
@@ -178,9 +177,9 @@ class Kin:
         for load in history.sampled_in(scan.row_digests.lowest(own.rows if own else 0)):
             alike.append((load, f"it has many of the rows of {load.origin}"))
         matched = {prefix.load.id for prefix in prefixes}
-        for load in () if own else history.loads.values():
+        for load in () if own else history.with_digest(*scan.byte_digests.values()):
             is_telling = load.size > CHANCE_BYTES or load.size == scan.size
-            if is_telling and _extends(scan, load) and load.id not in matched:
+            if is_telling and load.id not in matched:
                 alike.append((load, f"it begins with the bytes of {load.origin}"))
         return alike
 

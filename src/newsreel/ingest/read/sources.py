@@ -9,6 +9,7 @@ import glob
 import hashlib
 import lzma
 import os
+import re
 import stat
 import sys
 import zipfile
@@ -44,6 +45,11 @@ FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".json", ".geojson"), "json"),
     ".parquet": "parquet",
     ".avro": "avro",
+}
+_TABLE_FORMATS = {
+    "a Delta": r"(^|/)_delta_log/",
+    "an Iceberg": r"(^|/)metadata/[^/]+\.metadata\.json$",
+    "a Hudi": r"(^|/)\.hoodie/",
 }
 _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": lambda file: igzip.open(file),  # type: ignore[no-untyped-call]
@@ -116,6 +122,13 @@ class Sources:
         return [os.path.join(folder, name) for name in self._data_files(folder, sorted(names))]
 
     def _data_files(self, container: str, names: list[str]) -> list[str]:
+        for kind, pattern in _TABLE_FORMATS.items():
+            if any(map(re.compile(pattern).search, names)):
+                raise refusal(
+                    container,
+                    f"it holds {kind} table, whose files also have rows that were deleted or "
+                    "replaced. Write its current rows out as Parquet, and ingest those.",
+                )
         names = [name for name in names if not _is_hidden(name)]
         if len(names) == 1:
             return names

@@ -12,10 +12,23 @@ from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Spill
 from newsreel.ingest.read.content import Content
 from newsreel.ingest.report import FileReport, Guess, refusal, shown
-from newsreel.ingest.types.columns import unquoted
-from newsreel.ingest.types.profiles import JsonColumn, Profile, TextColumn
+from newsreel.ingest.types.columns import Column, unquoted
+from newsreel.ingest.types.profiles import Basis, JsonColumn, Profile, TextColumn
+from newsreel.ingest.types.text_profile import STRING
+from newsreel.model.schema import DataType
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+class _FolderColumn(TextColumn):
+    """A folder has one way to say null, so `NA` and empty text are values."""
+
+    def __init__(self, key: str, options: IngestOptions) -> None:
+        super().__init__(f"/{key}=", key, replace(options, null=options.null or ()))
+
+    def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
+        column = super().column(name, kind, basis, report)
+        return replace(column, missing=self._options.null or ()) if kind == STRING else column
 
 
 def folder_values(origin: str, root: str = "/") -> list[tuple[str, str | None]]:
@@ -48,8 +61,7 @@ def folder_columns(
         if profile := by_label.get(key.lower()):
             _check_agrees(content.name, profile, value, spill)
             continue
-        # Nobody writes NA for a folder's missing value.
-        column = TextColumn(f"/{key}=", key, replace(options, null=options.null or ()))
+        column = _FolderColumn(key, options)
         column.add(pa.array([value], pa.string()), pa.array([1]))
         by_label[key.lower()] = added[column.source] = column
         spill.constants[column.source] = value
