@@ -2,7 +2,7 @@
 tables:
   rides_by_window:
     from: bike_rides
-    # A ride may come this late and still count. Spark forgets the windows before that.
+    # A ride may come this late and still count. A later one goes to `bad_rides`.
     watermark: {started: 1m}
     sql: |
       SELECT window.start, station, count(*) AS rides, avg(minutes) AS mean_minutes

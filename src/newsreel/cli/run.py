@@ -146,9 +146,15 @@ def print_counts(work: "PipelineRun") -> None:
         columns["DEAD LETTERS"] = set_aside
     if any(late := [each.late for each in counts]):
         columns["TOO LATE"] = late
+    if any(future := [each.future for each in counts]):
+        columns["TOO FAR AHEAD"] = future
     numbers = (map("{:,}".format, column) for column in columns.values())
     rows = zip((each.table for each in counts), *numbers, strict=True)
     print_table(("TABLE", *columns), rows, right=range(1, len(columns) + 1))
+    letters = {query.name: query.table.letters for query in work.plan.queries}
+    for each in counts:
+        if each.dead_letters and each.table in letters:
+            note(f"The rows that {each.table} set aside are in {letters[each.table]}.")
     broken = [
         (each.table, expectation.name, expectation.otherwise, f"{count:,}")
         for each in counts

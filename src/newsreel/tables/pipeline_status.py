@@ -62,7 +62,8 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     """`sources` has the selector of each table that is read incrementally.
 
     `tables` has the record by which each table was read or written. `totals` are of the whole
-    build, and are committed with each batch, so none counts twice. Release 0.1.0 kept neither.
+    build, and are committed with each batch, so none counts twice. `latest` has the latest time, in
+    microseconds, that has counted for each watermark of the query. Release 0.1.0 kept none.
     """
 
     sources: dict[str, str]
@@ -72,6 +73,7 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
     tables: dict[str, Stamp] = {}
     totals: Totals = Totals()
     watermark: float | None = None
+    latest: dict[int, int] = {}
 
 
 class PipelineStatus(msgspec.Struct, frozen=True):

@@ -31,7 +31,7 @@ def test_expectations_warn_drop_and_fail(run, client, name):
     assert read_table(client, f"{name}out") == []
 
     assert run(tables % "id > 0 OR id IS NULL") == [
-        "@out 7 4",
+        "@out 7 4 3",
         "",
         "TABLE EXPECTATION OTHERWISE BROKEN BY",
         "@out even warn 4",
@@ -39,6 +39,10 @@ def test_expectations_warn_drop_and_fail(run, client, name):
         "@out known fail 0",
     ]
     assert ids(read_table(client, f"{name}out")) == [1, 2, 3, 4]
+    letters = read_table(client, f"{name}out_dead_letters")
+    assert [(each["reason"], each["record"]) for each in letters] == [
+        ("it breaks the expectation 'small'", f'{{"id":{id}}}') for id in (5, 6, "null")
+    ]
 
 
 @pytest.mark.long
@@ -172,6 +176,12 @@ def test_a_checkpoint_behind_retention_is_refused_before_any_output(run, client,
         ("count(*) n", "expect: {a: {check: n > 1, otherwise: drop}}", "earlier row standing"),
         ("id", "dead_letters: '@'", "4: tables.@out.dead_letters: the table '@' holds something"),
         ("id", "dead_letters: '@d'", "'@' has a column '_reason'"),
+        (
+            "id",
+            "expect: {a: {check: id > 1, otherwise: drop}}\n"
+            "'@out_dead_letters': {selector: table=@}",
+            "cannot go to '@out_dead_letters'",
+        ),
     ],
 )
 def test_a_wrong_rule_writes_nothing(run, client, name, sql, more, message):

@@ -1,11 +1,15 @@
 """Watermarks, windows, deduplication and joins of streams. @ is the test's prefix."""
 
 import json
+import re
 
 import pytest
 
+from newsreel.model.errors import InvalidInputError
 from newsreel.spark.jvm.release import is_older_than
+from newsreel.spark.sink.commit_log import CommitLog
 from tests.spark.support import make_table, read_table
+from tests.support.journals import append_unchecked
 
 EVENT = {"id": "bigint", "t": "timestamp"}
 
@@ -21,7 +25,7 @@ def rows(client, table):
     return sorted(tuple(getattr(value, "minute", value) for value in row) for row in values)
 
 
-def test_windows_close_and_duplicates_and_late_rows_are_dropped(run, client, name, tmp_path):
+def test_windows_close_and_duplicates_and_late_rows_are_left_out(run, client, name, tmp_path):
     tables = """
         "@once": {sql: SELECT * FROM @, watermark: {t: 5m}, deduplicate: id}
         "@busy":
@@ -40,9 +44,16 @@ def test_windows_close_and_duplicates_and_late_rows_are_dropped(run, client, nam
     assert run(tables) == ["@once 4 3", "@busy 3 0"]
 
     publish(client, name, (3, 13), (4, 3), (5, 9), (6, 30), zone="")
-    assert run(tables) == ["@once 4 2 1", "@busy 2 1 0"]
+    assert run(tables) == ["@once 4 2 1 1", "@busy 2 1 0 0"]
     assert rows(client, f"{name}once") == [(1, 1), (2, 2), (3, 12), (5, 9), (6, 30)]
     assert rows(client, f"{name}busy") == [(0, 3)]
+    [letter] = read_table(client, f"{name}once_dead_letters")
+    assert (letter["record"], letter["reason"]) == (
+        '{"id":4,"t":"2024-01-01T00:03:00"}',
+        "too late: its time, 2024-01-01T00:03:00Z, is not after the watermark, "
+        "2024-01-01T00:07:00Z",
+    )
+    assert client.journals(f"table={name}busy_dead_letters") == []
     assert "--rebuild @once" in run(tables.replace(": id}", ": t}"), "--keep", "@once", fails=True)
 
 
@@ -100,7 +111,70 @@ def test_what_streaming_can_run_is_accepted(run, client, name, sql, more, key):
     assert graph[1] == f"└─ @out {key}".strip()
 
 
+@pytest.mark.long
+def test_a_watermark_far_ahead_asks_for_a_rebuild_which_mends_it(run, client, name):
+    tables = '"@out": {sql: SELECT * FROM @, watermark: {t: 5m}, deduplicate: id%s}'
+    [journal] = make_table(client, name, EVENT)
+    publish(client, name, (1, 1))
+    client.append(journal, b'{"id":2,"t":"2099-01-01T00:05:00Z"}\n')
+    assert run(tables % ", max_ahead: 36500d") == ["@out 2 2"]
+
+    publish(client, name, (3, 2))
+    refusal = run(tables % "", fails=True)
+    assert "the watermark of '@out' is at 2099-01-01T00:00:00Z, far ahead" in refusal
+    assert "`--rebuild @out`" in refusal
+    for _ in range(2):
+        assert run(tables % "", "--rebuild", "@out") == ["@out 3 2 1 1"]
+        assert rows(client, f"{name}out") == [(1, 1), (3, 2)]
+        [letter] = read_table(client, f"{name}out_dead_letters")
+        assert letter["reason"].startswith("too far in the future: its time, 2099-01-01T00:05:00Z")
+
+    append_unchecked(client, journal, b"bad\n")
+    assert "give the table `dead_letters: NAME`" in run(tables % "", fails=True)
+
+
+@pytest.mark.long
+def test_a_replayed_batch_sets_the_same_rows_aside(run, client, name, newsreel_broker, monkeypatch):
+    tables = '"@out": {sql: SELECT * FROM @, watermark: {t: 5m}, max_ahead: 0}'
+    [journal] = make_table(client, name, EVENT)
+    publish(client, name, (1, 1))
+
+    def crash(*_):
+        raise InvalidInputError("the driver died.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CommitLog, "commit", crash)
+        client.append(journal, b'{"id":2,"t":"2024-01-01T00:02:00Z"}\n')
+        assert "the driver died" in run(tables, fails=True)
+    # As if the batch had begun between the times of the two rows.
+    folder = newsreel_broker.store / ".newsreel/checkpoints" / f"{name}out"
+    [begun] = folder.glob("*/offsets/0")
+    begun.write_text(re.sub(r'(?<="batchTimestampMs":)\d+', "1704067290000", begun.read_text()))
+    begun.with_name(".0.crc").unlink(missing_ok=True)
+    assert run(tables) == ["@out 2 1 1 1"]
+    [letter] = read_table(client, f"{name}out_dead_letters")
+    assert letter["reason"].endswith("ahead of the clock, 2024-01-01T00:01:30Z")
+
+
+@pytest.mark.long
+def test_each_time_that_a_query_makes_of_a_record_is_judged_alone(run, client, name, tmp_path):
+    (tmp_path / "steps.py").write_text(
+        f"def parts({name}):\n"
+        f"    each = {name}.selectExpr('id', 'explode(times) t').withWatermark('t', '1 minute')\n"
+        "    return each.dropDuplicates(['id', 't'])\n"
+    )
+    [journal] = make_table(client, name, {"id": "bigint", "times": "array<timestamp>"})
+    times = [f"{year}-01-01T00:07:00Z" for year in (1960, 1960, 2024)]
+    client.append(journal, json.dumps({"id": 1, "times": times}).encode() + b"\n")
+    assert run('"@out": {python: "steps.py:parts"}') == ["@out 1 1 2 2"]
+    letters = read_table(client, f"{name}out_dead_letters")
+    assert [(each["journal"], each["offset"], each["record"]) for each in letters] == [
+        (journal, 0, '{"id":1,"t":"1960-01-01T00:07:00Z"}')
+    ] * 2
+
+
 BOTH = "from: ['@', '@b']"
+MARK = "WATERMARK t DELAY OF INTERVAL 1 HOUR"
 
 
 @pytest.mark.parametrize(
@@ -120,6 +194,14 @@ BOTH = "from: ['@', '@b']"
         ("count(DISTINCT id) n FROM @", "", "`deduplicate:` in a table before"),
         ("rank() OVER (ORDER BY id) n FROM @", "", "For the first row of each key"),
         ("id FROM @ GROUP BY id, session_window(t, '1 hour')", "", "For sessions, give the table"),
+        ("* FROM @", "max_ahead: 2d", "max_ahead: this has no meaning without a watermark"),
+        (f"* FROM (SELECT * FROM @ JOIN @b USING (id, t)) {MARK}", BOTH, "Put the watermark first"),
+        (f"a.* FROM @ {MARK} a JOIN @ b USING (id)", "", "Give both the same watermark"),
+        (
+            "a.* FROM @ a JOIN @b b USING (id)",
+            BOTH + ", watermark: {t: 1m}, deduplicate: id",
+            "bound the join's times",
+        ),
     ],
 )
 def test_what_streaming_cannot_run_is_refused_with_a_remedy(run, client, name, sql, more, message):

@@ -7,6 +7,8 @@
     incremental           what Spark makes of a streaming query before it runs
     lineage               what the state of such a query means
     admission             limits on batches and `availableNow`, which 4.1 lacks for Python
+    event_time, gates     which steps judge rows by a watermark, and judging them first
+    gated_batch           what the gates found in a batch, and moving its watermark
     streaming             a running query, and its batch
     checkpoint            the layout of a checkpoint's folder
     errors                the text of Spark's failures

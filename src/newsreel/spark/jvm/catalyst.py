@@ -16,6 +16,12 @@ def items(sequence: Any) -> list[Any]:
     return [sequence.apply(place) for place in range(sequence.size())]
 
 
+def unaliased(expression: Any) -> Any:
+    while expression.nodeName() == "Alias":
+        expression = expression.child()
+    return expression
+
+
 def parse(spark: SparkSession, text: str) -> Any:
     return _parser(spark).parsePlan(text)
 

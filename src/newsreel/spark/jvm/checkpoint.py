@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 
@@ -31,6 +32,22 @@ def read_checkpoint(store: Store, folder: str) -> CheckpointState | None:
     except (BlobNotFoundError, msgspec.DecodeError):
         return None
     return CheckpointState(metadata.id, last_batch("offsets"), last_batch("commits"))
+
+
+class _Commit(msgspec.Struct, rename="camel"):
+    next_batch_watermark_ms: int = 0
+
+
+def read_watermark(folder: Path) -> float:
+    """The Unix time that the next batch would run by; 0 if there is none."""
+    last = _highest(file.name for file in folder.glob("commits/*"))
+    if last < 0:
+        return 0
+    _version, _, commit = (folder / "commits" / str(last)).read_bytes().partition(b"\n")
+    try:
+        return msgspec.json.decode(commit, type=_Commit).next_batch_watermark_ms / 1000
+    except msgspec.DecodeError:
+        return 0  # Spark says what is wrong with the file.
 
 
 def last_batch_begun(files: Iterable[str]) -> int:

@@ -6,15 +6,14 @@ from typing import Any, TypeAlias
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 
-from newsreel.spark.jvm.catalyst import items
+from newsreel.spark.jvm.catalyst import items, unaliased
 from newsreel.spark.jvm.errors import explain
+from newsreel.spark.jvm.event_time import EVENT_TIME, TIME_WINDOW
 
 # For each expression of a GROUP BY, the places among a plan's columns that hold its value.
 Groups: TypeAlias = list[set[int]]
 
 _SAME_ROWS = ("SubqueryAlias", "View", "ResolvedHint", "CTERelationDef")
-# How Spark marks the column of a watermark, and those that follow from it.
-_EVENT_TIME = "spark.watermarkDelayMs"
 
 
 class StepAfterAggregateError(Exception):
@@ -26,7 +25,7 @@ class StepAfterAggregateError(Exception):
 
 
 def has_event_time(frame: DataFrame) -> bool:
-    return any(_EVENT_TIME in field.metadata for field in frame.schema)
+    return any(EVENT_TIME in field.metadata for field in frame.schema)
 
 
 def groups_of(frame: DataFrame) -> Groups | None:
@@ -100,7 +99,7 @@ def _places(wanted: list[Any], selected: list[Any]) -> set[int]:
     return {
         place
         for place, expression in enumerate(selected)
-        if any(_identifies(_unaliased(expression), _unaliased(group)) for group in wanted)
+        if any(_identifies(unaliased(expression), unaliased(group)) for group in wanted)
     }
 
 
@@ -113,10 +112,4 @@ def _identifies(expression: Any, group: Any) -> bool:
 
 def _is_window(group: Any) -> bool:
     is_column = group.nodeName() == "AttributeReference"
-    return bool(is_column and group.metadata().contains("spark.timeWindow"))
-
-
-def _unaliased(expression: Any) -> Any:
-    while expression.nodeName() == "Alias":
-        expression = expression.child()
-    return expression
+    return bool(is_column and group.metadata().contains(TIME_WINDOW))

@@ -13,11 +13,8 @@ _BATCH_ID = "streaming.sql.batchId"
 
 
 class ProgressReport(NamedTuple):
-    """`late` rows were dropped for being behind a watermark."""
-
     timestamp: str
     rows_in: int
-    late: int
 
 
 def await_termination(query: StreamingQuery, seconds: float) -> bool:
@@ -40,8 +37,7 @@ def reports_after(query: StreamingQuery, timestamp: str) -> Iterator[ProgressRep
         report = reports[place]
         if (its_time := report.timestamp()) <= timestamp:
             return
-        late = sum(each.numRowsDroppedByWatermark() for each in report.stateOperators())
-        yield ProgressReport(its_time, report.numInputRows(), late)
+        yield ProgressReport(its_time, report.numInputRows())
 
 
 def query_id(frame: DataFrame) -> str | None:
@@ -78,15 +74,6 @@ class MicroBatch:
     def rows_in(self) -> int:
         """The rows that its scans of streams gave, once the batch has run."""
         return _rows_scanned(self._stream.lastExecution().executedPlan())
-
-    def rows_dropped(self) -> int:
-        """The rows that its state dropped for being behind the watermark, once it has run."""
-        rows, plans = 0, [self._stream.lastExecution().executedPlan()]
-        for plan in plans:
-            metric, children = plan.metrics().get("numRowsDroppedByWatermark"), plan.children()
-            rows += metric.get().value() if metric.isDefined() else 0
-            plans.extend(map(children.apply, range(children.size())))
-        return rows
 
     def observed_count(self, name: str) -> int | None:
         """What `observe` counted under this name, once the batch has run.

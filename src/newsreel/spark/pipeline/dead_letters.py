@@ -1,16 +1,19 @@
-"""The table that takes the records which a query cannot read, and the rows that it cannot write.
+"""The table that takes the records which a query cannot read, and the rows that it leaves out.
 
 Each query has a journal of its own there, which it commits together with its rows.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 from pyspark.sql import DataFrame, functions
 
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.tables import table_named
+from newsreel.formats.arrow.codec import encode_frames
+from newsreel.formats.errors import RecordError
+from newsreel.formats.json.rows import JsonFraming
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
 from newsreel.model.schema import Schema
@@ -24,6 +27,7 @@ from newsreel.spark.schemas import (
     RECORD_COLUMN,
     TRANSACTIONAL,
 )
+from newsreel.spark.sink.destination import row_text
 from newsreel.tables.dead_letters import SCHEMA, as_batch, dead_letter
 from newsreel.tables.making import make_journals, table_specs
 
@@ -31,17 +35,19 @@ _METRIC = "newsreel bad records of "
 # The letters of one Arrow batch become one append.
 _LETTER_BATCH_BYTES = 8 << 20
 
-
-def journal_of(letters: str, table: str, build: str) -> str:
-    return f"{_folder(letters, table)}build={build}"
+_Place: TypeAlias = tuple[str | None, int | None]
 
 
 def journals_of(client: BlockingJournalClient, letters: str, table: str) -> list[str]:
     return [journal.name for journal in client.journals(f"prefix={_folder(letters, table)}")]
 
 
+def holds_other_rows(letters: str, journals: Iterable[str]) -> bool:
+    return any(not journal.startswith(f"{letters}/of=") for journal in journals)
+
+
 def check_name(client: BlockingJournalClient, letters: str) -> None:
-    if any(not j.name.startswith(f"{letters}/of=") for j in client.journals(f"{TABLE}={letters}")):
+    if holds_other_rows(letters, (each.name for each in client.journals(f"{TABLE}={letters}"))):
         raise InvalidInputError(f"the table {letters!r} holds something else. Name a new one.")
 
 
@@ -51,15 +57,17 @@ def columns_of(client: BlockingJournalClient, letters: str) -> Schema:
     return table.schema if table and table.schema else SCHEMA
 
 
-def prepare(client: BlockingJournalClient, letters: str, table: str, build: str) -> None:
-    """Make the build's journal. Those of earlier builds go, as their letters would come again."""
-    name, existing = journal_of(letters, table, build), journals_of(client, letters, table)
+def prepare(client: BlockingJournalClient, letters: str, table: str, build: str) -> str:
+    """The build's journal. Those of earlier builds go, as their letters would come again."""
+    name, existing = f"{_folder(letters, table)}build={build}", journals_of(client, letters, table)
     earlier = [other for other in existing if other != name]
     if name not in existing:
+        check_name(client, letters)
         [spec] = table_specs(letters, columns_of(client, letters), labels=TRANSACTIONAL)
         inner(client).call(make_journals, [replace(spec, name=name)], earlier)
     elif earlier:
         client.apply(*(Change(other, None) for other in earlier))
+    return name
 
 
 def _folder(letters: str, table: str) -> str:
@@ -87,19 +95,36 @@ def bad_records(batch: DataFrame, running: MicroBatch, streams: Iterable[str]) -
     return found and found.dropDuplicates([JOURNAL_COLUMN, OFFSET_COLUMN])
 
 
-def letters_of(table: str, records: Any) -> Iterable[Any]:
+def letters_of(table: str, records: Any) -> Iterator[Any]:
     """Batches of letters for a batch of `bad_records`."""
+    names = (REASON_COLUMN, RECORD_COLUMN, JOURNAL_COLUMN, OFFSET_COLUMN)
+    reasons, texts, journals, offsets = (records[name].to_pylist() for name in names)
+    return _letters(table, texts, reasons, zip(journals, offsets, strict=True))
+
+
+def letters_of_rows(
+    table: str, rows: Any, reasons: Iterable[str], places: Iterable[_Place] | None = None
+) -> Iterator[Any]:
+    """The same for a batch of rows. One that a query made has no journal or offset."""
+    try:
+        texts = [line.rstrip() for line in encode_frames(JsonFraming(), rows).to_pylist()]
+    except (RecordError, InvalidInputError):
+        texts = [row_text(rows.slice(place, 1)).encode() for place in range(rows.num_rows)]
+    return _letters(table, texts, reasons, places or [(None, None)] * len(texts))
+
+
+def breaking(expectations: Sequence[str]) -> str:
+    return f"it breaks the expectation {' and '.join(map(repr, expectations))}"
+
+
+def _letters(
+    table: str, texts: Iterable[bytes], reasons: Iterable[str], places: Iterable[_Place]
+) -> Iterator[Any]:
     rows, size = [], 0
-    for bad in records.to_pylist():
-        place = {"journal": bad[JOURNAL_COLUMN], "offset": bad[OFFSET_COLUMN]}
-        rows.append(dead_letter(bad[REASON_COLUMN], bad[RECORD_COLUMN], table_name=table, **place))
-        size += len(bad[RECORD_COLUMN])
+    for text, reason, (journal, offset) in zip(texts, reasons, places, strict=True):
+        rows.append(dead_letter(reason, text, table_name=table, journal=journal, offset=offset))
+        size += len(text)
         if size > _LETTER_BATCH_BYTES:
             yield as_batch(rows)
             rows, size = [], 0
     yield as_batch(rows)
-
-
-def letter_of_row(table: str, reason: str, text: str) -> Any:
-    """A row that a query made has no journal or offset."""
-    return as_batch([dead_letter(reason.rstrip("."), text.encode(), table_name=table)])

@@ -36,13 +36,15 @@ class StreamOffset(msgspec.Struct, frozen=True):
     """Before the first batch it has no journals.
 
     `tables` has the record by which each table was read. Version 1 lacks them. `spark` is the
-    release line that ran the query. Offsets that lack it were all written under 4.3.
+    release line that ran the query. Offsets that lack it were all written under 4.3. A batch that
+    `is_partial` ended at its limit or at a cut, before all that there was to read.
     """
 
     version: int = STREAM_OFFSET.version
     journals: dict[str, JournalOffset] = {}
     tables: dict[str, Stamp] = {}
     spark: Annotated[str, msgspec.Meta(pattern=r"^\d+\.\d+$")] = "4.3"
+    is_partial: bool = False
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> "StreamOffset":

@@ -158,6 +158,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
             positions = self._resume(offset.journals, heads, index)
         else:
             positions = first_positions(self._client, self._options, heads)
+        shares: list[JournalSpan] = []
         while waiting := self._waiting(table, positions, heads):
             shares = _shares(waiting, limit)
             index.summarise_files(shares)
@@ -176,8 +177,15 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         self._latest = StreamOffset(journals=at_heads, spark=release.line()).saved() | {LAG: behind}
         if positions == offset.journals:
             return start
+        # What is left of a journal that was asked for whole is a record that has no end yet.
+        whole = {share.journal for share in shares if share.end == heads[share.journal]}
+        is_partial = any(
+            each.journal not in whole for each in self._waiting(table, positions, heads)
+        )
         tables = offset.tables | stamps_of(table)
-        return StreamOffset(journals=positions, tables=tables, spark=release.line()).saved()
+        return StreamOffset(
+            journals=positions, tables=tables, spark=release.line(), is_partial=is_partial
+        ).saved()
 
     def partitions(self, start: dict[str, Any], end: dict[str, Any]) -> list[Task]:
         before = StreamOffset.load(start).journals

@@ -34,7 +34,7 @@ from newsreel.tables.names import MAX_PARTITIONS, check_table_name
 __all__ = ["FilesTable", "Pipeline", "read_pipeline"]
 
 VERSION = 1
-_ROW_KEYS = ("watermark", "deduplicate", "emit", "expect", "dead_letters")
+_ROW_KEYS = ("watermark", "max_ahead", "deduplicate", "emit", "expect", "dead_letters")
 _QUERY_KEYS = ("from", "key", "partitions", "skip_gaps", "max_bytes_per_trigger", *_ROW_KEYS)
 _KEYS = {
     "files": ("key", "partitions", "options", "dead_letters"),
@@ -44,6 +44,8 @@ _KEYS = {
 }
 _ALL_KEYS = tuple(dict.fromkeys([*_KEYS, *(key for keys in _KEYS.values() for key in keys)]))
 _MAX_DELAY_SECONDS = 100 * 365 * 86400
+_DEFAULT_AHEAD_SECONDS = 86400
+_MAX_AHEAD_SECONDS = 10_000 * 365 * 86400
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -96,6 +98,7 @@ def _table(name: str, node: Node, folder: Path) -> Definition:
         if "max_bytes_per_trigger" in nodes
         else None,
         watermarks=_watermarks(nodes["watermark"]) if "watermark" in nodes else [],
+        max_ahead=_ahead(nodes["max_ahead"]) if "max_ahead" in nodes else _DEFAULT_AHEAD_SECONDS,
         deduplicate=_texts(nodes.get("deduplicate")),
         final="emit" in nodes and _choice(nodes["emit"], ("changes", "final")) == "final",
         expectations=_expectations(nodes["expect"]) if "expect" in nodes else [],
@@ -158,6 +161,13 @@ def _watermarks(node: Node) -> list[Watermark]:
                 raise InvalidInputError("give a delay from 0 to 100 years.")
         found.append(Watermark(column, seconds, delay))
     return found
+
+
+def _ahead(node: Node) -> float:
+    with blamed_on(node):
+        if not 0 <= (seconds := parse_duration(_text(node))) <= _MAX_AHEAD_SECONDS:
+            raise InvalidInputError("give a time from 0 to 10,000 years.")
+    return seconds
 
 
 def _expectations(node: Node) -> list[Expectation]:

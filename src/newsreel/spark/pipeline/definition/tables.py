@@ -70,7 +70,10 @@ class Watermark:
 
 @dataclasses.dataclass(frozen=True)
 class QueryTable(_Table):
-    """The tables in `streams` are read incrementally, and all others whole."""
+    """The tables in `streams` are read incrementally, and all others whole.
+
+    A watermark's time may be up to `max_ahead` seconds ahead of the clock.
+    """
 
     transform: Sql | Function
     streams: list[str]
@@ -79,10 +82,20 @@ class QueryTable(_Table):
     skip_gaps: bool
     max_bytes_per_trigger: int | None
     watermarks: list[Watermark]
+    max_ahead: float
     deduplicate: list[str]
     final: bool
     expectations: list[Expectation]
     dead_letters: str | None
+
+    @property
+    def letters(self) -> str:
+        """Where rows are set aside. Bad records are only if `dead_letters` names it."""
+        return self.dead_letters or f"{self.name}_dead_letters"
+
+    @property
+    def drops(self) -> list[Expectation]:
+        return [each for each in self.expectations if each.otherwise == DROP]
 
 
 Definition: TypeAlias = SelectorTable | FilesTable | QueryTable
@@ -95,7 +108,7 @@ class Pipeline:
 
     @property
     def dead_letters(self) -> dict[str, list[str]]:
-        """For each table of dead letters, the queries that write to it."""
+        """For each table of dead letters that the file names, the queries that write to it."""
         writers: dict[str, list[str]] = {}
         for table in self.tables.values():
             if isinstance(table, QueryTable) and table.dead_letters:

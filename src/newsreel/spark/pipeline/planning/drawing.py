@@ -9,8 +9,10 @@ def draw(plan: PipelinePlan, replaced: Collection[str]) -> Iterator[tuple[str, s
     """The branch and the remarks of each line. `replaced` tables would lose their rows."""
     files = {table.name: "files " + ", ".join(table.files) for table in plan.files}
     computed = {query.name for query in plan.queries}
-    computed |= {query.table.dead_letters or "" for query in plan.queries}
-    read = (name for query in plan.queries for name in (*query.streams, *query.statics))
+    read = [name for query in plan.queries for name in (*query.streams, *query.statics)]
+    tables = (query.table for query in plan.queries if plan.uses_letters(query))
+    letters = dict.fromkeys(table.letters for table in tables)
+    computed |= set(letters)
     drawn: set[str] = set()
 
     def below(name: str, indent: str) -> Iterator[tuple[str, str]]:
@@ -24,7 +26,6 @@ def draw(plan: PipelinePlan, replaced: Collection[str]) -> Iterator[tuple[str, s
             yield indent + branch + query.name, "; ".join(_remarks(query, replaced))
             yield from below(query.name, indent + inner)
 
-    letters = dict.fromkeys(filter(None, (query.table.dead_letters for query in plan.queries)))
     for name in dict.fromkeys([*files, *(name for name in read if name not in computed), *letters]):
         selector = plan.selectors[name]
         other = "" if selector == f"table={name}" else f"selector {selector}"

@@ -1,8 +1,9 @@
 """Checking a whole pipeline against empty stand-ins for its tables. Nothing is written."""
 
+import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -13,6 +14,7 @@ from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.schema import Schema, merge_schemas
 from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm.errors import plain_errors
+from newsreel.spark.jvm.event_time import check_times, has_watermark
 from newsreel.spark.jvm.frames import empty_frame
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import (
@@ -26,9 +28,16 @@ from newsreel.spark.pipeline.definition.tables import (
 from newsreel.spark.pipeline.definition.transforms import Function
 from newsreel.spark.pipeline.planning.steps import check_expectation, compose
 from newsreel.spark.pipeline.planning.streamable import aggregate_key, not_incremental
-from newsreel.spark.schemas import BAD_RECORD_COLUMNS, spark_schema, table_schema
+from newsreel.spark.schemas import (
+    BAD_RECORD_COLUMNS,
+    JOURNAL_COLUMN,
+    OFFSET_COLUMN,
+    spark_schema,
+    table_schema,
+)
 from newsreel.tables.latest import latest_per
 from newsreel.tables.making import table_specs
+from newsreel.tables.names import check_table_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +56,7 @@ class PlannedQuery:
     shape: Shape
     streams: list[str]
     statics: list[str]
+    has_watermark: bool = False
 
     @property
     def name(self) -> str:
@@ -55,12 +65,24 @@ class PlannedQuery:
 
 @dataclasses.dataclass(frozen=True)
 class PipelinePlan:
-    """Each query comes after those that it reads. `selectors` finds every table in use."""
+    """Each query comes after those that it reads. `selectors` finds every table in use.
+
+    `letters` has the queries that may write to each table of dead letters.
+    """
 
     files: list[FilesTable]
     queries: list[PlannedQuery]
     selectors: dict[str, str]
     shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
+    letters: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+    def uses_letters(self, query: PlannedQuery) -> bool:
+        """Whether the file names the table of its dead letters, as a key or in a query."""
+        if query.table.dead_letters:
+            return True
+        name = query.table.letters
+        is_read = any(name in (*each.streams, *each.statics) for each in self.queries)
+        return is_read and query.name in self.letters.get(name, ())
 
     def logic(self, query: PlannedQuery) -> str:
         """A digest of what the query computes."""
@@ -82,7 +104,7 @@ def digest(*parts: object) -> str:
 def check_files(client: BlockingJournalClient, pipeline: Pipeline) -> dict[str, Shape]:
     """The shapes that the tables of files will have. This needs no Spark, so it goes first."""
     existing = {table.name: table for table in list_tables(client)}
-    known = {*pipeline.tables, *pipeline.dead_letters, *existing}
+    known = {*pipeline.tables, *_writers_of_letters(pipeline, existing), *existing}
     shapes = {}
     for name, table in pipeline.tables.items():
         if isinstance(table, QueryTable):
@@ -99,6 +121,22 @@ def check_files(client: BlockingJournalClient, pipeline: Pipeline) -> dict[str, 
                 recorded = existing[name].schema if name in existing else None
                 shapes[name] = Shape(merge_schemas(recorded, schema) if recorded else schema)
     return shapes
+
+
+def _writers_of_letters(pipeline: Pipeline, existing: Mapping[str, Table]) -> dict[str, list[str]]:
+    """With the tables that queries have by default, where those names are free."""
+    writers = pipeline.dead_letters
+    taken = {name.casefold() for name in pipeline.tables}
+    for table in pipeline.tables.values():
+        if isinstance(table, FilesTable) and table.options.dead_letters:
+            taken.add(table.options.dead_letters.casefold())
+    for table in pipeline.tables.values():
+        if isinstance(table, QueryTable) and not table.dead_letters:
+            name = table.letters
+            journals = existing[name].journal_names if name in existing else []
+            if name.casefold() not in taken and not dead_letters.holds_other_rows(name, journals):
+                writers.setdefault(name, []).append(table.name)
+    return writers
 
 
 def make_plan(
@@ -125,13 +163,13 @@ class _Checker:
         self._client = client
         self._defined = pipeline.tables
         self._existing = {table.name: table for table in list_tables(client)}
-        self._dead_letters = pipeline.dead_letters
+        self._dead_letters = _writers_of_letters(pipeline, self._existing)
         self._names = {*self._existing, *self._defined, *self._dead_letters}
         self._shapes = dict(files)
         self._under_way: list[str] = []
         sources = [table for table in self._defined.values() if isinstance(table, FilesTable)]
         selectors = {name: f"table={name}" for name in self._names}
-        self.plan = PipelinePlan(sources, [], selectors, self._shapes)
+        self.plan = PipelinePlan(sources, [], selectors, self._shapes, self._dead_letters)
 
     def shape(self, name: str) -> Shape:
         if name in self._under_way:
@@ -180,7 +218,7 @@ class _Checker:
             self._check_streams(streams, inputs)
         with blamed_on(table.at("dead_letters")):
             for name in streams if table.dead_letters else ():
-                _check_room_for_bad_records(name, self.shape(name))
+                _check_room_for(BAD_RECORD_COLUMNS, name, self.shape(name))
         with blamed_on(table.at("sql", "python")):
             if not frame.isStreaming:
                 raise InvalidInputError(f"the result does not come from {streams[0]!r}.")
@@ -190,9 +228,29 @@ class _Checker:
             _check_key(table.key, shape)
         for expectation in table.expectations:
             check_expectation(frame, expectation, is_aggregate=shape.latest_per is not None)
+        if is_timed := has_watermark(frame):
+            with blamed_on(table.at("watermark", "sql", "python")):
+                for name in streams:
+                    _check_room_for((JOURNAL_COLUMN, OFFSET_COLUMN), name, self.shape(name))
+                check_times(frame)
+        elif "max_ahead" in table.nodes:
+            raise table.at("max_ahead").error("this has no meaning without a watermark. Remove it.")
+        if (is_timed or table.drops) and not table.dead_letters:
+            with blamed_on(table.node):
+                self._check_default_letters(table.letters)
         # A checkpoint knows its sources only by their order in the query.
         ordered = [name for name in dict.fromkeys(inputs) if name in streams]
-        return PlannedQuery(table, shape, ordered, sorted(set(inputs) - set(streams)))
+        return PlannedQuery(table, shape, ordered, sorted(set(inputs) - set(streams)), is_timed)
+
+    def _check_default_letters(self, name: str) -> None:
+        with contextlib.suppress(InvalidInputError):
+            check_table_name(name)
+            if name in self._dead_letters:
+                return
+        raise InvalidInputError(
+            f"the rows that it sets aside cannot go to {name!r}, as that name is taken or too "
+            "long. Name another table with `dead_letters: NAME`."
+        )
 
     def _only_input(self, table: QueryTable) -> list[str]:
         transform = table.transform
@@ -234,9 +292,9 @@ class _Checker:
                 )
 
 
-def _check_room_for_bad_records(name: str, shape: Shape) -> None:
+def _check_room_for(added: Collection[str], name: str, shape: Shape) -> None:
     for column in shape.schema:
-        if column.casefold() in BAD_RECORD_COLUMNS:
+        if column.casefold() in added:
             raise InvalidInputError(
                 f"{name!r} has a column {column!r}, a name that dead letters need. "
                 "Rename it in a table before this one."

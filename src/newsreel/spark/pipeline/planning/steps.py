@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping
 
-from pyspark.sql import DataFrame, SparkSession, functions
+from pyspark.sql import Column, DataFrame, SparkSession, functions
 from pyspark.sql.types import BooleanType, TimestampNTZType, TimestampType
 
 from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
 from newsreel.model.schema import Schema
 from newsreel.spark.jvm.errors import plain_errors
+from newsreel.spark.jvm.gates import Gated, with_gates
 from newsreel.spark.jvm.incremental import has_event_time
 from newsreel.spark.jvm.needs import needs_of, stand_in
 from newsreel.spark.pipeline.definition.tables import (
@@ -18,7 +19,7 @@ from newsreel.spark.pipeline.definition.tables import (
     blamed_on,
 )
 from newsreel.spark.pipeline.definition.transforms import FrameOf
-from newsreel.spark.schemas import quoted, spark_schema
+from newsreel.spark.schemas import JOURNAL_COLUMN, OFFSET_COLUMN, quoted, spark_schema
 
 
 def compose(
@@ -48,6 +49,17 @@ def compose(
             )
     with blamed_on(table.at("deduplicate")):
         return _deduplicated(frame, table.deduplicate) if table.deduplicate else frame
+
+
+def gated(frame: DataFrame, table: QueryTable) -> Gated:
+    """The query that `compose` gave, with the gates that its watermarks need."""
+    checks = {each.name: holds(each) for each in table.drops}
+    return with_gates(frame, checks, table.max_ahead, (JOURNAL_COLUMN, OFFSET_COLUMN))
+
+
+def holds(expectation: Expectation) -> Column:
+    """Null does not meet an expectation."""
+    return functions.coalesce(functions.expr(expectation.check), functions.lit(False))
 
 
 def used_columns(

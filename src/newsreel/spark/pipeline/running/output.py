@@ -11,8 +11,9 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame, SparkSession, functions
+from pyspark.sql import DataFrame, SparkSession
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import table_named
@@ -21,12 +22,17 @@ from newsreel.model.errors import TableChangedError
 from newsreel.model.labels import TABLE
 from newsreel.model.table import Stamp, table_changed
 from newsreel.spark.changes import UNKNOWN, is_remade
-from newsreel.spark.errors import CheckpointError
+from newsreel.spark.errors import CheckpointError, SparkError
+from newsreel.spark.jvm.gated_batch import GatedBatch
+from newsreel.spark.jvm.gates import AHEAD, LATE, Gated
 from newsreel.spark.jvm.streaming import MicroBatch, query_id
 from newsreel.spark.options import SinkOptions
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import DROP, FAIL
+from newsreel.spark.pipeline.planning.steps import holds
+from newsreel.spark.pipeline.running.backlog import Backlog, later_of
 from newsreel.spark.pipeline.running.snapshots import Snapshot
+from newsreel.spark.pipeline.running.untimely import Reasons, once_each
 from newsreel.spark.pipeline.state.builds import Build
 from newsreel.spark.schemas import spark_schema
 from newsreel.spark.sink.commit_log import Batch, Written, roll_back
@@ -51,15 +57,22 @@ class ExpectationError(RecordError):
 
 @dataclasses.dataclass
 class Tally:
-    """`broken` has the number of rows that broke each expectation, by its name."""
+    """Of the `dead_letters`, some were `late` and some too far in the `future`.
+
+    `broken` has the number of rows that broke each expectation, by its name.
+    """
 
     rows: int = 0
     dead_letters: int = 0
+    late: int = 0
+    future: int = 0
     broken: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def add(self, other: "Tally") -> None:
         self.rows += other.rows
         self.dead_letters += other.dead_letters
+        self.late += other.late
+        self.future += other.future
         self.broken += other.broken
 
 
@@ -83,52 +96,75 @@ class QueryOutput:
         self._build = build
         self._table = build.query.table
         self._unanswered: int | None = None
+        self._backlog = Backlog()
 
-    def write(self, frame: DataFrame, number: int) -> None:
+    def write(self, gated: Gated | None, frame: DataFrame, number: int) -> None:
         self._build.save_checkpoint()
         query = query_id(frame)
         assert query is not None
         running = MicroBatch(self._spark, query)
         if self.snapshot is not None:
             self.snapshot.check(_offsets(running))
+        gates = GatedBatch(self._spark, query, gated) if gated else None
         self._check_table()
         task = self._task(frame, number)
         self._check_table()  # Now with the columns that the batch has added.
         stamps = dict(self._build.stamps)
-        checks = (_holds(each.check) for each in self._table.expectations)
+        checks = map(holds, self._table.expectations)
         results = run_tasks(frame.select("*", *checks), task.write_rows)
-        for refusal in filter(None, (result.refusal for result in results)):
+        refusals = [result.refusal for result in results]
+        for refusal in filter(None, [*refusals, _unrecorded_drops(gates)]):
             roll_back(self._client, [each for result in results for each in result.written])
             raise refusal
-        if task.letters is not None:
+        if self._table.dead_letters:
             streams = self._build.query.streams
             bad = dead_letters.bad_records(frame, running, streams)
             results += [] if bad is None else run_tasks(bad, task.write_letters)
+        if gates is not None:
+            results += self._set_aside(gates, frame.sparkSession, number)
         written = [each for result in results for each in result.written]
-        progress = self._progress(running, stamps, results)
+        progress = self._progress(running, gates, stamps, results)
         # A commit that an outage left unanswered may have landed, and is not yet counted.
         is_ours, self._unanswered = self._unanswered == number, number
         if self._build.log.commit(written, Batch(query, number), progress) or is_ours:
             for result in results:
                 self.tally.add(result.tally)
         self._unanswered = None
+        if gates is not None:
+            is_partial = any(StreamOffset.load(end).is_partial for end in running.end_offsets())
+            gates.advance(
+                self._backlog.released(
+                    progress.latest, progress.offsets, is_partial=is_partial, heads=self._heads
+                )
+            )
+
+    def _set_aside(self, gates: GatedBatch, spark: SparkSession, number: int) -> list[_Result]:
+        with gates.uncounted():
+            if not (found := gates.set_aside(spark)):
+                return []
+            reasons = Reasons(self._table.name, gates.watermark, gates.clock)
+            task = functools.partial(_write_untimely, self._letters(number), reasons)
+            return run_tasks(once_each(found), task)
+
+    def _heads(self) -> dict[str, int]:
+        selectors = self._build.sources.values()
+        journals = (journal for each in selectors for journal in self._client.journals(each))
+        return {journal.name: self._client.head(journal.name).offset for journal in journals}
 
     def _progress(
-        self, running: MicroBatch, stamps: dict[str, Stamp], results: list[_Result]
+        self,
+        running: MicroBatch,
+        gates: GatedBatch | None,
+        stamps: dict[str, Stamp],
+        results: list[_Result],
     ) -> Progress:
         """The table's status once this batch is committed."""
         before, tally = self._build.log.progress(), Tally()
         for result in results:
             tally.add(result.tally)
         broken = {each.name: tally.broken[each.name] for each in self._table.expectations}
-        batch = Totals(
-            1,
-            running.rows_in(),
-            tally.rows,
-            running.rows_dropped(),
-            bad=tally.dead_letters,
-            broken=broken,
-        )
+        bad = tally.dead_letters - tally.late - tally.future
+        batch = Totals(1, running.rows_in(), tally.rows, tally.late, tally.future, bad, broken)
         return Progress(
             self._build.sources,
             _offsets(running),
@@ -136,6 +172,7 @@ class QueryOutput:
             tables=stamps,
             totals=before.totals.plus(batch) if before else batch,
             watermark=running.watermark(),
+            latest=later_of(before.latest if before else {}, gates.latest_times() if gates else {}),
         )
 
     def _check_table(self) -> None:
@@ -157,15 +194,16 @@ class QueryOutput:
 
     def _task(self, frame: DataFrame, number: int) -> "_Task":
         table, brokers, log = self._table, self._client.url, self._build.log
-        letters = None
-        if journal := self._build.dead_letter_journal():
-            options = SinkOptions(brokers, f"name={journal}")
-            letters = Destination.open(options, spark_schema(SCHEMA))
-            letters = letters.in_batch(log, number)
+        letters = self._letters(number) if table.dead_letters or table.drops else None
         options = SinkOptions(brokers, f"{TABLE}={table.name}", table.name, table.key)
         destination = Destination.open(options, frame.schema)
         rules = [(each.name, each.otherwise) for each in table.expectations]
-        return _Task(table.name, destination.in_batch(log, number), letters, rules)
+        destination = destination.in_batch(log, number)
+        return _Task(table.name, destination, letters, rules, bool(table.dead_letters))
+
+    def _letters(self, number: int) -> Destination:
+        options = SinkOptions(self._client.url, f"name={self._build.dead_letter_journal()}")
+        return Destination.open(options, spark_schema(SCHEMA)).in_batch(self._build.log, number)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,6 +214,7 @@ class _Task:
     destination: Destination
     letters: Destination | None
     rules: list[tuple[str, str]]
+    sets_unfit_aside: bool
 
     def write_rows(self, batches: Iterable[Any]) -> _Result:
         tally = Tally()
@@ -185,7 +224,7 @@ class _Task:
                 on_unfit = functools.partial(self._set_aside, letters)
                 rows = stack.enter_context(Attempt(self.destination, on_unfit))
                 for batch in batches:
-                    rows.add(self._judged(batch, tally))
+                    rows.add(self._judged(batch, tally, letters))
                 tally.rows, tally.dead_letters = rows.rows, letters.rows if letters else 0
                 return _Result(rows.finish() + (letters.finish() if letters else []), tally)
         except (RecordError, TableChangedError) as refusal:
@@ -199,32 +238,56 @@ class _Task:
         return _Result(written, Tally(dead_letters=count))
 
     def _set_aside(self, letters: Attempt | None, row: Any, reason: str) -> None:
-        if letters is None:
+        if not self.sets_unfit_aside:
             refuse_row(row, reason, HOW_TO_SET_ASIDE)
-        else:
-            letters.add(dead_letters.letter_of_row(self.table, reason, row_text(row)))
+        self._keep(letters, row, [reason.rstrip(".")])
 
-    def _judged(self, batch: Any, tally: Tally) -> Any:
+    def _keep(self, letters: Attempt | None, rows: Any, reasons: Iterable[str]) -> None:
+        assert letters is not None
+        for batch in dead_letters.letters_of_rows(self.table, rows, reasons):
+            letters.add(batch)
+
+    def _judged(self, batch: Any, tally: Tally, letters: Attempt | None) -> Any:
         width = batch.num_columns - len(self.rules)
-        rows, kept = batch.select(range(width)), None
-        for (name, otherwise), holds in zip(self.rules, batch.columns[width:], strict=True):
-            if not holds.false_count:
+        rows, dropping = batch.select(range(width)), {}
+        for (name, otherwise), is_met in zip(self.rules, batch.columns[width:], strict=True):
+            if not is_met.false_count:
                 continue
-            tally.broken[name] += holds.false_count
+            tally.broken[name] += is_met.false_count
             if otherwise == FAIL:
-                row = row_text(rows.slice(pc.index(holds, False).as_py(), 1))[:SHOWN_CHARACTERS]
+                row = row_text(rows.slice(pc.index(is_met, False).as_py(), 1))[:SHOWN_CHARACTERS]
                 raise ExpectationError(
                     f"the row {row} breaks the expectation {name!r}, so its batch is not written. "
                     "To go on, change the check, or give it `otherwise: drop` or `warn`."
                 )
             if otherwise == DROP:
-                kept = holds if kept is None else pc.and_(kept, holds)
-        return rows if kept is None else rows.filter(kept)
+                dropping[name] = is_met
+        if not dropping:
+            return rows
+        kept = functools.reduce(pc.and_, dropping.values())
+        dropped = pc.invert(kept)
+        verdicts = pa.record_batch(dropping).filter(dropped).to_pylist()
+        broken = ([name for name, is_met in each.items() if not is_met] for each in verdicts)
+        self._keep(letters, rows.filter(dropped), map(dead_letters.breaking, broken))
+        return rows.filter(kept)
 
 
-def _holds(check: str) -> Column:
-    """Null does not meet an expectation."""
-    return functions.coalesce(functions.expr(check), functions.lit(False))
+def _write_untimely(letters: Destination, reasons: Reasons, batches: Iterable[Any]) -> _Result:
+    causes, broken = collections.Counter[str](), collections.Counter[str]()
+    written, count = letters.write(
+        each for batch in batches for each in reasons.letters(batch, causes, broken)
+    )
+    return _Result(written, Tally(0, count, causes[LATE], causes[AHEAD], broken))
+
+
+def _unrecorded_drops(gates: GatedBatch | None) -> SparkError | None:
+    """The check refuses each kind of query that is known to get here."""
+    if gates is None or not gates.dropped_by_spark():
+        return None
+    return SparkError(
+        "a step of the query gives rows behind the watermark, which a later one drops with no "
+        "record of them, so the batch is not written. Make each of those steps a table of its own."
+    )
 
 
 def _offsets(running: MicroBatch) -> dict[str, int]:

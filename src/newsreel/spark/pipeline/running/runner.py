@@ -38,13 +38,17 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Counts:
-    """`late` rows were behind a watermark. `broken` has the rows that broke each expectation."""
+    """Of the `dead_letters`, some were `late` and some too far in the `future`.
+
+    `broken` has the rows that broke each expectation.
+    """
 
     table: str
     rows_in: int
     rows_out: int
     dead_letters: int = 0
     late: int = 0
+    future: int = 0
     broken: Sequence[tuple[Expectation, int]] = ()
 
 
@@ -154,8 +158,8 @@ class PipelineRun:
             with blamed_on(query.table.node):
                 if build.needs_start(rebuild=rebuild):
                     fresh.add(query.name)
-                    if query.table.dead_letters and build.has_dead_letters():
-                        fresh.add(query.table.dead_letters)
+                    if build.has_dead_letters():
+                        fresh.add(query.table.letters)
                     continue
                 assert self._spark is not None
                 keep = query.name in self._keep
@@ -237,7 +241,8 @@ class PipelineRun:
 def _counts(stream: QueryStream) -> Counts:
     query, tally = stream.query, stream.tally
     broken = [(each, tally.broken[each.name]) for each in query.table.expectations]
-    return Counts(query.name, stream.rows_in, tally.rows, tally.dead_letters, stream.late, broken)
+    set_aside = (tally.dead_letters, tally.late, tally.future)
+    return Counts(query.name, stream.rows_in, tally.rows, *set_aside, broken)
 
 
 def _catch_up(stream: QueryStream, show: Show, stop: threading.Event, status: StatusLog) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import time
 from collections.abc import Iterator
@@ -17,18 +18,21 @@ from newsreel.spark.changes import ATTEMPTS, despite_changes
 from newsreel.spark.data_source import FORMAT
 from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm import streaming
+from newsreel.spark.jvm.checkpoint import read_watermark
 from newsreel.spark.jvm.driver import is_local
 from newsreel.spark.jvm.errors import SLOW_START
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import blamed_on
 from newsreel.spark.pipeline.planning.plan import PipelinePlan, digest
-from newsreel.spark.pipeline.planning.steps import compose
+from newsreel.spark.pipeline.planning.steps import compose, gated
 from newsreel.spark.pipeline.planning.streamable import aggregate_key, output_mode
 from newsreel.spark.pipeline.running.output import HOW_TO_SET_ASIDE, QueryOutput
 from newsreel.spark.pipeline.running.snapshots import Snapshot
+from newsreel.spark.pipeline.running.untimely import spelled
 from newsreel.spark.pipeline.state import webhdfs
 from newsreel.spark.pipeline.state.builds import Build
+from newsreel.spark.schemas import JOURNAL_COLUMN, OFFSET_COLUMN
 from newsreel.spark.source.journal_bytes import report_gaps
 from newsreel.spark.sql.frames import batch_frame
 from newsreel.spark.workers.driver import addresses
@@ -50,7 +54,6 @@ class QueryStream:
     ) -> None:
         self.query = build.query
         self.rows_in = 0
-        self.late = 0
         self._spark = spark
         self._client = client
         self._plan = plan
@@ -70,6 +73,11 @@ class QueryStream:
         """Handle all the input that there is now, yielding a few times a second meanwhile."""
         first = Snapshot(self._client, self._plan, self.query)
         waiting = digest(list(first.heads.items()))
+        progress = self._build.log.progress() if self.query.has_watermark else None
+        # Release 0.1.0 kept no latest times, and let any time move a watermark.
+        if progress and not progress.latest:
+            with self._reporting_errors():
+                self._check_watermark()
         if self._build.is_caught_up(waiting):
             return
         yield
@@ -126,14 +134,27 @@ class QueryStream:
         self._follows = follow
         with self._reporting_errors():
             self._build.record_error(None)
-            frame = despite_changes(self._compose)
+            self._check_watermark()
+            frame, gates = despite_changes(self._compose), None
+            if self.query.has_watermark:
+                gates = gated(frame, self.query.table)
+                frame = gates.frame
             writer = (
                 frame.writeStream.queryName(self.query.name)
                 .outputMode(output_mode(self.query.shape.latest_per))
                 .option("checkpointLocation", self._checkpoint_url())
-                .foreachBatch(self._output.write)
+                .foreachBatch(functools.partial(self._output.write, gates))
             )
             self._running = (writer if follow else writer.trigger(availableNow=True)).start()
+
+    def _check_watermark(self) -> None:
+        watermark = read_watermark(self._build.checkpoint()) if self.query.has_watermark else 0
+        if watermark > time.time() + self.query.table.max_ahead:
+            raise self._build.refusal(
+                f"the watermark of {self.query.name!r} is at {spelled(round(watermark) * 10**6)}, "
+                "far ahead of the clock, so every new row would be late. If its times are rightly "
+                "in the future, raise its `max_ahead`"
+            )
 
     def _compose(self) -> DataFrame:
         """The query over its tables as they are now, which may not be as they were planned."""
@@ -175,10 +196,14 @@ class QueryStream:
             selector=table.selector,
             skipGaps=wanted.skip_gaps,
             badRecords=options.bad_records,
+            withOffsets=self.query.has_watermark,
             reusedNames="read",  # The build has seen to those that the query uses.
             maxBytesPerTrigger=wanted.max_bytes_per_trigger or DEFAULT_BATCH_BYTES,
         )
-        return dead_letters.good_rows(stream, name) if wanted.dead_letters else stream
+        if wanted.dead_letters:
+            return dead_letters.good_rows(stream, name)
+        # The gates find them again in the plan.
+        return stream.drop(JOURNAL_COLUMN, OFFSET_COLUMN) if self.query.has_watermark else stream
 
     def _wait(self, seconds: float) -> bool:
         """Whether the stream has ended. Raises what ended it, if that was an error."""
@@ -234,6 +259,5 @@ class QueryStream:
         assert self._running is not None
         for report in streaming.reports_after(self._running, self._counted_to):
             self.rows_in += report.rows_in
-            self.late += report.late
             self._slow_starts = self._changes = 0
             self._counted_to = max(self._counted_to, report.timestamp)

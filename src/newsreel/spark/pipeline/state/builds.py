@@ -65,6 +65,7 @@ class Build:
         self._client = client
         self._definition = {_LOGIC: plan.logic(query), _LAYOUT: plan.layout(query)}
         self._checkpoints = checkpoints
+        self._uses_letters = plan.uses_letters(query)
         self._prefix = f"{RESERVED_FOLDER}/checkpoints/{query.name}/"
         self._saved: SavedCheckpoint | None = None
         self._in_place: SyncedFolder | None = None
@@ -192,18 +193,17 @@ class Build:
     def record_definition(self) -> None:
         if not self._definition.items() <= self.log.registers().items():
             self.log.set_registers(self._definition)
-        if letters := self.query.table.dead_letters:
-            number = self.log.registers()[BUILD]
-            dead_letters.prepare(self._client, letters, self.query.name, number)
+        if self._uses_letters or self.has_dead_letters():
+            self.dead_letter_journal()
 
-    def dead_letter_journal(self) -> str | None:
-        if (letters := self.query.table.dead_letters) is None:
-            return None
-        return dead_letters.journal_of(letters, self.query.name, self.log.registers()[BUILD])
+    def dead_letter_journal(self) -> str:
+        """It is made if need be."""
+        letters, number = self.query.table.letters, self.log.registers()[BUILD]
+        return dead_letters.prepare(self._client, letters, self.query.name, number)
 
     def has_dead_letters(self) -> bool:
-        letters = self.query.table.dead_letters
-        return bool(letters and dead_letters.journals_of(self._client, letters, self.query.name))
+        letters = self.query.table.letters
+        return bool(dead_letters.journals_of(self._client, letters, self.query.name))
 
     def record_error(self, error: str | None) -> None:
         """Note what stopped the query, for `tables list` and the console; None once it runs."""

@@ -1,0 +1,419 @@
+"""Putting a gate where rows with a watermark first meet a step that keeps state.
+
+Spark drops late rows inside such steps, and moves its watermark by every row that it has read. A
+gate comes after all that the query rejects, and takes out each row that is late, far ahead or
+without a time, so that Spark itself drops none. It counts them, and notes the latest time among
+the rest. The steps get the columns that they got before, so their state stays as it is.
+"""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as f
+
+from newsreel.spark.jvm import event_time
+from newsreel.spark.jvm.catalyst import items
+from newsreel.spark.jvm.event_time import SESSION, TIME_WINDOW, WATERMARK, is_marked
+
+# Why a row is taken out.
+LATE, AHEAD, TIMELESS, BROKEN = "late", "ahead", "timeless", "broken"
+# A gate's column, which is null for a row that passes. It has `cause`, `time`, the names of the
+# `broken` checks, and `records`, of which one is not null.
+ASIDE = "newsreel_aside"
+GATE = "newsreel gate "
+
+_PUSHING_DOWN = ("ReorderJoin", "EliminateOuterJoin", "PushDownPredicates")
+_MAX_ROUNDS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Gated:
+    """`watermarks` has the id of each in the query. The gates judge by the one long in `late`."""
+
+    frame: DataFrame
+    watermarks: list[str]
+    late: Any
+
+
+class _Check(NamedTuple):
+    """A condition that a row must meet further on. One with no name is the query's own filter."""
+
+    name: str | None
+    condition: Any
+
+
+@dataclasses.dataclass
+class _Flow:
+    """A plan, with the columns that it carries up to a gate after its own.
+
+    Each of `records` is a struct of a `journal`, an `offset`, a `row`, and a `part` for a row that
+    the query made. `times` are of each watermark, and `ends` of a row's first sliding window, in
+    microseconds. A flow that `fans_out` may have several rows for one record.
+    """
+
+    plan: Any
+    records: list[Any] = dataclasses.field(default_factory=list)
+    times: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
+    ends: list[Any] = dataclasses.field(default_factory=list)
+    fans_out: bool = False
+    is_windowed: bool = False
+    is_past_state: bool = False
+
+    @property
+    def carried(self) -> list[Any]:
+        return [*self.records, *(time for _, time in self.times), *self.ends]
+
+
+def with_gates(
+    frame: DataFrame, checks: Mapping[str, Column], max_ahead: float, place: tuple[str, str]
+) -> Gated:
+    """`checks` are those by which rows of the result are dropped.
+
+    `place` names the columns of a scan that hold a record's journal and offset. They and any after
+    them are not part of its row.
+    """
+    builder = _Builder(frame.sparkSession, max_ahead, place)
+    analysed = frame._jdf.queryExecution().analyzed()
+    named = frame.select(*(check.alias("check") for check in checks.values()))
+    conditions = items(named._jdf.queryExecution().analyzed().expressions()) if checks else []
+    later = [_Check(name, each.child()) for name, each in zip(checks, conditions, strict=True)]
+    plan = builder.simplified(analysed)
+    gated = builder.gated(plan, later)
+    scans = [leaf for leaf in items(plan.collectLeaves()) if leaf.isStreaming()]
+    is_shared = any(one.sameResult(other) for one, other in itertools.combinations(scans, 2))
+    if is_shared and builder.gates > 1 and builder.has_judged:
+        builder.is_strict = True
+        gated = builder.gated(plan, later)
+    nodes = event_time.streaming_nodes(plan)
+    ids = [node.nodeId().toString() for node in nodes if node.nodeName() == WATERMARK]
+    result = builder.frame(builder.selected(gated, items(analysed.output())))
+    return Gated(result, [*dict.fromkeys(ids)], builder.late)
+
+
+class _Builder:
+    """With `is_strict` all gates go by a row's own time, so that they agree on each record."""
+
+    def __init__(self, spark: SparkSession, max_ahead: float, place: tuple[str, str]) -> None:
+        self._spark = spark
+        jvm: Any = spark._jvm
+        self._jvm = jvm
+        self._sql = self._jvm.org.apache.spark.sql
+        self._logical = self._sql.catalyst.plans.logical
+        self._expressions = self._sql.catalyst.expressions
+        # Any rule that has Spark's PredicateHelper will do.
+        self._helper = getattr(getattr(self._sql.catalyst.optimizer, "CombineFilters$"), "MODULE$")
+        self._max_ahead = round(max_ahead * 1_000_000)
+        self._place = place
+        self._names = (f"newsreel_{number}" for number in itertools.count())
+        self.late = self._jvm.java.util.concurrent.atomic.AtomicLongArray(1)
+        self.gates = 0
+        self.has_judged = self.is_strict = False
+
+    def simplified(self, plan: Any) -> Any:
+        """With filters as low, and columns as few, as Spark's optimiser will have them."""
+        analysis, optimizer = self._sql.catalyst.analysis, self._sql.catalyst.optimizer
+        flags = optimizer.InlineCTE._java_lang_class.getConstructors()[0].getParameterCount()
+        plan = optimizer.InlineCTE(True, *[False] * (flags - 1)).apply(plan)
+        plan = analysis.EliminateView.apply(analysis.EliminateSubqueryAliases.apply(plan))
+        plan = self._with_timeless_rows(plan)
+        for rules in (_PUSHING_DOWN, ("ColumnPruning",)):
+            for _ in range(_MAX_ROUNDS):
+                before = plan
+                for rule in rules:
+                    plan = getattr(optimizer, rule).apply(plan)
+                if plan.fastEquals(before):
+                    break
+        return plan
+
+    def _with_timeless_rows(self, node: Any) -> Any:
+        """A window comes with a filter of null times, which must get to the gate instead."""
+        if not node.isStreaming() or node.children().isEmpty():
+            return node
+        node = self._over(node, map(self._with_timeless_rows, items(node.children())))
+        is_filter = node.nodeName() == "Filter"
+        maker = node.child() if is_filter else node
+        window = event_time.new_window(maker)
+        if window is None:
+            return node
+        # It is below a tumbling window, and above any other.
+        is_tumbling = maker.nodeName() == "Project" and not is_marked(window, SESSION)
+        if is_filter == is_tumbling:
+            return node
+        found = node.child() if is_tumbling else node
+        used = event_time.event_times(found.references().toList())
+        time = next(filter(maker.child().outputSet().contains, used))
+        if event_time.is_null_filled(maker.child(), time):
+            return node
+        either = self._expressions.Or(found.condition(), self._expressions.IsNull(time))
+        loosened = self._logical.Filter(either, found.child())
+        return self._over(node, [loosened]) if is_tumbling else loosened
+
+    def gated(self, plan: Any, checks: list[_Check]) -> Any:
+        return self._closed(self._flow(plan, checks), plan, checks)
+
+    def _flow(self, node: Any, checks: list[_Check]) -> _Flow:
+        kind, children = node.nodeName(), items(node.children())
+        if not children:
+            return self._scan(node)
+        below = {
+            place: self._checks_below(node, place, checks)
+            for place, child in enumerate(children)
+            if child.isStreaming()
+        }
+        flows = {place: self._flow(children[place], each) for place, each in below.items()}
+        is_stateful = event_time.is_stateful(node)
+        if not is_stateful and kind == "Union":
+            return self._union(node, children, list(flows.values()))
+        if not is_stateful and len(flows) == 1:
+            [(place, flow)] = flows.items()
+            others = [*children[:place], flow.plan, *children[place + 1 :]]
+            if passed := self._through(node, others, flow):
+                return passed
+        for place, flow in flows.items():
+            step = node if is_stateful else None
+            children[place] = self._closed(flow, children[place], below[place], step)
+        is_past_state = is_stateful or any(flow.is_past_state for flow in flows.values())
+        return _Flow(self._over(node, children), is_past_state=is_past_state)
+
+    def _checks_below(self, node: Any, place: int, checks: list[_Check]) -> list[_Check]:
+        kind = node.nodeName()
+        if kind == "Filter":
+            conjuncts = items(self._helper.splitConjunctivePredicates(node.condition()))
+            is_later = any(map(event_time.is_stateful, event_time.streaming_nodes(node)))
+            return [*checks, *(_Check(None, each) for each in conjuncts if is_later)]
+        if kind in ("Project", "Aggregate") and checks:
+            aliases = self._helper.getAliasMap(node)
+            checks = [_Check(name, self._helper.replaceAlias(c, aliases)) for name, c in checks]
+            # Below its aggregate, the column of a session spans only one row.
+            return [
+                check
+                for check in checks
+                if not any(
+                    is_marked(c, SESSION) for c in items(check.condition.references().toList())
+                )
+            ]
+        if kind == "Join" and event_time.is_stateful(node):
+            return checks if place in event_time.kept_sides(node) else []
+        # A union's columns pass for those of its first branch, and a limit counts every row.
+        return [] if kind in ("Union", "GlobalLimit") else checks
+
+    def _scan(self, leaf: Any) -> _Flow:
+        columns = items(leaf.output())
+        names = [column.name() for column in columns]
+        end = names.index(self._place[0]) if self._place[0] in names else len(names)
+        place = [self._column(each) for each in columns[end : end + 2]]
+        plan, record = self._adding(leaf, self._record(columns[:end], *place))
+        return _Flow(plan, [record])
+
+    def _made(self, flow: _Flow, columns: list[Any]) -> _Flow:
+        """With these columns for its record, as the rows of one record may differ in time."""
+        records = [self._column(each) for each in flow.records]
+        place = [_first(each[name] for each in records) for name in ("journal", "offset")]
+        plan, record = self._adding(flow.plan, self._record(columns, *place, f.expr("uuid()")))
+        return dataclasses.replace(flow, plan=plan, records=[record], fans_out=False)
+
+    def _record(self, columns: list[Any], *place: Column) -> Column:
+        journal, offset, part = (*place, *[f.lit(None)] * (3 - len(place)))
+        fields: dict[str, Column] = {}
+        for column in columns:
+            name = column.name()
+            while name.casefold() in fields:  # As after a join. Arrow takes no name twice.
+                name += "_"
+            fields[name.casefold()] = self._column(column).alias(name)
+        return f.struct(
+            journal.cast("string").alias("journal"),
+            offset.cast("bigint").alias("offset"),
+            part.cast("string").alias("part"),
+            f.struct(*fields.values()).alias("row"),
+        )
+
+    def _through(self, node: Any, children: list[Any], flow: _Flow) -> _Flow | None:
+        """The flow above a step that keeps no state; None if no column can pass through it."""
+        kind, own = node.nodeName(), items(node.output())
+        window = event_time.new_window(node) if flow.times else None
+        flow = dataclasses.replace(flow, is_windowed=flow.is_windowed or window is not None)
+        if kind == "Project":
+            columns = [*items(node.projectList()), *flow.carried]
+            return dataclasses.replace(flow, plan=self.selected(flow.plan, columns))
+        if kind == "Expand":
+            rows = [items(each) for each in items(node.projections())]
+            if window is not None:
+                place = next(n for n, each in enumerate(own) if each.semanticEquals(window))
+                # The last window may end before the row's time, but not the one before it.
+                ends = [f.unix_micros(self._column(row[place])["end"]) for row in rows[-2:]]
+                after = (f.when(end > self._time(flow), end) for end in reversed(ends))
+                flow.plan, end = self._adding(flow.plan, _first(after))
+                flow.ends = [*flow.ends, end]
+            projections = self._seq(self._seq([*row, *flow.carried]) for row in rows)
+            plan = self._logical.Expand(projections, self._seq([*own, *flow.carried]), flow.plan)
+            return dataclasses.replace(flow, plan=plan, fans_out=True)
+        if kind == WATERMARK:
+            time = node.eventTime()
+            if not flow.records or event_time.sources_of(node.child(), time) is None:
+                flow = self._made(flow, items(node.child().output()))
+            plan, micros = self._adding(flow.plan, f.unix_micros(self._column(time)))
+            children, flow.times = [plan], [*flow.times, (node.nodeId().toString(), micros)]
+        plan = self._over(node, children)
+        if not all(map(plan.outputSet().contains, flow.carried)):
+            return None
+        fans_out = flow.fans_out or kind in ("Join", "LateralJoin", "Generate")
+        return dataclasses.replace(
+            flow, plan=self.selected(plan, [*own, *flow.carried]), fans_out=fans_out
+        )
+
+    def _union(self, node: Any, children: list[Any], flows: list[_Flow]) -> _Flow:
+        """Each branch has nulls for what the others carry."""
+        if any(flow.is_past_state for flow in flows):
+            closed = (self._closed(*each, []) for each in zip(flows, children, strict=True))
+            return _Flow(self._over(node, closed), is_past_state=True)
+        flows = [
+            flow if flow.records else self._made(flow, items(child.output()))
+            for flow, child in zip(flows, children, strict=True)
+        ]
+        branches = []
+        for flow, child in zip(flows, children, strict=True):
+            carried = [
+                self._named(each if other is flow else self._null_like(each))
+                for other in flows
+                for each in other.carried
+            ]
+            branches.append(self.selected(flow.plan, [*items(child.output()), *carried]))
+        union = _Flow(self._over(node, branches), fans_out=True)
+        columns = iter(items(union.plan.output())[node.output().size() :])
+        for flow in flows:
+            union.records += [next(columns) for _ in flow.records]
+            union.times += [(id, next(columns)) for id, _ in flow.times]
+            union.ends += [next(columns) for _ in flow.ends]
+            union.is_windowed |= flow.is_windowed
+        return union
+
+    def _closed(self, flow: _Flow, child: Any, checks: list[_Check], step: Any = None) -> Any:
+        """What stands for `child`: the flow, behind a gate if need be, with only its columns."""
+        own = items(child.output())
+        is_open = step is not None and not flow.is_past_state
+        judged = event_time.judged_column(step, child) if is_open else None
+        if not flow.times and judged is None:
+            return self.selected(flow.plan, own)
+        flow = flow if flow.records else self._made(flow, own)
+        self.gates += 1
+        self.has_judged |= judged is not None
+        fails = [
+            (name, self._fails(condition))
+            for name, condition in checks
+            if condition.deterministic()
+            and condition.references().subsetOf(child.outputSet())
+            and not self._expressions.SubqueryExpression.hasSubquery(condition)
+        ]
+        is_rejected = _any(each for name, each in fails if name is None)
+        is_broken = _any(each for name, each in fails if name is not None)
+        time, untimely = self._untimely(flow, judged)
+        # Or a row that is dropped further on would hide a later one that is not.
+        is_final = is_open and step.nodeName() in event_time.DEDUPLICATIONS and not flow.fans_out
+        cause = f.when(is_broken & (f.lit(is_final) | untimely.isNotNull()), BROKEN)
+        cause = f.coalesce(cause, untimely)
+        broken = f.array(*(f.when(each, name) for name, each in fails if name is not None))
+        aside = f.struct(
+            cause.alias("cause"),
+            time.alias("time"),
+            broken.cast("array<string>").alias("broken"),
+            f.struct(*(self._column(each) for each in flow.records)).alias("records"),
+        )
+        marked = self.frame(flow.plan).select(
+            "*",
+            f.when(cause.isNotNull() & ~is_rejected, aside).alias(ASIDE),
+            cause.isNull().alias("newsreel_passes"),
+            (cause.isNull() & ~is_rejected & ~is_broken).alias("newsreel_counts"),
+        )
+        latest = (
+            f.max(f.when(f.col("newsreel_counts"), self._column(each))).alias(f"{id} {place}")
+            for place, (id, each) in enumerate(flow.times)
+        )
+        observed = marked.observe(f"{GATE}{self.gates}", f.count(ASIDE), *latest)
+        passed = observed.where("newsreel_passes")
+        return self.selected(passed._jdf.queryExecution().analyzed(), own)
+
+    def _untimely(self, flow: _Flow, judged: Any) -> tuple[Column, Column]:
+        """A row's time, and the cause for which that takes it out, or null."""
+        time = deadline = self._time(flow)
+        if judged is not None:
+            column = self._column(judged)
+            is_window = judged.dataType().typeName() == "struct"
+            theirs = f.unix_micros(column["end"] if is_window else column)
+            time = f.coalesce(time, theirs)
+            # A row that is late for one of its windows, or could belong to a session that is
+            # already written, counts in none.
+            is_lenient = is_marked(judged, TIME_WINDOW) and not self.is_strict
+            deadline = (
+                f.least(theirs, *map(self._column, flow.ends), theirs) if is_lenient else time
+            )
+        now = f.unix_micros(f.current_timestamp())  # That of the batch, also when it is replayed.
+        cause = f.when(time > now + self._max_ahead, AHEAD)
+        if judged is not None or flow.is_windowed or self.is_strict:
+            cause = cause.when(time.isNull(), TIMELESS)
+        if judged is not None or self.is_strict:
+            cause = cause.when(deadline <= self._late(), LATE)
+        return time, cause
+
+    def _time(self, flow: _Flow) -> Column:
+        return _first(self._column(each) for _, each in flow.times).cast("bigint")
+
+    def _late(self) -> Column:
+        """Spark plans a batch before we learn its watermark, but sends out the array only after."""
+        types, expressions = self._sql.types, self._expressions
+        cell = expressions.Literal(self.late, types.ObjectType(self.late.getClass()))
+        first = self._seq([expressions.Literal(0, types.DataTypes.IntegerType)])
+        long, nothing = types.DataTypes.LongType, self._seq([])
+        # It is neither null nor deterministic.
+        return self._column(
+            expressions.objects.Invoke(cell, "get", long, first, nothing, False, False, False)
+        )
+
+    def _fails(self, condition: Any) -> Column:
+        """An error is left to the step whose condition it is, which the row may never reach."""
+        is_true = self._expressions.EqualNullSafe(condition, self._expression(f.lit(True)))
+        return self._column(self._expressions.TryEval(is_true)).eqNullSafe(False)
+
+    def _adding(self, plan: Any, column: Column) -> tuple[Any, Any]:
+        added = self.frame(plan).select("*", column.alias(next(self._names)))
+        plan = added._jdf.queryExecution().analyzed()
+        return plan, plan.output().last()
+
+    def _named(self, expression: Any) -> Any:
+        alias = self._expressions.Alias
+        id, none = self._expressions.NamedExpression.newExprId(), self._jvm.scala.Option.empty()
+        return alias(expression, next(self._names), id, self._seq([]), none, self._seq([]))
+
+    def _null_like(self, column: Any) -> Any:
+        return self._expressions.Literal(None, column.dataType())
+
+    def _column(self, expression: Any) -> Column:
+        return Column(self._sql.classic.ExpressionUtils.column(expression))
+
+    def _expression(self, column: Column) -> Any:
+        return self._spark._jsparkSession.expression(column._jc)
+
+    def _seq(self, values: Iterable[Any]) -> Any:
+        return self._jvm.PythonUtils.toSeq(list(values))
+
+    def _over(self, node: Any, children: Iterable[Any]) -> Any:
+        return node.withNewChildren(self._seq(children))
+
+    def selected(self, plan: Any, columns: list[Any]) -> Any:
+        return self._logical.Project(self._seq(columns), plan)
+
+    def frame(self, plan: Any) -> DataFrame:
+        session = self._spark._jsparkSession
+        return DataFrame(self._sql.classic.Dataset.ofRows(session, plan), self._spark)
+
+
+def _first(columns: Iterable[Column]) -> Column:
+    return f.coalesce(*columns, f.lit(None))
+
+
+def _any(conditions: Iterable[Column]) -> Column:
+    return functools.reduce(operator.or_, conditions, f.lit(False))
