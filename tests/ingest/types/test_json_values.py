@@ -109,6 +109,7 @@ def test_a_comma_in_a_quoted_number_is_not_guessed_at(table):
     "record",
     [
         '{"a": 1, "a": 2}',
+        '{"a" : 1, "a": 2}',
         '{"a": 1, "\\u0061": "\\u003a"}',
         '{"b": [{"c": {"a": 1, "a": 1}}]}',
         '{"a": NaN, "a": 1e999}',
@@ -122,6 +123,13 @@ def test_a_repeated_key_is_a_bad_row(table, record):
         assert "'a' is repeated" in str(error)
     assert table.load(text, "a.jsonl", bad_records="skip").added == 1
     assert [row["record"] for row in table.rows(f"{table.name}_dead_letters")] == [record]
+
+
+def test_a_repeated_key_in_a_cell_of_csv(table):
+    text, types = 'n,m\n1,"{""a"":1,""a"":2}"\n', {"m": "map<string,int>"}
+    assert "'a' is repeated" in str(table.refuse(text, types=types))
+    table.load(text, types=types, repeated_keys="last")
+    assert table.column("m") == [{"a": 2}]
 
 
 def test_the_last_value_counts_if_asked(table):

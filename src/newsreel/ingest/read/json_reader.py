@@ -93,7 +93,7 @@ class JsonReader:
             return None
         if len(rows) != len(lines):
             return None
-        if not self._last_counts and may_repeat_keys(b"[%s]" % b",".join(lines)):
+        if not self._last_counts and _may_repeat_keys(lines, rows):
             return None
         self._of_objects = True
         return rows, RawRows({}, pa.array(np.arange(first, first + len(lines))), texts)
@@ -160,6 +160,14 @@ class JsonReader:
         if self._of_objects and not is_object:
             return 0, "this record is not an object, as the first is."
         return row
+
+
+def _may_repeat_keys(lines: list[bytes], rows: _Rows) -> bool:
+    text = b"[%s]" % b",".join(lines)
+    # Flat records need no second decoding: each of their keys ends in a quote and a colon.
+    if text.count(b'":') == sum(map(len, rows)) and b" :" not in text and b"\t:" not in text:
+        return False
+    return may_repeat_keys(text)
 
 
 def _split(text: bytes) -> dict[str, msgspec.Raw]:

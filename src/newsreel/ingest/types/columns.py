@@ -14,10 +14,11 @@ from newsreel.formats.arrow.types import cast_exactly
 from newsreel.formats.framing import PARSE_ERRORS
 from newsreel.formats.json.columns_in import read_lines
 from newsreel.formats.json.inference import JSON, MARKED
+from newsreel.formats.json.repeats import repeated_key
 from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.number_range import NUMBER_KINDS
 from newsreel.formats.values import Fit, fitter
-from newsreel.ingest.read.blocks import Cells, Fault, RawRows
+from newsreel.ingest.read.blocks import Cells, Fault, RawRows, repeat_reason
 from newsreel.ingest.report import shown
 from newsreel.ingest.types import nanoseconds
 from newsreel.ingest.types.misfits import texts_of, why_misfit, why_rounded
@@ -33,6 +34,8 @@ from newsreel.model.schema import DataType, parse_type
 
 # The spelling of a JSON column in which only strings fit.
 STRINGS = "strings"
+# That of a column of text that holds JSON, in which no object may have a key twice.
+DISTINCT_KEYS = "distinct keys"
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -93,7 +96,9 @@ def _reasons(misfits: pa.Array, column: Column) -> Iterator[str]:
         nearest = _convert(misfits, msgspec.structs.replace(column, rounds=True), kind)
         are_near = nearest.is_valid().to_pylist()
     for text, is_near in zip(texts_of(misfits), are_near, strict=True):
-        if is_near:
+        if column.spelling == DISTINCT_KEYS and (key := _repeat_in(text)) is not None:
+            yield repeat_reason(key)
+        elif is_near:
             yield why_rounded(text, column.name, kind)
         else:
             yield why_misfit(text, kind, column.spelling)
@@ -116,6 +121,10 @@ def _without_markers(
 def _convert(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
     if column.cells is Cells.TYPED:
         return from_typed(given, kind, column.rounds)
+    if column.spelling == DISTINCT_KEYS:
+        is_sound = [text is None or _repeat_in(text) is None for text in given.to_pylist()]
+        given = only(given, pa.array(is_sound, pa.bool_()))
+        column = msgspec.structs.replace(column, spelling=None)
     if column.spelling == STRINGS:
         is_number = pc.is_in(given, pa.array(MARKED.values()))
         given = only(given, pc.and_not(pc.starts_with(given, '"'), is_number))
@@ -137,6 +146,12 @@ def _convert(given: pa.Array, column: Column, kind: DataType) -> pa.Array:
     fit = fitter(kind, writing=True, path="value", rounding=column.rounds)
     given = pa.array([_fitted(text, fit) for text in given.to_pylist()], pa.string())
     return each_or_null(lambda part: from_json(part, kind), given, arrow_type(kind))
+
+
+def _repeat_in(text: str) -> str | None:
+    with contextlib.suppress(*PARSE_ERRORS):
+        return repeated_key(text.encode())
+    return None
 
 
 def _unmarked(texts: pa.Array) -> pa.Array:

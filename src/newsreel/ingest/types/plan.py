@@ -7,11 +7,12 @@ import msgspec
 
 from newsreel.formats.json.inference import JSON
 from newsreel.formats.number_range import NUMBER_KINDS
+from newsreel.formats.values import NESTED
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Cells
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import Guess, Progress, refusal
-from newsreel.ingest.types.columns import Column, convert
+from newsreel.ingest.types.columns import DISTINCT_KEYS, Column, convert
 from newsreel.ingest.types.names import Header, Naming, Source, folded, is_named_by
 from newsreel.ingest.types.profiles import (
     Basis,
@@ -117,6 +118,8 @@ def _plan(
         for name, profile in profiles.items()
     ]
     columns = [msgspec.structs.replace(one, rounds=one.name in rounded) for one in columns]
+    if options.repeated_keys != "last":
+        columns = list(map(_with_distinct_keys, columns))
     markers = {m for column in columns if column.cells is Cells.TEXT for m in column.missing if m}
     if markers and options.null is None:
         report.guesses.append(Guess(f"{', '.join(sorted(markers))} for missing values", "--null"))
@@ -127,6 +130,13 @@ def _plan(
         return FilePlan(scan, columns, _find_column(whose, key, list(profiles)))
     except InvalidInputError as error:
         raise refusal(report.name, str(error)) from None
+
+
+def _with_distinct_keys(column: Column) -> Column:
+    """The readers check the keys of all other JSON than that inside text."""
+    if column.cells is Cells.TEXT and parse_type(column.type).kind in NESTED:
+        return msgspec.structs.replace(column, spelling=DISTINCT_KEYS, proven=False)
+    return column
 
 
 def check_rows(plan: FilePlan, first_row: int, progress: Progress) -> None:
