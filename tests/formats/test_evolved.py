@@ -245,7 +245,12 @@ def test_a_table_that_is_stored_as_named_has_a_plain_framing():
 def test_a_doors_lines_change_only_where_a_name_was_used_again():
     data = b'{"number": 1.0}\r\n\n{"name": "a", "number": 1e0}\n\xef\xbb\xbf{"name":"b"}\n'
     assert stored_lines(record_of(JSON_LINES, FIRST, CHANGES[0]), data) is data
-    assert stored_lines(record_of(JSON_LINES, FIRST, *CHANGES), data) == (
+    record = record_of(JSON_LINES, FIRST, *CHANGES)
+    moved = next(one for one in record.columns if not one.dropped_at and one.name != one.stored)
+    for other in (moved.name, moved.stored):
+        twice = f'{{"{moved.name}":1,"{other}":2}}\n'.encode()
+        assert stored_lines(record, twice) is twice
+    assert stored_lines(record, data) == (
         b'{"number": 1.0}\r\n\n{"name__3":"a","number":1e0}\n{"name__3":"b"}\n'
     )
 

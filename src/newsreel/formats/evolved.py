@@ -20,6 +20,7 @@ from newsreel.formats.framing import (
     Unreadable,
     framing_class,
 )
+from newsreel.formats.json.repeats import repeated_key
 from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.values import as_fields
 from newsreel.model.errors import InvalidInputError
@@ -224,4 +225,6 @@ def _stored_line(line: bytes, moved: dict[str, str]) -> bytes:
         members = loads(line, exact=True)  # It takes a bare NaN, and a byte order mark.
     if moved.keys().isdisjoint(members):
         return line
-    return dumps({moved.get(name, name): field for name, field in members.items()})
+    stored = {moved.get(name, name): field for name, field in members.items()}
+    # One that would lose a value is left for the table to refuse.
+    return dumps(stored) if len(stored) == len(members) and repeated_key(line) is None else line
