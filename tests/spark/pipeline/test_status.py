@@ -78,22 +78,23 @@ def test_all_views_show_a_run_that_follows_and_then_is_killed(follow, client, na
     logged(f"Following until Ctrl-C: {out}")
     assert logged(f"watermark {WATERMARK_TEXT}").endswith("lag 0 B")
     late, good = b'{"id":3,"t":"2024-01-01T00:02:00Z"}\n', b'{"id":5,"t":"2024-01-01T00:29:00Z"}\n'
-    append_unchecked(client, journal, late + b"unreadable\n" + good)
+    future = b'{"id":7,"t":"2999-01-01T00:00:00Z"}\n'
+    append_unchecked(client, journal, late + future + b"unreadable\n" + good)
     assert logged("bad 1").partition(" ")[2] == (
-        f"{out}: batches 3 (+1), rows in 5 (+3), rows out 3 (+1), late 1 (+1), bad 1 (+1), "
-        f"broke odd 1, watermark {WATERMARK_TEXT}, lag 0 B"
+        f"{out}: batches 3 (+1), rows in 6 (+4), rows out 3 (+1), late 1 (+1), future 1 (+1), "
+        f"bad 1 (+1), broke odd 1, watermark {WATERMARK_TEXT}, lag 0 B; set aside in {name}dead"
     )
 
-    totals = {"batches": 3, "rows_in": 5, "rows_out": 3, "late": 1, "future": 0, "bad": 1}
+    totals = {"batches": 3, "rows_in": 6, "rows_out": 3, "late": 1, "future": 1, "bad": 1}
     expected = {"state": "running", "watermark": WATERMARK, "lag_bytes": 0}
     expected["totals"] = totals | {"broken": {"odd": 1}}
     listed = map(json.loads, cli("list", "-o", "json").splitlines())
     [record] = [each["pipeline"] for each in listed if each["name"] == out]
     assert expected.items() <= record.items()
     _, row, broken = (line for line in cli("list").splitlines() if line.startswith(f"{out} "))
-    assert re.fullmatch(rf"{out} +running +3 +\d+ \w+ ago +{WATERMARK_TEXT} +0 B +1 +0 +1", row)
+    assert re.fullmatch(rf"{out} +running +3 +\d+ \w+ ago +{WATERMARK_TEXT} +0 B +1 +1 +1", row)
     assert broken.split() == [out, "odd", "1"]
-    assert "Left out:  1 late, 0 future, 1 bad\n" in cli("show", out)
+    assert "Left out:  1 late, 1 future, 1 bad\n" in cli("show", out)
     assert record in json.loads(get(f"{client.url}/~console/api/lag")[1])["pipelines"]
 
     def measured():
@@ -107,11 +108,11 @@ def test_all_views_show_a_run_that_follows_and_then_is_killed(follow, client, na
         "silent": 0,
         "lag_bytes": 0,
         "batches_total": 3,
-        "rows_in_total": 5,
+        "rows_in_total": 6,
         "rows_out_total": 3,
         "broken_rows_total": 1,
         "late_rows_total": 1,
-        "future_rows_total": 0,
+        "future_rows_total": 1,
         "bad_rows_total": 1,
         "watermark_timestamp_seconds": WATERMARK,
         "commit_timestamp_seconds": pytest.approx(record["committed_at"], abs=0.01),
@@ -139,7 +140,7 @@ def test_a_heartbeat_ends_with_its_run_and_leaves_the_mark_of_a_reset(client, na
 
 def seconds_with_lines(totals_at, seconds, lag=0):
     lines, status = (
-        TableLines(Totals(), 0),
+        TableLines("dead", Totals(), 0),
         PipelineStatus("t", [], lag, None, None, "running", None, Totals()),
     )
     return [

@@ -45,7 +45,7 @@ def _totals(scrape: Scrape, totals: dict[str, Totals]) -> None:
         "newsreel_pipeline_rows_out_total": ("Rows that they wrote.", "rows_out"),
         "newsreel_pipeline_late_rows_total": ("Rows behind the watermark.", "late"),
         "newsreel_pipeline_future_rows_total": ("Rows too far ahead of the clock.", "future"),
-        "newsreel_pipeline_bad_rows_total": ("Rows that could not be read or written.", "bad"),
+        "newsreel_pipeline_bad_rows_total": ("Rows set aside for any other reason.", "bad"),
     }
     for name, (help, field) in counters.items():
         scrape.counter(name, help, {t: getattr(one, field) for t, one in totals.items()}, "table")

@@ -138,7 +138,7 @@ class PipelineRun:
                 do(self._ingest, table, show)
             do(self._prepare, fresh)
             if follow_until is not None:
-                do(status.watch, [build.query.name for build in self._builds])
+                do(status.watch, {each.name: each.table.letters for each in self.plan.queries})
                 status.say("Catching up with the input so far")
             for stream in self._streams:
                 do(_catch_up, stream, show, stop, status)

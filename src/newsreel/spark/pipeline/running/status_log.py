@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.journals import JournalClient
@@ -22,14 +22,16 @@ _TIMEOUT_SECONDS = 5.0
 class TableLines:
     """Decides when a table gets a line. A line has its totals, and their rise since the last."""
 
-    def __init__(self, told: Totals, now: float) -> None:
+    def __init__(self, letters: str, told: Totals, now: float) -> None:
+        self._letters = letters
         self._told = told
         self._told_at = self._alarmed_at = -math.inf
         self._quiet_since = now
 
     def line(self, status: PipelineStatus, now: float, *, at_once: bool = False) -> str | None:
         totals, told = status.totals, self._told
-        is_alarm = _set_aside(totals) > _set_aside(told)
+        has_letters = _set_aside(totals) > _set_aside(told)
+        is_alarm = has_letters or sum(totals.broken.values()) > sum(told.broken.values())
         if totals.batches == told.batches:
             if not status.lag_bytes:
                 self._quiet_since = now
@@ -40,7 +42,7 @@ class TableLines:
         self._told, self._told_at, self._quiet_since = totals, now, now
         if is_alarm:
             self._alarmed_at = now
-        return _describe(status, told)
+        return _describe(status, told) + (f"; set aside in {self._letters}" if has_letters else "")
 
 
 class StatusLog:
@@ -52,13 +54,12 @@ class StatusLog:
         self._tables: dict[str, TableLines] = {}
         self._looked_at = -math.inf
 
-    def watch(self, tables: Iterable[str]) -> None:
-        """Call this before their first batch."""
-        for table in tables:
+    def watch(self, tables: Mapping[str, str]) -> None:
+        """Call this before their first batch, with the table of each one's dead letters."""
+        for table, letters in tables.items():
             status = inner(self._client).call(pipeline_status, table)
-            self._tables[table] = TableLines(
-                status.totals if status else Totals(), time.monotonic()
-            )
+            told = status.totals if status else Totals()
+            self._tables[table] = TableLines(letters, told, time.monotonic())
 
     def say(self, text: str) -> None:
         self._write(f"{format_time(time.time())} {printable(text)}")
@@ -82,7 +83,7 @@ class StatusLog:
 
 
 def _set_aside(totals: Totals) -> int:
-    return totals.late + totals.future + totals.bad + sum(totals.broken.values())
+    return totals.late + totals.future + totals.bad
 
 
 def _describe(status: PipelineStatus, told: Totals) -> str:
