@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from newsreel.client.tables import find_table
 from newsreel.formats import uuids
-from newsreel.model.errors import TableChangedError
+from newsreel.model.errors import GapError, TableChangedError
 from newsreel.model.spec import JournalSpec
 from newsreel.spark import CheckpointError
 from newsreel.spark.source import summaries
@@ -23,6 +23,7 @@ from tests.spark.support import (
     publish,
     read_table,
     remake,
+    store,
     without_ids,
 )
 from tests.support.journals import append_unchecked
@@ -207,3 +208,15 @@ def test_a_stream_stops_at_a_new_field_of_a_table_with_no_schema(client, name, r
     stream.restart()
     [row] = stream.drain()
     assert row.get("city") == "Oslo" or row["at"] == [{"x": None, "y": 2}]
+
+
+def test_a_new_partition_that_was_pruned_unread_is_a_gap(client, name):
+    client.append(make_table(client, name)[0], lines([1]))
+    stream, skipping = Stream(client, name), Stream(client, name, skipGaps="true")
+    assert ids(stream.drain()) == ids(skipping.drain()) == [1]
+    new = alter_table(client, name, 2)[1]
+    first, _ = store(client, new, lines([2]), lines([3]))
+    client.prune(new, end=first.end)
+    with pytest.raises(GapError, match=f"offsets 0 to 9 of '{new}' were pruned"):
+        stream.drain()
+    assert ids(skipping.drain()) == [3]

@@ -155,7 +155,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         self._check(table, offset)
         index = self._index(table)
         if offset.journals:
-            positions = self._resume(offset.journals, heads, index)
+            positions = self._resume(offset, table, heads, index)
         else:
             positions = first_positions(self._client, self._options, heads)
         shares: list[JournalSpan] = []
@@ -313,8 +313,12 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         return False
 
     def _resume(
-        self, before: dict[str, JournalOffset], heads: dict[str, int], index: BlockIndex
+        self, offset: StreamOffset, table: Table, heads: dict[str, int], index: BlockIndex
     ) -> dict[str, JournalOffset]:
+        # All of a new partition is unread, so whatever was pruned of it is a gap.
+        grown = (record for name, record in records_of(table).items() if name in offset.tables)
+        new = {name for record in grown for name in record.partitions if name in heads}
+        before = dict.fromkeys(new, JournalOffset(0)) | offset.journals
         for name in before.keys() - heads.keys():
             self._report_loss(name, before[name], "was deleted, or no longer matches the selector")
         positions = {}

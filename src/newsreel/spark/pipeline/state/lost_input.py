@@ -68,9 +68,10 @@ def check_inputs(
 def unread_gaps(
     client: BlockingJournalClient, sources: Mapping[str, str], progress: Progress | None
 ) -> Iterator[GapError]:
-    offsets = progress.offsets if progress else {}
+    offsets, tables = (progress.offsets, progress.tables) if progress else ({}, {})
     journals = {j.name: j for selector in sources.values() for j in client.journals(selector)}
-    for name, offset in offsets.items():
+    new = [name for name, one in journals.items() if one.table and one.table.name in tables]
+    for name, offset in (dict.fromkeys(new, 0) | offsets).items():
         if name not in journals or client.head(name).offset < offset:
             yield GapError(
                 f"the checkpoint is at offset {offset} of {name!r}, but those bytes were deleted, "
