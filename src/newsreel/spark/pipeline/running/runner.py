@@ -178,7 +178,7 @@ class PipelineRun:
             # An input that is rebuilt too has new journals, which lack only what it loses.
             above = (why for name in (*query.streams, *query.statics) for why in lost.get(name, ()))
             lost[query.name] = list(dict.fromkeys([*build.lost_inputs(but=fresh), *above]))
-            if letters := query.table.dead_letters:
+            if (letters := query.table.letters) in fresh:
                 lost[letters] = [*lost.get(letters, ()), *lost[query.name]]
         return {name: lost[name] for name in self.replaced if lost[name]}
 
