@@ -85,7 +85,7 @@ class QueryStream:
         started_at = self._started_at
         while not self._wait(0.25):
             # Each restart takes in more input, which could go on for ever.
-            progress = self._started_at != started_at and self._build.log.progress()
+            progress = self._build.log.progress() if self._started_at != started_at else None
             if progress and first.is_reached_by(progress.offsets) and self._has_more_than(first):
                 break
             if self._needs_renewal():
