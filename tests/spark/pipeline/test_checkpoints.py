@@ -90,6 +90,8 @@ def test_a_shared_checkpoint_serves_only_its_own_folder_and_run(tmp_path):
             assert ask(f"{url}/{file}", "op=CREATE&data=true", b"state of " + file.encode()) == b""
         assert ask(f"{url}/a", "op=OPEN&offset=6") == b"of a"
         assert ask(f"{url}/c", "op=OPEN") == 404
+        # Only a GET follows the redirect, so this is the answer to the first step.
+        assert ask(f"{url}/c", "op=OPEN", b"") == 404
         assert ask(f"{url}/a", "op=CREATE&data=true", b"again") == 403
         for target in (f"/{run}/b", f"/{run}/../c", "/c"):
             assert ask(f"{url}/a", f"op=RENAME&destination={target}", b"") == 403

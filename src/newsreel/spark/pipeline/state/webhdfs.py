@@ -116,6 +116,8 @@ class _Files:
                 return web.json_response(self._answer(operation, path, request))
             if "data" not in request.query:
                 # The protocol's first step, which would name the machine that has the bytes.
+                if operation == "OPEN":
+                    path.stat()  # Spark must learn of a missing file as it opens it, not later.
                 return web.Response(status=307, headers={"Location": f"{request.url}&data=true"})
             if operation == "OPEN":
                 return await _open(path, request)
