@@ -95,8 +95,8 @@ def run(
         if work.losses and not yes:
             ask(
                 "Rebuild without those rows?",
-                "a rebuild would lose the rows above, so nothing was changed. Restore their "
-                "input, or add --yes to rebuild without them.",
+                "a rebuild would lose rows whose input is pruned or gone, so nothing was changed. "
+                "Restore that input, or add --yes to rebuild without them.",
             )
         try:
             with (

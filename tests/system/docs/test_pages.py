@@ -96,7 +96,7 @@ def test_the_manual_mentions_every_public_name_and_flag():
 
 
 def test_every_stored_format_is_listed():
-    page = (ROOT / "docs/reference/compatibility.md").read_text()
+    page = (ROOT / "docs/reference/compatibility.md").read_text().partition("## Stored formats")[2]
     versioned = {name for name, value in vars(formats).items() if type(value) is formats.Format}
     assert set(re.findall(r"`([A-Z_]+)`", page)) == versioned
 
