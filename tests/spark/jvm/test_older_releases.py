@@ -17,6 +17,7 @@ EACH_RELEASE = [
     "test_format.py::test_a_stream_writes_each_row_once_through_a_replay_and_empty_batches",
     "pipeline/test_quality.py::test_dead_letters_are_written_once_with_their_batch",
     "pipeline/test_time.py::test_what_streaming_can_run_is_accepted",
+    "pipeline/test_time_model.py::test_each_row_takes_effect_or_is_set_aside",
     "sql/test_files.py::test_pruning_changes_no_answer",
     "sql/test_sql.py::test_values_are_exact",
 ]

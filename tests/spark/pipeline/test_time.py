@@ -134,8 +134,11 @@ def test_a_watermark_far_ahead_asks_for_a_rebuild_which_mends_it(run, client, na
 
 
 @pytest.mark.long
-def test_a_replayed_batch_sets_the_same_rows_aside(run, client, name, newsreel_broker, monkeypatch):
-    tables = '"@out": {sql: SELECT * FROM @, watermark: {t: 5m}, max_ahead: 0}'
+@pytest.mark.parametrize("state", ["", ", deduplicate: id"])
+def test_a_replayed_batch_sets_the_same_rows_aside(
+    run, client, name, newsreel_broker, monkeypatch, state
+):
+    tables = f'"@out": {{sql: SELECT * FROM @, watermark: {{t: 5m}}, max_ahead: 0{state}}}'
     [journal] = make_table(client, name, EVENT)
     publish(client, name, (1, 1))
 
@@ -171,6 +174,39 @@ def test_each_time_that_a_query_makes_of_a_record_is_judged_alone(run, client, n
     assert [(each["journal"], each["offset"], each["record"]) for each in letters] == [
         (journal, 0, '{"id":1,"t":"1960-01-01T00:07:00Z"}')
     ] * 2
+
+
+@pytest.mark.long
+def test_a_late_row_that_python_made_is_kept_beside_a_bad_record(run, client, name, tmp_path):
+    (tmp_path / "steps.py").write_text(
+        f"def made({name}):\n"
+        f"    rows = {name}.mapInArrow(lambda batches: batches, 'id bigint, t timestamp')\n"
+        "    return rows.withWatermark('t', '1 minute')\n"
+    )
+    [journal] = make_table(client, name, EVENT)
+    publish(client, name, (1, 1))
+    append_unchecked(client, journal, b'{"id":2,"t":"1960-01-01T00:07:00Z"}\n' * 2 + b"bad\n")
+    tables = '"@out": {python: "steps.py:made", deduplicate: id, dead_letters: "@dead"}'
+    assert run(tables) == ["@out 4 1 3 2"]
+    letters = [(each["record"], each["journal"]) for each in read_table(client, f"{name}dead")]
+    assert sorted(letters) == [
+        ("bad\n", journal),
+        *[('{"id":2,"t":"1960-01-01T00:07:00Z"}', None)] * 2,
+    ]
+
+
+@pytest.mark.long
+def test_a_query_reads_the_default_dead_letters_before_there_are_any(run, client, name):
+    tables = """
+        "@faults": {sql: SELECT count(*) id FROM @out_dead_letters}
+        "@out": {sql: SELECT * FROM @, watermark: {t: 5m}}
+    """
+    [journal] = make_table(client, name, EVENT)
+    assert run(tables) == ["@out 0 0", "@faults 0 1"]
+    client.append(journal, b'{"id":2,"t":"2099-01-01T00:05:00Z"}\n')
+    for flags in ([], ["--rebuild", "@out"]):
+        assert run(tables, *flags) == ["@out 1 0 1 1", "@faults 1 1 0 0"]
+        assert rows(client, f"{name}faults") == [(1,)]
 
 
 BOTH = "from: ['@', '@b']"

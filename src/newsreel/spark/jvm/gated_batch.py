@@ -7,7 +7,7 @@ from typing import Any
 from pyspark.sql import DataFrame, SparkSession
 
 from newsreel.spark.jvm.catalyst import items
-from newsreel.spark.jvm.gates import ASIDE, GATE, Gated
+from newsreel.spark.jvm.gates import ASIDE, CLOCK_CELL, GATE, WATERMARK_CELL, Gated
 
 _DROPPED = "numRowsDroppedByWatermark"
 
@@ -36,7 +36,8 @@ class GatedBatch:
         # It is that of the batch before. A step after a join may have an earlier one.
         marks = (node.eventTimeWatermarkForLateEvents() for node in self._judges)
         self.watermark: int = max((m.get() for m in marks if m.isDefined()), default=0) * 1000
-        gated.late.set(0, self.watermark)
+        gated.cells.set(WATERMARK_CELL, self.watermark)
+        gated.cells.set(CLOCK_CELL, self.clock)
 
     def dropped_by_spark(self) -> int:
         metrics = (node.metrics().get(_DROPPED) for node in self._judges)

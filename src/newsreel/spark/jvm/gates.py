@@ -26,6 +26,8 @@ LATE, AHEAD, TIMELESS, BROKEN = "late", "ahead", "timeless", "broken"
 # `broken` checks, and `records`, of which one is not null.
 ASIDE = "newsreel_aside"
 GATE = "newsreel gate "
+# The places in `cells` of a batch's times, in microseconds.
+WATERMARK_CELL, CLOCK_CELL = 0, 1
 
 _PUSHING_DOWN = ("ReorderJoin", "EliminateOuterJoin", "PushDownPredicates")
 _MAX_ROUNDS = 100
@@ -33,11 +35,11 @@ _MAX_ROUNDS = 100
 
 @dataclasses.dataclass(frozen=True)
 class Gated:
-    """`watermarks` has the id of each in the query. The gates judge by the one long in `late`."""
+    """`watermarks` has the id of each in the query. The gates judge by the longs in `cells`."""
 
     frame: DataFrame
     watermarks: list[str]
-    late: Any
+    cells: Any
 
 
 class _Check(NamedTuple):
@@ -92,7 +94,7 @@ def with_gates(
     nodes = event_time.streaming_nodes(plan)
     ids = [node.nodeId().toString() for node in nodes if node.nodeName() == WATERMARK]
     result = builder.frame(builder.selected(gated, items(analysed.output())))
-    return Gated(result, [*dict.fromkeys(ids)], builder.late)
+    return Gated(result, [*dict.fromkeys(ids)], builder.cells)
 
 
 class _Builder:
@@ -110,7 +112,7 @@ class _Builder:
         self._max_ahead = round(max_ahead * 1_000_000)
         self._place = place
         self._names = (f"newsreel_{number}" for number in itertools.count())
-        self.late = self._jvm.java.util.concurrent.atomic.AtomicLongArray(1)
+        self.cells = self._jvm.java.util.concurrent.atomic.AtomicLongArray(2)
         self.gates = 0
         self.has_judged = self.is_strict = False
 
@@ -311,11 +313,12 @@ class _Builder:
         ]
         is_rejected = _any(each for name, each in fails if name is None)
         is_broken = _any(each for name, each in fails if name is not None)
-        time, untimely = self._untimely(flow, judged)
+        time, untimely = self._untimely(flow, judged, step)
         # Or a row that is dropped further on would hide a later one that is not.
         is_final = is_open and step.nodeName() in event_time.DEDUPLICATIONS and not flow.fans_out
         cause = f.when(is_broken & (f.lit(is_final) | untimely.isNotNull()), BROKEN)
-        cause = f.coalesce(cause, untimely)
+        plan, judgement = self._adding(flow.plan, f.coalesce(cause, untimely))
+        cause = self._column(judgement)
         broken = f.array(*(f.when(each, name) for name, each in fails if name is not None))
         aside = f.struct(
             cause.alias("cause"),
@@ -323,21 +326,21 @@ class _Builder:
             broken.cast("array<string>").alias("broken"),
             f.struct(*(self._column(each) for each in flow.records)).alias("records"),
         )
-        marked = self.frame(flow.plan).select(
-            "*",
+        counts = cause.isNull() & ~is_rejected & ~is_broken
+        latest = [f"{id} {place}" for place, (id, _) in enumerate(flow.times)]
+        times = (f.when(counts, self._column(each)) for _, each in flow.times)
+        marked = self.frame(plan).select(
+            *map(self._column, own),
+            *(time.alias(name) for time, name in zip(times, latest, strict=True)),
             f.when(cause.isNotNull() & ~is_rejected, aside).alias(ASIDE),
             cause.isNull().alias("newsreel_passes"),
-            (cause.isNull() & ~is_rejected & ~is_broken).alias("newsreel_counts"),
         )
-        latest = (
-            f.max(f.when(f.col("newsreel_counts"), self._column(each))).alias(f"{id} {place}")
-            for place, (id, each) in enumerate(flow.times)
-        )
-        observed = marked.observe(f"{GATE}{self.gates}", f.count(ASIDE), *latest)
+        maxima = (f.max(name).alias(name) for name in latest)
+        observed = marked.observe(f"{GATE}{self.gates}", f.count(ASIDE), *maxima)
         passed = observed.where("newsreel_passes")
         return self.selected(passed._jdf.queryExecution().analyzed(), own)
 
-    def _untimely(self, flow: _Flow, judged: Any) -> tuple[Column, Column]:
+    def _untimely(self, flow: _Flow, judged: Any, step: Any) -> tuple[Column, Column]:
         """A row's time, and the cause for which that takes it out, or null."""
         time = deadline = self._time(flow)
         if judged is not None:
@@ -351,26 +354,28 @@ class _Builder:
             deadline = (
                 f.least(theirs, *map(self._column, flow.ends), theirs) if is_lenient else time
             )
-        now = f.unix_micros(f.current_timestamp())  # That of the batch, also when it is replayed.
+        # Both are the batch's own clock. Spark compiles its expression anew for each batch, but
+        # may begin a plan with no state before the cell is set.
+        now = f.unix_micros(f.current_timestamp()) if step is None else self._cell(CLOCK_CELL)
         cause = f.when(time > now + self._max_ahead, AHEAD)
         if judged is not None or flow.is_windowed or self.is_strict:
             cause = cause.when(time.isNull(), TIMELESS)
         if judged is not None or self.is_strict:
-            cause = cause.when(deadline <= self._late(), LATE)
+            cause = cause.when(deadline <= self._cell(WATERMARK_CELL), LATE)
         return time, cause
 
     def _time(self, flow: _Flow) -> Column:
         return _first(self._column(each) for _, each in flow.times).cast("bigint")
 
-    def _late(self) -> Column:
-        """Spark plans a batch before we learn its watermark, but sends out the array only after."""
+    def _cell(self, place: int) -> Column:
+        """Spark plans a batch before we learn its times, but sends out the array only after."""
         types, expressions = self._sql.types, self._expressions
-        cell = expressions.Literal(self.late, types.ObjectType(self.late.getClass()))
-        first = self._seq([expressions.Literal(0, types.DataTypes.IntegerType)])
+        cell = expressions.Literal(self.cells, types.ObjectType(self.cells.getClass()))
+        index = self._seq([expressions.Literal(place, types.DataTypes.IntegerType)])
         long, nothing = types.DataTypes.LongType, self._seq([])
         # It is neither null nor deterministic.
         return self._column(
-            expressions.objects.Invoke(cell, "get", long, first, nothing, False, False, False)
+            expressions.objects.Invoke(cell, "get", long, index, nothing, False, False, False)
         )
 
     def _fails(self, condition: Any) -> Column:

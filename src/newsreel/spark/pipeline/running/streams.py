@@ -73,9 +73,9 @@ class QueryStream:
         """Handle all the input that there is now, yielding a few times a second meanwhile."""
         first = Snapshot(self._client, self._plan, self.query)
         waiting = digest(list(first.heads.items()))
-        progress = self._build.log.progress() if self.query.has_watermark else None
+        last = self._build.log.progress() if self.query.has_watermark else None
         # Release 0.1.0 kept no latest times, and let any time move a watermark.
-        if progress and not progress.latest:
+        if last and not last.latest:
             with self._reporting_errors():
                 self._check_watermark()
         if self._build.is_caught_up(waiting):
