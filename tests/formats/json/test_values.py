@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import datetime
 import json
 import math
 from decimal import Decimal
@@ -108,3 +109,15 @@ def test_a_records_own_uuid_key_is_refused_or_dropped_if_empty(written, holder):
     for outer in (dict, Box):
         assert written(outer(v=holder("mine"))) == {"v": {"_uuid": "mine", "v": 1}}
         assert written(outer(v="_uuid")) == {"v": "_uuid"}
+
+
+@pytest.mark.parametrize("value", [{1: "a", "1": "b"}, {"k": [{"-1.5": 1, -1.5: 2}]}])
+def test_keys_that_json_spells_alike_are_refused(written, value):
+    with pytest.raises(RecordError, match="two keys"):
+        written(value)
+    assert written({1: "a", "2": {1: "b"}}) == {"1": "a", "2": {"1": "b"}}
+
+
+def test_an_offset_of_a_few_seconds_is_not_dropped():
+    zone = datetime.timezone(datetime.timedelta(seconds=20))
+    assert dumps([datetime.datetime(2024, 1, 1, tzinfo=zone)]) == b'["2023-12-31T23:59:40Z"]'

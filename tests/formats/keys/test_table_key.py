@@ -223,6 +223,12 @@ def test_a_json_key_is_hashed_as_its_text_where_it_has_no_plainer_form():
     assert table_partitions(key, pa.table({"k": spaced})).tolist() == expected
 
 
+def test_an_object_is_the_same_key_in_any_order():
+    key = TableKey(table(JSON_LINES, "json"))
+    texts = ['{"a":1,"b":[{"c":2,"d":3}]}', '{"b":[{"d":3,"c":2}],"a":1}']
+    assert [key.hashed(loads(text)) for text in texts] == [texts[0].encode()] * 2
+
+
 def test_a_stored_time_with_nanoseconds_is_read_as_it_is_hashed():
     record, row = table(JSON_LINES, "timestamp"), {"k": "2024-01-02T00:00:00.000000900Z"}
     for found in read_partitions(record, (dumps(row) + b"\n") * 2):

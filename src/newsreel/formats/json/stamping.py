@@ -10,7 +10,13 @@ from newsreel.formats import uuids
 from newsreel.formats.evolved import EvolvedFraming
 from newsreel.formats.framing import MAX_RECORD_BYTES, Framing, record_too_large
 from newsreel.formats.json.rows import JsonFraming
-from newsreel.formats.json.values import CAPITAL_T, dumps, encode_finite, shifts_a_time
+from newsreel.formats.json.values import (
+    CAPITAL_T,
+    dumps,
+    encode_finite,
+    has_number_as_key,
+    shifts_a_time,
+)
 
 _SMALL_L, _NEWLINE = b"l\n"
 _STEP = uuids.TICK >> 4
@@ -73,6 +79,7 @@ class _JsonDrafts(Drafts):
                     (_SMALL_L in line and line.rpartition(b"null")[1])
                     or _NEWLINE in line
                     or (CAPITAL_T in line and shifts_a_time(value, line))
+                    or has_number_as_key(line)
                     or size > _MAX_DRAFT_BYTES
                 ):
                     self._drafts.append(line)

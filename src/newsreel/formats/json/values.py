@@ -11,12 +11,15 @@ from typing import Any
 import msgspec
 
 from newsreel.formats.errors import RecordError
+from newsreel.formats.json.repeats import repeated_key
 from newsreel.formats.values import as_fields, has_odd_offset, respelled
 from newsreel.model.schema import DataType
 
 _BOM = b"\xef\xbb\xbf"
 CAPITAL_T = ord("T")
-_has_offset = re.compile(rb"T\d\d:[\d:.]++[-+]").search
+_has_offset = re.compile(rb"T\d\d:[\d:.]++[-+Z]").search
+# JSON spells the keys 1 and "1" alike. Starting at the colon makes the search much faster.
+has_number_as_key = re.compile(rb':(?<=\d":)(?<![A-Za-z_]\d":)(?<![A-Za-z_]\d\d":)').search
 _DATETIME, _UTC = datetime.datetime, datetime.UTC
 _PLAIN = frozenset((str, int, float, bool, NoneType))
 
@@ -62,17 +65,19 @@ def dumps(value: Any) -> bytes:
     try:
         try:
             text = encode_finite(value)
-        except (ValueError, msgspec.EncodeError):
-            pass  # msgspec refuses a Decimal that is not finite.
-        else:
             # Searching backwards takes half the time.
-            if (text.rfind(b"null") < 0 or _nulls_are_nones(value, text)) and not (
+            is_changed = (text.rfind(b"null") >= 0 and not _nulls_are_nones(value, text)) or (
                 CAPITAL_T in text and shifts_a_time(value, text)
-            ):
-                return text
-        return encode_finite(respelled(value))
+            )
+        except (ValueError, msgspec.EncodeError):
+            is_changed = True  # msgspec refuses a Decimal that is not finite.
+        if is_changed:
+            text = encode_finite(respelled(value))
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError) as error:
         raise RecordError(f"the record cannot be written as JSON: {error}.") from None
+    if has_number_as_key(text) and (key := repeated_key(text)) is not None:
+        raise RecordError(f"two keys of the record are both {key!r:.80} in JSON. Rename one.")
+    return text
 
 
 def _nulls_are_nones(value: Any, text: bytes) -> bool:

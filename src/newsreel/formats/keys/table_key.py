@@ -124,8 +124,15 @@ def _as_held(kind: DataType, value: Any, has_schema: bool) -> Any:
         value = loads(dumps(value))
         # Only a number beyond doubles is parsed as a Decimal. Its digits could fill the memory.
         if _holds(value, (decimal.Decimal, dict) if has_schema else (decimal.Decimal,)):
-            return dumps(value)
+            return dumps(_sorted(value))
     return value
+
+
+def _sorted(value: Any) -> Any:
+    """Objects are equal whatever the order of their keys."""
+    if isinstance(value, dict):
+        return {key: _sorted(value[key]) for key in sorted(value)}
+    return list(map(_sorted, value)) if isinstance(value, list) else value
 
 
 def _holds(value: Any, kinds: tuple[type, ...]) -> bool:
