@@ -3,8 +3,10 @@
 import io
 import uuid
 
+import duckdb
 import fastavro
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -137,3 +139,25 @@ def test_a_uuid_in_sixteen_bytes_of_avro(table):
     types = [("a", kind), ("b", {"type": "array", "items": "Id"})]
     table.load(avro(types, {"a": one.bytes, "b": [one.bytes]}), "a.avro")
     assert table.rows() == [{"a": str(one), "b": [str(one)]}]
+
+
+def test_a_file_that_differs_only_in_its_range_index_has_other_rows(table):
+    for start in (0, 2):
+        frame = pd.DataFrame({"n": [5, 5]}, pd.RangeIndex(start, start + 2, name="id"))
+        assert table.load(frame.to_parquet(), "a.parquet").added == 2
+    assert table.column("id") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [("interval 1 day", "is an interval"), ("'infinity'::date", "9999")]
+)
+def test_what_duckdb_writes_and_no_table_holds_is_refused(table, value, cause):
+    duckdb.sql(f"select {value} as v").write_parquet(str(path := table.folder / "made"))
+    error = str(table.refuse(path.read_bytes(), "a.parquet"))
+    assert cause in error
+    assert "--null" not in error
+
+
+def test_a_type_that_arrow_lacks_is_not_called_damage(table):
+    pl.DataFrame({"v": pl.Series([1], dtype=pl.Int128)}).write_parquet(path := table.folder / "a")
+    assert "plainer types" in str(table.refuse(path.read_bytes(), "a.parquet"))

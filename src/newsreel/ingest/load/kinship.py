@@ -122,7 +122,9 @@ class Kin:
         )
         found = {}
         for load in alike:
-            if digests.get(load.rows) == load.rows_digest:
+            # The digests of release 0.1.0 leave out the index of a Parquet file.
+            is_same = scan.has_range_index and _extends(scan, load)
+            if is_same or digests.get(load.rows) == load.rows_digest:
                 found[load.id] = Prefix(load.rows, load)
             elif _was_cut(load, scan) and digests.get(load.rows - 1) == load.whole_rows_digest:
                 found[load.id] = Prefix(load.rows - 1, load)

@@ -51,7 +51,7 @@ class ScannedFile:
         self.size = content.size
         self.byte_digests = byte_digests
         self.spill = Spill(scratch)
-        self.ends_mid_line = self.has_line_waiting = False
+        self.ends_mid_line = self.has_line_waiting = self.has_range_index = False
         self._options = options
         self._progress = progress
         self._profiles: dict[str, Profile] = {}
@@ -140,6 +140,9 @@ class ScannedFile:
         for index, (label, kind) in enumerate(reader.fields):
             self._profiles[str(index)] = TypedColumn(str(index), label, reader.kinds[index], kind)
         if reader.index:
+            # No row spells its number, so the header must tell the file from one with others.
+            self._header.append(f"{reader.index.values.start}:{reader.index.values.step}")
+            self.has_range_index = True
             source, kind = str(len(reader.fields)), DataType("bigint")
             self._profiles[source] = TypedColumn(source, reader.index.label, kind, kind)
         self._take(reader, lambda: reader.position, content.size)

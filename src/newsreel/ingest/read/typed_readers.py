@@ -146,6 +146,10 @@ class TypedReader:
             if isinstance(error, OverflowError) and re.search("date|days|C int", str(error)):
                 reason = "it has a date or a time outside the years 1 to 9999. Write that as text."
                 raise refusal(self._content.name, reason) from None
+            if isinstance(error, pa.ArrowNotImplementedError):
+                cause = str(error).rstrip(".")[:200]
+                reason = f"Arrow cannot read it: {cause}. Write it with plainer types."
+                raise refusal(self._content.name, reason) from None
             if not isinstance(error, _DAMAGE) and "fastavro" not in type(error).__module__:
                 raise
             raise refusal(
@@ -185,7 +189,13 @@ class TypedReader:
         file = opened(coerce_int96_timestamp_unit="us")
         keys = (file.metadata.metadata or {}).get(FOLDER_KEYS_METADATA, b"[]")
         self.label_keys = msgspec.json.decode(keys, type=list[str])
-        leaves = map(file.schema.column, range(len(file.schema)))
+        leaves = list(map(file.schema.column, range(len(file.schema))))
+        for leaf in leaves:
+            if leaf.converted_type == "INTERVAL":  # Arrow would give its twelve bytes.
+                raise InvalidInputError(
+                    f"column {leaf.path!r} is an interval, which a table cannot hold. Cast it to a "
+                    "number or to text."
+                )
         has_int96 = any(leaf.physical_type == "INT96" for leaf in leaves)
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         if sum(group.total_byte_size for group in groups) > self._limit:

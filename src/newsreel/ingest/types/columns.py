@@ -101,7 +101,7 @@ def _reasons(misfits: pa.Array, column: Column) -> Iterator[str]:
         elif is_near:
             yield why_rounded(text, column.name, kind)
         else:
-            yield why_misfit(text, kind, column.spelling)
+            yield why_misfit(text, kind, column.spelling, column.cells is not Cells.TYPED)
 
 
 def _without_markers(

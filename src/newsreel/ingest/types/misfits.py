@@ -24,14 +24,15 @@ def texts_of(values: pa.Array) -> list[str]:
         return [f"a value of type {values.type}"] * len(values)
 
 
-def why_misfit(text: str, kind: DataType, spelling: str | None) -> str:
+def why_misfit(text: str, kind: DataType, spelling: str | None, has_markers: bool) -> str:
     """For a value that no rounding would make fit."""
     cause = why_not_time(kind.kind, text.strip(' "'))
     if kind.kind == "bigint" and (spelling or "").startswith("timestamp"):
         cause = "as a time, it must be whole nanoseconds in the years 1678 to 2261"
+    markers = " name a marker of missing values with --null," * has_markers
     return (
         f"{shown(text)} does not fit the column's type, {kind}{cause and ': '}{cause}. "
-        "Correct it, name a marker of missing values with --null, or use another table."
+        f"Correct it,{markers} or use another table."
     )
 
 
@@ -46,6 +47,11 @@ def why_rounded(text: str, name: str, kind: DataType) -> str:
         return (
             f"{shown(text)} has nanoseconds, and the column's type, {kind}, holds microseconds. "
             f"To keep them, make the column with {keep}. To cut them off, pass --round {name}."
+        )
+    if kind.kind in ("int", "bigint") and re.fullmatch(r"\d+[eE]\d+", text.strip()):
+        return (
+            f"{shown(text)} may be an id, and the column's type is {kind}. If it is, load a new "
+            f"table with --type {name}=string. If it is a number, pass --round {name}."
         )
     what = "the integer " if text.strip().lstrip("-").isdigit() else ""
     return (
