@@ -23,7 +23,7 @@ TEXTS = [
     *("007", "123", "1.5", "1,5", "1,234.5", "1e5", "-", "+4", "true", "2024-01-31", "13/02/2024"),
     *("Feb 13, 2024", "Feb 13 2024", "NA", "null", "\\N", "NaN", "", " ", " x ", "x\u00a0", "x"),
     *("Total", "kg", "a;b", "a|b", "a\tb", ",", '"', "a\nb;c\nd;e", "\r", "x\nTotal", "# x", "```"),
-    *("\ufeff", "[1]", '{"a":1}', "Dvořák", "\0"),
+    *("\ufeff", "[1]", '{"a":1}', "Dvořák", "\0", "id", "NULL"),
 ]
 NAMES = ["a", "b", "kg", "1", "2.5", "2024", "2024-01-31", "x,y", "x;y", "[]", "NA", "Total", 'q"']
 VALUES = {
@@ -94,7 +94,18 @@ def test_into_a_table_of_the_same_schema(table):
 
 def test_a_row_of_nulls_that_the_header_came_before_is_asked_about(table, monkeypatch):
     monkeypatch.setattr(document, "_LOOK_AHEAD_BYTES", 1)
-    data = written({"n": "bigint"}, pa.record_batch({"n": [1, None]}))
+    schema, batch = {"n": "bigint"}, pa.record_batch({"n": [1, None]})
+    assert loaded(written(schema, batch), {}) == (schema, comparable(schema, batch))
+    data = written(schema | {"m": "bigint"}, batch.append_column("m", batch["n"]))
     assert "--empty-rows keep" in str(table.refuse(data))
     table.load(data, empty_rows="keep")
     assert table.column("n") == [1, None]
+
+
+def test_a_row_that_equals_the_header_is_a_row():
+    for names in (["a"], ["a", "b"], ["NA"], ["NA", "b"]):
+        for nulls in ([], [None]):
+            schema = dict.fromkeys(names, "string")
+            pairs = zip(names, reversed(names), strict=True)
+            batch = pa.record_batch({name: [name, other, *nulls] for name, other in pairs})
+            assert loaded(written(schema, batch), {}) == (schema, comparable(schema, batch))

@@ -17,7 +17,7 @@ FAULTS = {
     "short.csv": ("a,b,c\r\n1,2,3\r\n\r\n4,5", 4, 3, "2 fields"),
     "no-title.csv": ("a,b\nx,y,z\nu,v,w\n", 2, 3, "3 fields"),
     "open-quote.csv": ('a,b\n1,x\n2,"y\n3,z\n', 3, 2, "not closed"),
-    "inner-quote.csv": ('a,b\n"say \\"hi\\"",1\n', 2, 1, "after its closing quote"),
+    "inner-quote.csv": ('a,b\n"say "hi"",1\n', 2, 1, "after its closing quote"),
     "header-quote.csv": ('a,"b\n1,2\n', 1, 1, "not closed"),
     "damaged.csv": ("a,b\né,å\nø,".encode() + b"\xff\n", 3, 3, "--encoding"),
     "no-header.csv": ("x,1\ny,2\n", 1, 2, "--no-header"),

@@ -69,6 +69,9 @@ def ingest(
     empty_rows: Annotated[
         str | None, _option("ACTION", "keep or skip the rows of a CSV file that have no values.")
     ] = None,
+    repeated_headers: Annotated[
+        str | None, _option("ACTION", "keep or skip the rows of a CSV file that repeat its header.")
+    ] = None,
     header: Annotated[
         bool | None,
         typer.Option("--header/--no-header", help="Whether the first row names the columns."),
@@ -150,6 +153,7 @@ def ingest(
             units_rows=units_rows,
             footer_rows=footer_rows,
             empty_rows=empty_rows,
+            repeated_headers=repeated_headers,
             header=header,
             rows_at=rows_at,
             repeated_keys=repeated_keys,

@@ -25,6 +25,7 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     units_rows: int | None = None
     footer_rows: int | None = None
     empty_rows: str | None = None
+    repeated_headers: str | None = None
     header: bool | None = None
     rows_at: str | None = None
     repeated_keys: str | None = None
@@ -52,6 +53,7 @@ class IngestOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
         _check_choice("--repeated-keys", self.repeated_keys, ("bad", "last"))
         _check_choice("--quoted", self.quoted, ("text", "typed"))
         _check_choice("--empty-rows", self.empty_rows, ("keep", "skip"))
+        _check_choice("--repeated-headers", self.repeated_headers, ("keep", "skip"))
         _check_choice("--decimal", self.decimal, ("point", "comma"))
         _check_choice("--date-order", self.date_order, ("dmy", "mdy"))
         _check_choice("--last-line", self.last_line, ("wait", "load"))

@@ -12,6 +12,14 @@ COLUMNS = {
     "postgres": ('i,v\n1,\n2,""\n3,x\n', {}, [None, "", "x"]),
     "r": ('"i","v"\nNA,"NA"\n2,"SE"\n', {}, ["NA", "SE"]),
     "r, with its marker": ('"i","v"\n1,"NA"\n2,NA\n', {"null": "NA"}, ["NA", None]),
+    "r, missing text": ('"i","v"\n1,"NA"\n2,NA\n3,"SE"\n', {}, ["NA", None, "SE"]),
+    "r, only markers": ('"i","v"\n1,"NA"\n2,NA\n', {}, ["NA", None]),
+    "r, all missing": ('"k","v"\n"a",NA\n', {}, [None]),
+    "r, all text": ('"k","v"\n"a","12"\n"b",NA\n', {}, ["12", None]),
+    "bare among bare text": ('"k","v"\n"a",SE\n"b",NA\n', {}, ["SE", "NA"]),
+    "bare beside a needed quote": ('i,v\nNA,"a, b"\n2,NA\n', {}, ["a, b", "NA"]),
+    "all but NULL": ('"i","v"\n"1","2.5"\n"2",NULL\n', {}, [2.5, None]),
+    "all but NULL, text": ('"i","v"\n"1","x"\n"2",NULL\n"3","NULL"\n', {}, ["x", None, "NULL"]),
     "quoted numbers": ('i,v\n1,"12"\n2,\n', {}, ["12", None]),
     "padded": ('i, v\n1, "12"\n2, ""\n', {}, ["12", ""]),
     "quoted marker": ('i,v\n1,5\n2,"NA"\n', {}, ["5", "NA"]),
@@ -86,3 +94,24 @@ def test_what_editors_and_spreadsheets_leave_at_the_end_is_no_row(table, text):
     assert table.column("n") == [1]
     table.load(text.replace("1", "2"), "kept.csv", empty_rows="keep")
     assert table.column("n")[:3] == [1, 2, None]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("header", ["k,v", '"k","v"'])
+def test_a_header_among_the_rows_has_two_readings(table, header, mark):
+    text = f"{mark}{header}\na,1\n{mark}{header}\nb,2\n"
+    error = table.refuse(text, bad_records="skip")
+    assert (error.line, "--repeated-headers skip" in str(error)) == (3, True)
+    assert table.load(text, repeated_headers="keep", dry_run=True).added == 3
+    table.load(text, repeated_headers="skip")
+    assert table.column("v") == [1, 2]
+
+
+def test_a_header_in_another_order_is_never_skipped(table):
+    assert "another order" in str(table.refuse("k,v\na,b\nv,k\nc,d\n", repeated_headers="skip"))
+    assert table.load('k,v\nk,k\n"k","v"\n').added == 2
+
+
+@pytest.mark.parametrize("cell", [r'"say \"hi\""', r'"a\",b"'])
+def test_spark_s_backslash_is_named_as_the_cause(table, cell):
+    assert 'option("escape"' in str(table.refuse(f"i,v\n1,{cell}\n"))

@@ -58,3 +58,29 @@ def test_the_folder_of_another_lakes_table_is_refused(table, name):
     table.write("{}", name)
     with pytest.raises(RefusedFileError, match="rows that were deleted"):
         table.ingest(table.folder)
+
+
+@pytest.mark.parametrize("values", [("1.1", "1.10", "5"), ("1,5", "2"), (" 1", "1")])
+def test_two_folders_never_become_one_value(table, values):
+    for value in values:
+        table.write("n\n1\n", f"k={value}/a.csv")
+    table.ingest(table.folder)
+    assert sorted(table.column("k")) == sorted(values)
+
+
+def test_january_follows_december(table):
+    table.load("n\n1\n", "month=12/a.csv")
+    table.load("n\n2\n", "month=01/a.csv")
+    assert table.column("month") == [12, 1]
+    assert table.refuse("n\n3\n", "month=007/a.csv").column == "month"
+
+
+@pytest.mark.parametrize(
+    ("own", "folder"), [("True", "true"), ("nan", "NaN"), ("NA", "__HIVE_DEFAULT_PARTITION__")]
+)
+def test_a_file_may_spell_its_folder_s_value_otherwise(table, own, folder):
+    assert table.load(f"n,k\n1,{own}\n", f"k={folder}/a.csv").added == 1
+
+
+def test_long_ids_are_compared_with_their_folder_exactly(table):
+    assert table.refuse(f"k\n{2**53}\n", f"k={2**53 + 1}/a.csv").column == "k"

@@ -173,3 +173,25 @@ def test_a_document_s_other_values_are_not_left_out_unasked(table):
     report = table.load('{"meta": {"x": NaN}, "next_page": 2, "items": [{"sku": "a"}]}', "b.json")
     assert "without 'meta', 'next_page'" in str(report.files[0].guesses[-1])
     assert table.rows() == [{"sku": "a"}]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        '"total_count": 1, "incomplete_results": false',
+        '"object": "list", "url": "/v1/customers", "has_more": false',
+        '"expand": "names", "startAt": 0, "maxResults": 50',
+        '"took": 1, "timed_out": false, "_shards": {"total": 1}',
+        '"@odata.context": "x"',
+        '"IsTruncated": false, "Owner": "me"',
+        '"code": 0, "msg": "ok", "timestamp": 1',
+    ],
+)
+def test_the_answer_of_an_api_needs_no_flag(table, beside):
+    table.load(f'{{{beside}, "found": [{{"a": 1}}]}}', "a.json")
+    assert table.rows() == [{"a": 1}]
+
+
+@pytest.mark.parametrize("beside", ['"homepage": "x"', '"id": 7, "limit": 500'])
+def test_a_record_is_not_taken_for_a_page_of_results(table, beside):
+    assert "--rows-at ." in str(table.refuse(f'{{{beside}, "cards": [{{"a": 1}}]}}', "a.json"))

@@ -251,3 +251,22 @@ def test_avro_types(table):
     report = table.load(buffer.getvalue(), "data.avro")
     assert report.schema == {name: column[2] for name, column in columns.items()}
     assert table.rows(exact=True) == [record]
+
+
+def test_a_column_s_name_tells_prices_from_versions(table):
+    report = table.load("unitPrice,app_version,other\n3.10,3.10,3.10\n3.9,3.11,3.9\n")
+    assert report.schema == {"unitPrice": "double", "app_version": "string", "other": "string"}
+
+
+def test_a_file_with_only_nan_follows_the_numbers_of_others(table):
+    for name, value in zip("abc", ("nan", "1", "inf"), strict=True):
+        table.write(f"k,v\n{name},{value}\n", f"{name}.csv")
+    assert table.ingest(table.folder).schema["v"] == "double"
+    assert table.column("v") == ["NaN", 1, "Infinity"]
+
+
+def test_an_id_in_a_column_of_integers_is_not_blamed_on_rounding(table):
+    table.load("n\n1\n")
+    assert "may be an id" in str(table.refuse("n\n12e3\n", "b.csv"))
+    table.load("n\n12e3\n", "b.csv", round="n")
+    assert table.column("n") == [1, 12000]

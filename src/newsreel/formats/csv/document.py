@@ -52,12 +52,21 @@ def csv_document(
     for place, name in enumerate(names):
         column = pa.chunked_array([batch[place] for batch in held], TEXT)
         is_unclear = is_text[place] and _may_be_numbers_with_commas(column, size)
+        # A lone column's later null is a blank line, which under a bare name may be padding.
+        if len(names) == 1 and size >= _LOOK_AHEAD_BYTES:
+            is_unclear = (
+                is_unclear or not is_text[place] or not pc.all(needs_quotes(column)).as_py()
+            )
         cell = pa.array([name], TEXT)
         header.append(_quoted(cell) if has_null_row or is_unclear else _cells(cell))
     yield _lines(header)
+    # A row of the names, quoted as they are, would pass for a repeated header.
+    bare = pa.array(
+        [name for name, cell in zip(names, header, strict=True) if cell[0].as_py() == name], TEXT
+    )
     for batch in itertools.chain(held, batches):
         pairs = zip(batch, is_text, strict=True)
-        yield _lines([_cells(column) if quotable else column for column, quotable in pairs])
+        yield _lines([_cells(column, bare) if quotable else column for column, quotable in pairs])
 
 
 def _may_be_numbers_with_commas(texts: Array, size_seen: int) -> bool:
@@ -71,8 +80,11 @@ def _quoted(texts: Array) -> Array:
     return concat('"', pc.replace_substring(texts, '"', '""'), '"')
 
 
-def _cells(texts: Array) -> Array:
-    return pc.if_else(needs_quotes(texts), _quoted(texts), texts)
+def _cells(texts: Array, bare_names: Array | None = None) -> Array:
+    is_quoted = needs_quotes(texts)
+    if bare_names is not None:
+        is_quoted = pc.or_(is_quoted, pc.is_in(texts, bare_names))
+    return pc.if_else(is_quoted, _quoted(texts), texts)
 
 
 def _lines(cells: list[Array]) -> bytes:

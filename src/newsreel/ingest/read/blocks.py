@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from newsreel.ingest.read.content import read_range, write_scratch
@@ -65,6 +66,17 @@ class RawRows:
             for source, value in values.items()
         }
         return replace(self, columns=self.columns | constants)
+
+    def where(self, is_kept: np.ndarray) -> "RawRows":
+        """Every row with a fault must be kept."""
+        kept = np.flatnonzero(is_kept)
+        return RawRows(
+            {key: column.take(kept) for key, column in self.columns.items()},
+            self.lines.take(kept),
+            self.texts.take(kept),
+            {int(np.searchsorted(kept, row)): fault for row, fault in self.faults.items()},
+            {key: mask.take(kept) for key, mask in self.quoted.items()},
+        )
 
     def slice(self, begin: int, end: int) -> "RawRows":
         return RawRows(

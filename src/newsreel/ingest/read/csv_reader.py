@@ -23,6 +23,10 @@ from newsreel.ingest.report import counted, refusal
 
 # A block, and which of its rows have fewer fields than the table.
 _Parsed = tuple[RawRows, Numbers]
+_BACKSLASH = (
+    "the row is broken, and has a backslash before a quote, which does not escape it. Write the "
+    'file with such quotes doubled, as Spark does with option("escape", \'"\').'
+)
 
 
 class CsvReader:
@@ -205,6 +209,8 @@ class CsvReader:
                 yield begin, None
 
     def _fault(self, text: str, cells: list[str] | None) -> Fault | None:
+        if self._dialect.quote and f"\\{self._dialect.quote}" in text and self._is_broken(cells):
+            return Fault(self._field_with_wrong_quote(text), _BACKSLASH)
         if cells is None:
             return Fault(
                 self._field_with_wrong_quote(text),
@@ -224,6 +230,9 @@ class CsvReader:
                 "--footer-rows.",
             )
         return None
+
+    def _is_broken(self, cells: list[str] | None) -> bool:
+        return cells is None or bool("".join(cells[len(self._keys) :]).strip())
 
     def _field_with_wrong_quote(self, text: str) -> int:
         quote, separator = re.escape(self._dialect.quote), re.escape(self._dialect.separator)
@@ -259,14 +268,7 @@ class CsvReader:
             self.quoted_empty_row = self.quoted_empty_row or next(map(int, quoted), None)
             empty &= is_short
         self.skipped_rows += int(empty.sum())
-        kept = np.flatnonzero(~empty)
-        return RawRows(
-            {key: column.take(kept) for key, column in block.columns.items()},
-            block.lines.take(kept),
-            block.texts.take(kept),
-            {int(np.searchsorted(kept, row)): fault for row, fault in block.faults.items()},
-            {key: mask.take(kept) for key, mask in block.quoted.items()},
-        )
+        return block.where(~empty)
 
 
 def _is_odd_so_far(flags: Numbers) -> Numbers:

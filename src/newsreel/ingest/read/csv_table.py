@@ -7,6 +7,7 @@ from newsreel.ingest.read.blocks import RawRows
 from newsreel.ingest.read.content import Content
 from newsreel.ingest.read.csv_layout import find_layout
 from newsreel.ingest.read.csv_reader import CsvReader
+from newsreel.ingest.read.csv_repeats import without_headers
 from newsreel.ingest.report import FileReport, Guess, counted, refusal
 from newsreel.ingest.types.profiles import TextColumn, markers_of
 from newsreel.ingest.types.quoting import Quoting
@@ -31,7 +32,11 @@ class CsvTable:
         return self._reader.position
 
     def blocks(self) -> Iterator[RawRows]:
-        for block in self._reader:
+        for read in self._reader:
+            action = self._options.repeated_headers
+            block = without_headers(read, self._layout, action, self._report.name)
+            if not block:
+                continue
             for column in self.columns:
                 column.quoting.add(block.columns[column.source], block.quoted.get(column.source))
             yield block

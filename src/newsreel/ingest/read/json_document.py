@@ -7,16 +7,24 @@ from typing import TypeAlias
 from newsreel.ingest.read.content import Content, read_range
 from newsreel.ingest.read.json_scanner import ByteRange, Outline
 from newsreel.ingest.report import FileReport, Guess, refusal, shown
+from newsreel.ingest.types.names import words_of
 from newsreel.model.errors import suggestion
 
 _Path: TypeAlias = tuple[str, ...]
 
-# Keys by which APIs and GeoJSON describe the answer itself, in lower case and without marks.
-_ABOUT_THE_DOCUMENT = re.compile(
-    r"meta(data)?|type|kind|object|bbox|crs|schema|(api)?version|status(code)?|ok|success|message"
-    r"|errors?|warnings?|info|links|href|self|etag|took|limit|offset|size|has(more|next)|odata.*"
-    r"|(total|num|row|record|result)?(count|results|rows|records|items)|total|generated(at)?"
-    r"|exported(at)?|requestid|.*(page|paging|pagination|cursor).*|(next|prev(ious)?)(url|link)?"
+# Keys as their words in lower case, with _ between. These only a list of results has.
+_OF_A_LIST = re.compile(
+    r"(.*_)?(page|pageable|paging|pagination|cursor|offset|limit|odata|took|ttl)(_.*)?"
+    r"|has_(more|next)|is_truncated|(next|prev|previous|continuation)(_(url|link|token|marker))?"
+    r"|(total|num|max|row|record|result|scanned)_(count|size|results|rows|records|elements|found)"
+    r"|result_info|response_metadata"
+)
+# By these APIs describe any answer.
+_OF_AN_ANSWER = re.compile(
+    r"meta(_?data)?|type|kind|object|bbox|crs|schema|(api_)?version|(status_|error_)?code|status"
+    r"|ok|success|done|msg|messages?|errors?|warnings?|info|links|href|url|self|etag|size|count"
+    r"|(total_)?(results|rows|records|items)|total|(generated|exported)(_at)?|timestamp"
+    r"|last_updated|request_id|copyright|licen[cs]e|attribution"
 )
 
 
@@ -56,9 +64,12 @@ def choose_array(
 def _guess(file: str, document: dict[str, object], path: _Path) -> Guess:
     """Refuses an order with its items, whose other values would be lost."""
     rows_at, rest = _spelled(path), list(_beside(document, path))
-    is_geojson = document.get("type") == "FeatureCollection"
-    for key in () if is_geojson else rest:
-        if not _ABOUT_THE_DOCUMENT.fullmatch(re.sub(r"[\W_]", "", key.lower())):
+    spelled = {key: "_".join(words_of(key)) for key in rest}
+    is_list = document.get("type") == "FeatureCollection" or (
+        "id" not in spelled.values() and any(map(_OF_A_LIST.fullmatch, spelled.values()))
+    )
+    for key in () if is_list else rest:
+        if not _OF_AN_ANSWER.fullmatch(spelled[key]):
             raise refusal(
                 file,
                 f"it may be one row, or have its rows in {rows_at!r}. Pass --rows-at . for one "

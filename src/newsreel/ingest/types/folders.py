@@ -1,6 +1,8 @@
 """Folders such as `shop=north` are columns of the files in them, as in Hive."""
 
 import contextlib
+import re
+from decimal import Decimal
 from pathlib import PurePath
 from urllib.parse import unquote
 
@@ -8,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from newsreel.formats.csv.document import MISSING_MARKERS
+from newsreel.formats.number_range import NUMBER_KINDS
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Spill
 from newsreel.ingest.read.content import Content
@@ -18,15 +22,25 @@ from newsreel.ingest.types.text_profile import STRING
 from newsreel.model.schema import DataType
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+# No program spells a number so in a folder's name, and as one it could equal another folder's.
+_ONLY_LIKE_A_NUMBER = re.compile(r"\s.*|.*\s|-?[\d.]*[, ][\d., ]*|-?\d+\.\d+0")
 
 
 class _FolderColumn(TextColumn):
     """A folder has one way to say null, so `NA` and empty text are values."""
 
-    def __init__(self, key: str, options: IngestOptions) -> None:
+    def __init__(self, key: str, value: str | None, options: IngestOptions) -> None:
         super().__init__(f"/{key}=", key, replace(options, null=options.null or ()))
+        self._value = value or ""
+        self.add(pa.array([value], pa.string()), pa.array([1]))
+
+    def type(self, near: DataType | None) -> DataType | None:
+        is_text = near is None and _ONLY_LIKE_A_NUMBER.fullmatch(self._value)
+        return STRING if is_text else super().type(near)
 
     def column(self, name: str, kind: DataType, basis: Basis, report: FileReport) -> Column:
+        if kind.kind in NUMBER_KINDS and re.fullmatch(r"0\d", self._value):
+            basis = Basis.FLAG  # month=01 follows month=12, which made the column one of numbers.
         column = super().column(name, kind, basis, report)
         return replace(column, missing=self._options.null or ()) if kind == STRING else column
 
@@ -61,8 +75,7 @@ def folder_columns(
         if profile := by_label.get(key.lower()):
             _check_agrees(content.name, profile, value, spill)
             continue
-        column = _FolderColumn(key, options)
-        column.add(pa.array([value], pa.string()), pa.array([1]))
+        column = _FolderColumn(key, value, options)
         by_label[key.lower()] = added[column.source] = column
         spill.constants[column.source] = value
     if added:
@@ -76,9 +89,10 @@ def _check_agrees(name: str, profile: Profile, value: str | None, spill: Spill) 
         values = pc.unique(block.columns.get(profile.source, pa.nulls(1, pa.string())))
         for one in unquoted(values) if isinstance(profile, JsonColumn) else values:
             if not _is_spelled(one, value):
+                own, said = ("null" if x is None else shown(x) for x in (one.as_py(), value))
                 raise refusal(
                     name,
-                    f"it has {shown(one.as_py())} where its folder says {shown(value)}. To keep "
+                    f"it has {own} where its folder says {said}. To keep "
                     "the file's values, pass --no-folder-columns. To keep both, rename one.",
                     column=profile.label,
                 )
@@ -86,10 +100,13 @@ def _check_agrees(name: str, profile: Profile, value: str | None, spill: Spill) 
 
 def _is_spelled(value: pa.Scalar, text: str | None) -> bool:
     """Writers of such folders make no difference between null and empty text."""
-    if value.as_py() in (None, "") or not text:
-        return value.as_py() in (None, "") and not text
+    own = value.as_py()
+    if own in (None, "") or not text:
+        return own in (None, "", *MISSING_MARKERS) and not text
     with contextlib.suppress(ValueError, pa.ArrowException):
-        return bool(
-            pa.scalar(text).cast(value.type) == value or float(text) == float(value.as_py())
-        )
-    return str(value.as_py()) == text
+        if pa.scalar(text).cast(value.type) == value:
+            return True
+    with contextlib.suppress(ArithmeticError):
+        numbers = Decimal(text), Decimal(str(own))
+        return numbers[0] == numbers[1] or all(number.is_nan() for number in numbers)
+    return str(own) == text or str(own).lower() == text.lower() in ("true", "false")

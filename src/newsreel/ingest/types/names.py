@@ -32,6 +32,11 @@ def cleaned(label: str) -> str:
     return re.sub(r"\s*[\x00-\x1f\x7f-\x9f]+\s*", " ", unicodedata.normalize("NFC", label)).strip()
 
 
+def words_of(label: str) -> list[str]:
+    """In lower case, from snake_case, camelCase and the like."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", label)]
+
+
 def folded(label: str) -> str:
     return cleaned(label).lower()
 

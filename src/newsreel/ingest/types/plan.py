@@ -120,7 +120,8 @@ def _plan(
     columns = [msgspec.structs.replace(one, rounds=one.name in rounded) for one in columns]
     if options.repeated_keys != "last":
         columns = list(map(_with_distinct_keys, columns))
-    markers = {m for column in columns if column.cells is Cells.TEXT for m in column.missing if m}
+    texts = [column for column in columns if column.cells is Cells.TEXT]
+    markers = {m for column in texts for m in column.missing + column.missing_if_bare if m}
     if markers and options.null is None:
         report.guesses.append(Guess(f"{', '.join(sorted(markers))} for missing values", "--null"))
     if key is None or not scan.spill.rows:
@@ -252,7 +253,10 @@ def _common_type(profiles: list[Profile]) -> DataType:
     kinds = {profile: kind for profile in profiles if (kind := profile.type(None))}
     # A file whose only values are "NaN" must follow one that shows the column to be numbers.
     text_last = sorted(kinds, key=lambda profile: str(kinds[profile]).count("string"))
-    if common := _holding_all(list(kinds)) or _holding_all(text_last):
+    common = _holding_all(list(kinds))
+    if common in (None, STRING):
+        common = _holding_all(text_last) or common
+    if common:
         return common
     if any(isinstance(profile, TextColumn) for profile in kinds):
         return STRING
@@ -269,7 +273,7 @@ def _holding_all(profiles: list[Profile]) -> DataType | None:
         own = profile.type(None) or STRING
         if kind == JSON:
             break
-        may_be_not_finite = kind and kind.kind in NUMBER_KINDS and isinstance(profile, JsonColumn)
+        may_be_not_finite = kind and kind.kind in NUMBER_KINDS and profile.may_be_not_finite
         if kind and (own != STRING or may_be_not_finite):
             own = profile.type(kind) or own
         if (kind := widened(kind, own) if kind else own) is None:

@@ -74,6 +74,11 @@ class Profile(abc.ABC):
         """Its number among the file's columns, or 0 if they have no order."""
         return int(self.source) + 1 if self.source.isdecimal() else 0
 
+    @property
+    def may_be_not_finite(self) -> bool:
+        """Whether its text may be words such as NaN, if other files have numbers there."""
+        return False
+
     def allow_rounding(self) -> None:  # noqa: B027
         """Its type need not keep all its digits."""
 
@@ -95,7 +100,7 @@ class TextColumn(Profile):
     ) -> None:
         super().__init__(source, label)
         self._options = options
-        self.text = TextProfile(options, markers_of(options))
+        self.text = TextProfile(options, markers_of(options), label=label)
         self.quoting = quoting or Quoting(label, None, "", ())
 
     @property
@@ -105,6 +110,10 @@ class TextColumn(Profile):
         literal = self.quoting.literal - (set() if self._options.quoted == "text" else {""})
         has_literal = self._options.null is None and bool(literal)
         return has_literal or (self.quoting.is_text and self.text.has_values)
+
+    @property
+    def may_be_not_finite(self) -> bool:
+        return self.text.has_only_words and not self.is_quoted_text
 
     def allow_rounding(self) -> None:
         self.text.may_round = True
@@ -122,7 +131,12 @@ class TextColumn(Profile):
             if basis is Basis.VALUES and not self._options.all_text:
                 self._explain(name, report)
             markers = sorted(self.text.markers_seen - self.quoting.literal)
-            if markers and self._options.null is None and not self._options.all_text:
+            is_guessed = self._options.null is None and not self._options.all_text
+            if is_guessed and self.quoting.has_bare_nulls:
+                missing = ("", *sorted(self.text.markers_seen))
+                column = Column(self.source, name, "string", Cells.TEXT, None, missing, True)
+                return _sparing(self.quoting.literal | self.text.markers_seen, column)
+            if is_guessed and markers:
                 report.guesses.append(
                     Guess(f"{name!r} keeps {', '.join(markers)} as text", "--null")
                 )
@@ -186,6 +200,10 @@ class JsonColumn(Profile):
     @property
     def place(self) -> int:
         return 0
+
+    @property
+    def may_be_not_finite(self) -> bool:
+        return True
 
     def allow_rounding(self) -> None:
         self.text.may_round = True

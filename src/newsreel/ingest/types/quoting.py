@@ -7,6 +7,10 @@ import pyarrow.compute as pc
 
 from newsreel.formats.csv.document import needs_quotes
 
+# What databases' tools leave bare, though they quote every value. R's NA is not among these,
+# since R quotes only text.
+_BARE_NULLS = pa.array(["", "NULL", "\\N"])
+
 
 class Quoting:
     """How one column is quoted. `name_is_quoted` is None if the file has no header."""
@@ -21,7 +25,11 @@ class Quoting:
         self._has_bare_cell = self._has_bare_text = self._has_bare_value = False
         # A value that holds the separator is quoted whatever it is. Others are by choice.
         self._has_quoted = self._has_quoted_by_choice = False
+        # Whether it quotes a value that no program has to, as only one that quotes all text does.
+        self._quotes_words = False
         self._quoted_markers: set[str] = set()
+        # Whether a bare marker is missing even among text, as in R's files.
+        self.has_bare_nulls = False
         self._marks_text = self._marks_present = False
 
     def add(self, column: pa.Array, quoted: pa.Array | None) -> None:
@@ -30,12 +38,14 @@ class Quoting:
             bare = column if quoted is None else column.filter(pc.invert(quoted))
             bare = pc.utf8_trim_whitespace(pc.unique(bare).drop_null())
             self._has_bare_cell |= len(bare) > 0
-            self._has_bare_text |= bool(pc.not_equal(bare, "").true_count)
+            self._has_bare_text |= bool(pc.is_in(bare, _BARE_NULLS).false_count)
             self._has_bare_value = bool(pc.is_in(bare, self._markers).false_count)
         if quoted is not None and quoted.true_count:
             values = column.filter(quoted) if has_bare else column
             values = pc.unique(values)
             self._has_quoted = True
+            if not (self._quotes_words or self._has_bare_value):
+                self._quotes_words = bool(needs_quotes(values).false_count)
             if not self._has_quoted_by_choice:
                 splits = pc.match_substring(values, self._separator)
                 self._has_quoted_by_choice = bool(splits.false_count)
@@ -54,7 +64,11 @@ class Quoting:
         """The markers of missing values, "" among them, that it also has as quoted text."""
         if self._marks_text:
             return self._quoted_markers
-        return self._quoted_markers & {""} if self._marks_present else set()
+        return self._quoted_markers & set(_BARE_NULLS.to_pylist() if self._marks_present else ())
+
+    @property
+    def _quotes_plain_name(self) -> bool:
+        return bool(self._name_is_quoted and needs_quotes(pa.array([self._name])).false_count)
 
     @staticmethod
     def settle(columns: Sequence["Quoting"], flag: str | None, has_null_row: bool) -> bool:
@@ -65,7 +79,11 @@ class Quoting:
             for one in columns
         )
         has_bare_nulls = any(one._has_bare_cell for one in columns)
+        quotes_text = any(one._quotes_words and not one._has_bare_value for one in columns)
         for one in columns:
+            has_sign = quotes_text or bool(one._quoted_markers - {""})
+            quotes_own = one._quotes_words or (has_sign and one._quotes_plain_name)
+            one.has_bare_nulls = flag != "typed" and quotes_own and not one._has_bare_value
             one._marks_text = flag == "text" or (flag is None and not quotes_all)
             one._marks_present = flag is None and has_bare_nulls
         return quotes_all

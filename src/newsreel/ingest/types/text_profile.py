@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from newsreel.formats.number_range import NUMBER_KINDS, NumberRange
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.report import shown
+from newsreel.ingest.types.names import words_of
 from newsreel.ingest.types.nanoseconds import are_finer, cut_text
 from newsreel.ingest.types.spellings import INFERRED, Spelling, as_lines, matches, read_each
 from newsreel.model.schema import DataType
@@ -24,6 +25,12 @@ _FLAGS = {
 }
 _CLEARLY_TEXT = 20
 _VERSION = r"^(0|[1-9]\d?)\.(0|[1-9]\d?)$"
+_VERSION_NAMES = {"version", "versions", "ver", "release", "firmware"}
+_AMOUNT_NAMES = {
+    *("price", "amount", "cost", "total", "fee", "fare", "tax", "tip", "balance", "discount"),
+    *("rate", "ratio", "percent", "score", "value", "weight", "height", "length", "width"),
+    *("distance", "temp", "temperature", "usd", "eur", "gbp"),
+}
 # Text that its owner probably thinks of as numbers or times.
 _NEARLY_TYPED = {
     r"^-?[$€£¥] ?-?\d[\d.,]*$|^-?\d[\d.,]* ?[%$€£¥]$": "has a unit beside its number",
@@ -44,7 +51,12 @@ class _Candidate:
 class _Codes:
     """Tells ids, words and versions from the numbers that they can be read as."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str) -> None:
+        # Values alone cannot tell the price 3.10 from the version, but a name often does.
+        words = words_of(label)
+        self._is_named_version = bool(words) and words[-1] in _VERSION_NAMES
+        self._is_named_amount = not _AMOUNT_NAMES.isdisjoint(words)
+        self._dotted: str | None = None
         self._code: str | None = None
         self._has_digits = self._has_sure_number = False
         # None once a value is seen that is no version.
@@ -58,9 +70,16 @@ class _Codes:
             self._has_sure_number = bool(matches(values, "[-+.,\u2212]").true_count)
             codes = values.filter(matches(values, r"^\d+[eE]\d+$"))
             self._code = self._code or (codes[0].as_py() if len(codes) else None)
+        if self._is_named_version and not self._dotted:
+            dotted = values.filter(matches(values, r"^\d+\.\d+$"))
+            self._dotted = dotted[0].as_py() if len(dotted) else None
         if self._versions is not None:
             are_versions = not matches(values, _VERSION).false_count
             self._versions = self._versions | {*values.to_pylist()} if are_versions else None
+
+    @property
+    def are_words(self) -> bool:
+        return bool(self._first) and not self._has_digits
 
     @property
     def remark(self) -> str:
@@ -68,7 +87,9 @@ class _Codes:
             return f"{shown(self._first)} may be a word"
         if self._code and not self._has_sure_number:
             return f"{shown(self._code)} may be an id"
-        versions = self._versions or set()
+        if self._dotted:
+            return f"{shown(self._dotted)} may be a version"
+        versions = set() if self._is_named_amount else self._versions or set()
         for version in sorted(one for one in versions if re.search(r"\.\d0$", one)):
             # 1.20 beside 1.2 would become one value, and 1.10 would come before 1.9.
             shorter = range(10) if version.endswith(".10") else [version[-2]]
@@ -89,7 +110,11 @@ class Parsing:
 
 class TextProfile:
     def __init__(
-        self, options: IngestOptions, markers: Sequence[str], kinds: Iterable[str] | None = None
+        self,
+        options: IngestOptions,
+        markers: Sequence[str],
+        kinds: Iterable[str] | None = None,
+        label: str = "",
     ) -> None:
         ruled_out = {RIVALS[style] for style in (options.decimal, options.date_order) if style}
         self._spellings = [
@@ -101,7 +126,7 @@ class TextProfile:
         self._markers = pa.array(["", *markers], pa.string())
         self._read_two_ways: dict[str, str] = {}
         self._has_comma = self._like_telephone = False
-        self._codes = _Codes()
+        self._codes = _Codes(label)
         self.markers_seen: set[str] = set()
         self.has_values = False
         self._remark = ""
@@ -114,6 +139,11 @@ class TextProfile:
     @property
     def may_be_typed(self) -> bool:
         return bool(self._candidates)
+
+    @property
+    def has_only_words(self) -> bool:
+        """Such as nan, which is a number if another file has numbers in the column."""
+        return self._codes.are_words
 
     def add(self, column: pa.Array, lines: pa.Array) -> None:
         distinct = pc.unique(column).drop_null()
@@ -204,7 +234,8 @@ class TextProfile:
             return Parsing(STRING, best.spelling, remark=remark)
         if best.spelling.kind != "number":
             return Parsing(DataType(best.spelling.kind), best.spelling)
-        if not (near and near.kind in ("float", "double", "decimal")) and self._codes.remark:
+        takes_codes = near and (near.kind in ("float", "double", "decimal") or self.has_only_words)
+        if not takes_codes and self._codes.remark:
             return Parsing(STRING, best.spelling, remark=self._codes.remark)
         if near is None and self._is_identifier(best):
             return Parsing(STRING, best.spelling)
