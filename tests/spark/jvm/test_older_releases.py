@@ -16,7 +16,7 @@ EACH_RELEASE = [
     "test_format.py::test_every_type_makes_the_round_trip",
     "test_format.py::test_a_stream_writes_each_row_once_through_a_replay_and_empty_batches",
     "pipeline/test_quality.py::test_dead_letters_are_written_once_with_their_batch",
-    "pipeline/test_time.py::test_what_streaming_can_run_is_accepted",
+    "jvm/test_lineage.py",
     "pipeline/test_time_model.py::test_each_row_takes_effect_or_is_set_aside",
     "sql/test_files.py::test_pruning_changes_no_answer",
     "sql/test_sql.py::test_values_are_exact",
@@ -28,6 +28,8 @@ ADAPTED = [
     "pipeline/test_time.py",
     "pipeline/test_pipelines.py::test_follow_handles_new_rows_and_changed_static_tables",
     "pipeline/test_checkpoints.py::test_a_driver_lost_at_any_step_resumes_from_the_bucket_alone",
+    "pipeline/test_keeping.py::test_state_is_kept_only_where_it_means_the_same",
+    "pipeline/test_status.py",
     "pipeline/test_released_pipelines.py",
     "sql/test_shell.py",
 ]

@@ -81,10 +81,10 @@ def test_the_shell(client, name, tmp_path):
         assert "1 row in" not in failed
 
         # Its first rows show that its job runs. That takes the only core until it is cancelled.
-        shell.type("\\o csv\n")
+        shell.type("\\o jsonl\n")
         sleep = "java_method('java.lang.Thread', 'sleep', id * 99)"
-        slow = f"SELECT id + 700, {sleep} FROM range(0, 200000, 1, 2) WHERE id % 100000 = 0;\n"
-        shell.type(slow, until="\n700,")
+        slow = f"SELECT id + 7 n, {sleep} FROM range(0, 200000, 1, 2) WHERE id % 100000 = 0;\n"
+        shell.type(slow, until='\n{"n":7,')
         assert "Cancelled." in shell.type("\x03")
         shell.type("SELECT 'half typed\n", until=r"\.\.\.> ")
         # Python's readline overlooks a signal that comes before it is back to waiting for a key.
@@ -92,7 +92,7 @@ def test_the_shell(client, name, tmp_path):
         wait_until(lambda: psutil.Process(shell.process.pid).status() == psutil.STATUS_SLEEPING)
         shell.type("\x03")
         shell.type(f"CREATE TEMP VIEW v AS SELECT id FROM `{name}.x`;\n")
-        assert "n\n3\n" in shell.type("SELECT count(*) n FROM v;\n")
+        assert '{"n":3}\n' in shell.type("SELECT count(*) n FROM v;\n")
 
         shell.type("\x04", until="\n")
         assert shell.process.wait(100) == 0
