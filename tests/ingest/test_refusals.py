@@ -18,6 +18,7 @@ FAULTS = {
     "no-title.csv": ("a,b\nx,y,z\nu,v,w\n", 2, 3, "3 fields"),
     "open-quote.csv": ('a,b\n1,x\n2,"y\n3,z\n', 3, 2, "not closed"),
     "inner-quote.csv": ('a,b\n"say "hi"",1\n', 2, 1, "after its closing quote"),
+    "half-emoji.jsonl": ('{"a":"\\ud83d"}\n', 1, 15, "surrogate pair"),
     "header-quote.csv": ('a,"b\n1,2\n', 1, 1, "not closed"),
     "damaged.csv": ("a,b\né,å\nø,".encode() + b"\xff\n", 3, 3, "--encoding"),
     "no-header.csv": ("x,1\ny,2\n", 1, 2, "--no-header"),

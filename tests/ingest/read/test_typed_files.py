@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from newsreel.formats.errors import RecordError
+from newsreel.ingest.read.digests import RowDigests
 
 FRAME = pd.DataFrame({"id": [10, 20, 30], "s": ["x", "y", "x"]})
 ROWS = FRAME.to_dict("records")
@@ -146,6 +147,14 @@ def test_a_file_that_differs_only_in_its_range_index_has_other_rows(table):
         frame = pd.DataFrame({"n": [5, 5]}, pd.RangeIndex(start, start + 2, name="id"))
         assert table.load(frame.to_parquet(), "a.parquet").added == 2
     assert table.column("id") == [0, 1, 2, 3]
+
+
+def test_a_file_whose_digest_lacks_its_range_index_is_still_known(table, monkeypatch):
+    data = pd.DataFrame({"n": [5]}, pd.RangeIndex(1, name="id")).to_parquet()
+    with monkeypatch.context() as old:
+        old.setattr("newsreel.ingest.read.scan.RowDigests", lambda h, s: RowDigests(h[:-1], s))
+        table.load(data, "a.parquet")
+    assert table.load(data, "a.parquet", allow_changed=True).added == 0
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ It looks only at brackets, commas and quotes. Whether each record is JSON is for
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -72,6 +73,9 @@ def is_too_deep(record: bytes) -> bool:
     return bool(Scanner().feed(record).depths.max(initial=0) > MAX_NESTING)
 
 
+_HALF_A_PAIR = re.compile(rb"(?i)\\ud[89ab][0-9a-f]{2}[^\\]")
+
+
 def explain(error: Exception, text: bytes) -> tuple[int, str]:
     """Where in `text` msgspec's error lies, and what to tell the user."""
     if isinstance(error, UnicodeDecodeError):
@@ -84,6 +88,8 @@ def explain(error: Exception, text: bytes) -> tuple[int, str]:
         cause = "JSON has no comments"
     elif rest.startswith(b"```"):
         cause = "remove the code fence"
+    elif "surrogate" in cause or ("truncated" in cause and _HALF_A_PAIR.search(text)):
+        cause = "it has half of a surrogate pair, as where text was cut inside an emoji"
     return offset, f"this is not valid JSON: {cause}."
 
 
