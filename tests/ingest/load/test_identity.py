@@ -1,15 +1,17 @@
 """Equal rows do not make two files one, and a file is not new because it has changed."""
 
-import gzip
 import json
 import shutil
 import zipfile
 
 import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from newsreel.ingest import RefusedFileError
-from newsreel.ingest.load.places import is_rotation
+from newsreel.spark.pipeline.definition.file import read_pipeline
+from newsreel.testing import wait_until
 from tests.ingest.load.test_exactly_once import InterruptError, meddled, numbers
 
 MONDAY, TUESDAY = "item,n\ntea,1\n", "item,n\ntea,1\ncake,2\n"
@@ -49,6 +51,14 @@ def test_a_file_that_begins_like_one_that_is_gone_may_be_that_one_or_the_next(ta
     table.ingest(monday)
     monday.unlink()
     assert "begins with the 1 row" in asks(table, table.write(TUESDAY, "tuesday.csv"))
+
+
+def test_short_exports_that_each_have_the_last_are_a_series_once_that_is_said(table):
+    table.load(numbers(0, 1), "1.csv")
+    table.load(numbers(0, 2), "2.csv", repeats="skip")
+    asks(table, table.write(numbers(0, 3), "3.csv"))
+    table.ingest(table.folder, repeats="skip")
+    assert table.column("n") == [0, 1, 2]
 
 
 def reversed_rows(text):
@@ -149,78 +159,86 @@ def test_a_changed_file_whose_earlier_rows_are_pruned_is_not_taken_for_new(table
     assert table.ingest(path, repeats="add").added == 2
 
 
-def log(*ns):
-    return "".join(json.dumps({"n": n}) + "\n" for n in ns)
-
-
 def rename(path, name):
     path.rename(path.with_name(name))
 
 
-def compress(path, name):
-    path.with_name(name + ".gz").write_bytes(gzip.compress(path.read_bytes()))
+def test_a_file_that_is_moved_to_another_file_system_loads_once(table):
+    path = table.write(MONDAY, "inbox/a.csv")
+    table.ingest(path)
+    (table.folder / "archive").mkdir()
+    shutil.copy2(path, table.folder / "archive")
     path.unlink()
+    assert table.ingest(table.folder).added == 0
+    shutil.rmtree(table.folder / "archive")
+    asks(table, table.write(MONDAY, "next/a.csv"))
 
 
-def copy_and_truncate(path, name):
-    shutil.copy(path, path.with_name(name))
-    path.write_text("")
+def test_a_dataset_that_is_written_again_under_new_names_is_asked_about(table):
+    def write(*ns):
+        rows = pa.table({"n": ns, "odd": [n % 2 for n in ns]})
+        how = {"partition_cols": ["odd"], "existing_data_behavior": "delete_matching"}
+        pq.write_to_dataset(rows, table.folder, **how)
+
+    write(1, 2, 3, 4)
+    table.ingest(table.folder)
+    write(0, 5, 1, 2, 3, 4)
+    asks(table, table.folder)
+    table.ingest(table.folder, repeats="skip")
+    write(6, 7)
+    table.ingest(table.folder)
+    assert sorted(table.column("n")) == list(range(8))
 
 
-@pytest.mark.parametrize("put_aside", [rename, compress, copy_and_truncate])
-@pytest.mark.parametrize("name", ["app.log.{}", "app.log-2024010{}", "app-2024-01-0{}.log"])
-def test_a_rotated_log_loads_once_though_each_begins_with_the_same_line(table, put_aside, name):
-    path, expected = table.folder / "app.log", []
-    for day in (1, 2, 3):
-        path.write_text(log(0, day * 10))
-        table.ingest(table.folder / "app*")
-        path.write_text(log(0, day * 10, day * 10 + 1))
-        put_aside(path, name.format(day))
-        expected += [0, day * 10, day * 10 + 1]
-    path.touch()
-    table.ingest(table.folder / "app*")
-    assert sorted(table.column("n")) == sorted(expected)
+def test_links_to_folders_are_followed_once(table):
+    table.write(numbers(0, 1), "data/a.csv")
+    table.write(numbers(1, 2), "elsewhere/b.csv")
+    for link, target in {"b": "../elsewhere", "c": "../elsewhere", "up": "..", "here": "."}.items():
+        (table.folder / "data" / link).symlink_to(target)
+    assert len(table.ingest(table.folder / "data").files) == 2
+    assert table.column("n") == [0, 1]
 
 
-def test_logs_whose_numbers_shift_load_once(table):
-    for day in (1, 2, 3, 4):
-        for number in (3, 2):
-            if (old := table.folder / f"app.log.{number}.gz").exists():
-                rename(old, f"app.log.{number + 1}.gz")
-        if day > 2:
-            compress(table.folder / "app.log.1", "app.log.2")
-        if day > 1:
-            rename(table.folder / "app.log", "app.log.1")
-        table.write(log(0, day), "app.log")
-        table.ingest(table.folder / "app*")
-    assert sorted(table.column("n")) == [0, 0, 0, 0, 1, 2, 3, 4]
+@pytest.mark.parametrize("take", [shutil.copytree, shutil.move])
+def test_files_go_with_the_folder_of_their_pipeline(table, take):
+    def run(project):
+        [files] = read_pipeline(table.folder / project / "pipeline.yaml").tables.values()
+        return files.ingest(table.client).added
+
+    table.write(f"tables:\n  {table.name}: {{files: [data]}}\n", "one/pipeline.yaml")
+    table.write(numbers(0, 2), "one/data/a.csv")
+    run("one")
+    take(table.folder / "one", table.folder / "two")
+    assert run("two") == 0
+    take(table.folder / "two", table.folder / "three")
+    table.write(numbers(0, 3), "three/data/a.csv")
+    assert run("three") == 1
 
 
-def test_a_log_is_known_to_be_rotated_even_if_only_the_new_one_is_named(table):
-    table.load(log(0, 1), "app.log")
-    compress(table.folder / "app.log", "app.log.1")
-    table.load(log(0, 2), "app.log")
-    assert table.column("n") == [0, 1, 0, 2]
+def interrupted(table, name):
+    with pytest.raises(InterruptError):
+        meddled(table, 3).load(numbers(0, 300), name, partitions=2)
+    wait_until(lambda: len(table.rows()) == 150)
 
 
-def test_an_export_whose_old_form_was_put_aside_is_still_asked_about(table):
-    table.load(numbers(0, 2))
-    rename(table.folder / "data.csv", "data.csv.bak")
-    asks(table, table.write(numbers(0, 3)))
+@pytest.mark.parametrize("name", ["a.csv", "z.csv"])
+def test_a_copy_of_a_file_that_is_half_loaded_waits_for_the_rest(table, name):
+    interrupted(table, name)
+    error = table.refuse(reversed_rows(numbers(0, 301)), "m.csv", repeats="skip")
+    assert "under way or was interrupted" in str(error)
+    table.ingest(table.folder, repeats="skip")
+    assert sorted(table.column("n")) == list(range(301))
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "expected"),
-    [
-        ("/a/syslog", "/a/syslog.1", True),
-        ("/a/app.log.1", "/a/app.log.2.gz", True),
-        ("/a/app.log", "/b/app.log.1", False),
-        ("/a/sales.csv", "/a/sales-2.csv", False),
-        ("/a/sales-1.csv", "/a/sales-2.csv", False),
-    ],
-)
-def test_names_of_rotated_logs(old, new, expected):
-    assert is_rotation(old, new) == expected
+def test_a_load_whose_file_was_replaced_is_abandoned_when_asked(table):
+    interrupted(table, "data.csv")
+    path = table.write(reversed_rows(numbers(9, 305)))
+    assert "--allow-changed" in str(table.refuse(path.read_text(), repeats="skip"))
+    assert not table.ingest(path, repeats="skip", allow_changed=True).warnings
+    old = table.write(numbers(0, 300), "old.csv")
+    asks(table, old)
+    table.ingest(old, repeats="skip")
+    assert sorted(table.column("n")) == list(range(305))
 
 
 def test_a_file_that_is_moved_and_grows_loads_once(table):

@@ -4,15 +4,18 @@ INGEST_SEEDS sets the number of sequences.
 """
 
 import collections
+import contextlib
 import gzip
 import itertools
 import json
 import os
 import random
+from pathlib import Path
 
 import pytest
 
 from newsreel.ingest import RefusedFileError
+from tests.ingest.load.test_exactly_once import InterruptError, meddled
 
 SEEDS = range(int(os.environ.get("INGEST_SEEDS", "6")))
 
@@ -80,17 +83,43 @@ class Folder:
         path.unlink()
         del self.files[path]
 
-    def ingest(self, paths, answer):
+    def grow_by_halves(self, path):
+        """A run comes while the writer is in the middle of a line."""
+        if path.suffix == ".gz":
+            return
+        self.ingest([path], self.answer)
+        size, rows = path.stat().st_size, self.files[path]
+        self.write(path, rows + self.rows()[:1])
+        line = path.read_bytes()[size:]
+        cut = self.rng.randrange(1, len(line) - 1)
+        with path.open("r+b", buffering=0) as file:
+            file.truncate(size + cut)
+            assert self.table.ingest(path).added == 0
+            file.seek(size + cut)
+            file.write(line[cut:])
+
+    def interrupt(self, path):
+        """A run stops at some append, and its file may grow or move before the next."""
+        with contextlib.suppress(InterruptError):
+            table = meddled(self.table, self.rng.randint(1, 4))
+            table.ingest(path, partitions=2, repeats=self.answer)
+        others = self.files.keys() - {path}
+        self.rng.choice([self.grow, self.move, self.rotate, self.create])(path)
+        self.ingest(sorted(self.files.keys() - others), self.answer, is_resumed=True)
+
+    def ingest(self, paths, answer, is_resumed=False):
         """Whether it was refused at first. Then `answer` is the right one."""
         before, was_refused = self.table.rows(), False
         try:
-            self.table.ingest(*paths, partitions=2)
+            report = self.table.ingest(*paths, partitions=2)
         except RefusedFileError as error:
             assert f"--repeats {answer}" in str(error)  # noqa: PT017
-            assert self.table.rows() == before
-            self.table.ingest(*paths, partitions=2, repeats=answer)
+            assert is_resumed or self.table.rows() == before
+            report = self.table.ingest(*paths, partitions=2, repeats=answer)
             was_refused = True
-        self.ingested.update(row for path in paths for row in self.files[path])
+        # Besides those named, a run reads what was put aside from them.
+        read = {*paths, *(Path(file.name) for file in report.files)}
+        self.ingested.update(row for path in read for row in self.files[path])
         expected = collections.Counter(map(self.value_of, self.ingested))
         assert collections.Counter(self.table.column("v")) == expected
         return was_refused
@@ -100,6 +129,8 @@ class Folder:
         change(self.rng.choice(list(self.files) or [None]))
 
     def run(self, changes, answer):
+        self.answer = answer
+        changes = [*changes, self.grow_by_halves, self.interrupt]
         for _ in range(24):
             self.change(changes)
             if self.files and self.rng.random() < 0.5:

@@ -75,3 +75,19 @@ def test_a_cut_line_that_was_set_aside_is_added_once_it_is_whole(table):
     table.load('{"n":1}\n{"n":2', "a.jsonl", bad_records="skip")
     table.load('{"n":1}\n{"n":23}\n', "a.jsonl")
     assert table.column("n") == [1, 23]
+
+
+@pytest.mark.parametrize("options", [{}, {"bad_records": "skip"}])
+def test_a_row_waits_while_a_quoted_value_of_it_is_open(table, options):
+    with (table.folder / "a.csv").open("w") as file:
+        file.write("n,a,b\n1,x,y\n")
+        for character in '2,"p\n""q""\n","""\nr,"\n3,x,y\n':
+            file.write(character)
+            file.flush()
+            assert not table.ingest(file.name, **options).set_aside
+    assert table.column("b") == ["y", '"\nr,', "y"]
+
+
+def test_a_quote_inside_a_bare_value_holds_nothing_back(table):
+    table.load('n,a\n1,5" nails\n2,x\n', last_line="wait")
+    assert table.column("n") == [1, 2]

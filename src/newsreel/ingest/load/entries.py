@@ -59,9 +59,14 @@ class Load(Entry, frozen=True, kw_only=True, tag="load"):
     earlier: tuple[Deal, ...] = ()
     # Empty for a pipe, and in the loads of release 0.1.0.
     inode: str = ""
+    modified_ns: int = 0
+    # The folder of the pipeline that named the file, which takes it along when it moves.
+    home: str = ""
     # The load of the same file before it grew, and those of other files whose rows it repeats.
     continues: str = ""
     repeats: tuple[str, ...] = ()
+    # Interrupted loads whose rows it repeats, and which therefore must not be finished.
+    abandons: tuple[str, ...] = ()
     # A compressed bit for each of its rows, set for those that it repeats and so leaves out.
     left_out: bytes = b""
     # By these two, a copy is recognised that has since been changed.
@@ -135,6 +140,7 @@ class Moved(Entry, frozen=True, kw_only=True, tag="moved"):
     id: str
     origin: str
     inode: str
+    home: str = ""
 
 
 class Accepted(Entry, frozen=True, tag="accepted"):

@@ -1,6 +1,7 @@
 """A table's loads, and the ways to find those that a file may have to do with."""
 
 import collections
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -10,6 +11,8 @@ from newsreel.ingest.read.digests import CHANCE_BYTES
 
 # Of a load's sample, this share must be in a file to speak for the rows outside the sample.
 _TELLING_SHARE = 1 / 8
+# pandas, Arrow and Spark put a new one in a part's name each time that they write a dataset.
+_RANDOM_ID = re.compile(r"[0-9a-f]{32}(?=-\d+\.parquet$)|(?<=/part-\d{5}-)[0-9a-f-]{36}")
 
 
 class History:
@@ -21,7 +24,9 @@ class History:
     def __init__(self) -> None:
         self.loads: dict[str, Load] = {}
         self.ends: dict[str, dict[str, int]] = {}
+        self.abandoned: set[str] = set()
         self._last_at: dict[str, str] = {}
+        self._last_part: dict[str, str] = {}
         self._continued: set[str] = set()
         self._roots: dict[str, str] = {}
         self._links: dict[str, set[str]] = collections.defaultdict(set)
@@ -46,6 +51,8 @@ class History:
         # Release 0.1.0 recorded no ends, but a finished load lies before any later one.
         self.ends |= dict.fromkeys(self._without_ends, load.heads)
         self._without_ends = []
+        self.abandoned.update(load.abandons)
+        self.ends |= dict.fromkeys(load.abandons, load.heads)
         self._place(load)
         self._continued.add(load.continues)
         self._roots[load.id] = self._roots.get(load.continues, load.id)
@@ -76,15 +83,21 @@ class History:
     def _place(self, load: Load) -> None:
         self.loads[load.id] = load
         self._last_at |= dict.fromkeys(filter(None, (load.origin, load.inode)), load.id)
+        if _RANDOM_ID.search(load.origin):
+            self._last_part[_RANDOM_ID.sub("", load.origin)] = load.id
 
     def last_at(self, *places: str) -> list[Load]:
         """The loads of the files that were last seen at these origins and inodes."""
         ids = dict.fromkeys(self._last_at[place] for place in places if place in self._last_at)
         return [self.loads[one] for one in ids]
 
+    def last_part(self, origin: str) -> Load | None:
+        """The last load of this part of a dataset, under whichever random name."""
+        return self.loads.get(self._last_part.get(_RANDOM_ID.sub("", origin), ""))
+
     def is_latest(self, load: Load) -> bool:
-        """Whether its file is not known to have grown since."""
-        return load.id not in self._continued
+        """Whether a file may go on from it: none has yet, and it was not abandoned."""
+        return load.id not in self._continued and load.id not in self.abandoned
 
     def with_digest(self, *digests: str | None) -> list[Load]:
         """Those with such a first row, opening or bytes."""

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from newsreel.ingest.load.entries import Load, Moved
 from newsreel.ingest.load.history import History
-from newsreel.ingest.load.places import Places, is_rotation
+from newsreel.ingest.load.places import Places
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import Content, unpacked_name
 from newsreel.ingest.read.digests import CHANCE_BYTES, byte_digests
 from newsreel.ingest.read.inodes import inode_of
+from newsreel.ingest.read.rotation import is_rotation
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import counted
 from newsreel.ingest.types.folders import folder_values
@@ -84,7 +85,8 @@ class Kin:
         """What the ledger is to learn of a file that has no new rows. A link is no move."""
         if not file.inode or (load.origin, load.inode) == (file.origin, file.inode):
             return None
-        if load.inode and load.origin != file.origin and inode_of(load.origin) == load.inode:
+        is_there = load.inode and load.origin != file.origin and inode_of(load.origin) == load.inode
+        if is_there and self._places.is_in_place(load):
             return None
         return Moved(id=load.id, origin=file.origin, inode=file.inode)
 
@@ -97,7 +99,7 @@ class Kin:
         if own is None and any(self._is_overtaken(scan, load) for load in here):
             return Kinship(is_overtaken=True)
         kin = Kinship(own, own and self.move(own.load, scan))
-        near = [own.load] if own else history.last_at(scan.inode, scan.origin) * bool(scan.inode)
+        near = [own.load] if own else self._replaced_by(scan)
         if near and not own:
             kin.replaced = near[0]
             kin.is_rotated = all(self._is_put_aside(scan, load) for load in near)
@@ -113,6 +115,14 @@ class Kin:
         kin.prefixes = [one for one in prefixes if one.load.id in related]
         return kin
 
+    def _replaced_by(self, scan: ScannedFile) -> list[Load]:
+        if not scan.inode:
+            return []
+        if loads := self._history.last_at(scan.inode, scan.origin):
+            return loads
+        part = self._history.last_part(scan.origin)
+        return [part] if part and not self._places.is_in_place(part) else []
+
     def _prefixes(self, scan: ScannedFile) -> list[Prefix]:
         alike = self._history.with_digest(scan.row_digests.first)
         # A first row that was cut has another digest now.
@@ -122,6 +132,8 @@ class Kin:
         )
         found = {}
         for load in alike:
+            if load.id in self._history.abandoned:
+                continue
             # The digests of release 0.1.0 leave out the index of a Parquet file.
             is_same = scan.has_range_index and _extends(scan, load)
             if is_same or digests.get(load.rows) == load.rows_digest:
@@ -144,10 +156,16 @@ class Kin:
         old, new = unpacked_name(load.origin), unpacked_name(scan.origin)
         if old == new:
             return load.origin != scan.origin
-        is_named_alike = os.path.basename(old) == os.path.basename(new)
-        # Of a pipe, and of what release 0.1.0 loaded, nothing is known but the content.
-        has_moved = (is_whole or is_telling) if not load.inode else is_named_alike and is_telling
-        has_moved = has_moved or is_rotation(load.origin, scan.origin)
+        if is_rotation(load.origin, scan.origin):
+            has_moved = True
+        elif not load.inode:
+            # Of a pipe, and of what release 0.1.0 loaded, nothing is known but the content.
+            has_moved = is_whole or is_telling
+        else:
+            # A move to another file system keeps the time of the last write, but not the inode.
+            is_untouched = is_whole and load.modified_ns == scan.modified_ns
+            is_named_alike = os.path.basename(old) == os.path.basename(new)
+            has_moved = is_named_alike and (is_telling or is_untouched)
         return has_moved and not self._places.is_in_place(load)
 
     def _is_overtaken(self, scan: ScannedFile, load: Load) -> bool:
@@ -155,10 +173,24 @@ class Kin:
         return is_longer and load.origin == scan.origin and self._places.is_in_place(load)
 
     def _is_put_aside(self, scan: ScannedFile, load: Load) -> bool:
+        if load.id in self._history.abandoned:
+            return False
         if not self._history.is_latest(load):
             return True
-        has_moved = load.origin != scan.origin and load.inode != scan.inode
+        was_here = load in self._history.last_at(scan.inode, scan.origin)
+        has_moved = was_here and load.origin != scan.origin and load.inode != scan.inode
         return has_moved or self._places.is_elsewhere(load)
+
+    def _may_be_sequel(self, scan: ScannedFile, load: Load) -> bool:
+        """While a file is there to see, its few rows are no sign that another goes on from it.
+
+        They are in a series of exports, each of which has all the rows of the last.
+        """
+        if not self._history.is_latest(load):
+            return False
+        if self._options.repeats == "skip" or (load.repeats and load.has_rows):
+            return True
+        return load.origin == scan.origin or not self._places.is_in_place(load)
 
     def _alike(
         self, scan: ScannedFile, own: Prefix | None, prefixes: list[Prefix]
@@ -167,11 +199,7 @@ class Kin:
         for rows, load in () if own else prefixes:
             if rows == scan.spill.rows:
                 alike.append((load, f"it has the same rows as {load.origin}"))
-            # While the other is there to see, a few rows in common do not make this its sequel.
-            elif _is_telling(scan, rows) or (
-                history.is_latest(load)
-                and (load.origin == scan.origin or not self._places.is_in_place(load))
-            ):
+            elif _is_telling(scan, rows) or self._may_be_sequel(scan, load):
                 all_rows = counted(load.rows, "row")
                 alike.append((load, f"it begins with the {all_rows} that {load.origin} had"))
         for load in () if own else history.with_digest(scan.row_digests.opening):

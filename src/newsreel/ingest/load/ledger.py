@@ -3,6 +3,7 @@
 import contextlib
 
 import msgspec
+from msgspec.structs import replace
 
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.tables import Table
@@ -38,7 +39,10 @@ class Ledger:
     It outlives its table, so `history` has only the loads of the table that it is told to `follow`.
     """
 
-    def __init__(self, client: BlockingJournalClient, table: str, accept_gaps: bool) -> None:
+    def __init__(
+        self, client: BlockingJournalClient, table: str, accept_gaps: bool, home: str = ""
+    ) -> None:
+        self._home = home
         self._client = client
         self._accept_gaps = accept_gaps
         self._gap: tuple[int, int] | None = None
@@ -116,6 +120,7 @@ class Ledger:
 
     def begin(self, load: Load) -> bool:
         """False if another entry came first; the caller must then decide again."""
+        load = replace(load, home=self._home or load.home)
         try:
             commit = self._client.append(self.name, load.line(), offset=self._offset)
         except WrongOffsetError:
@@ -127,12 +132,16 @@ class Ledger:
 
     def record(self, entry: Finished | Moved) -> None:
         """These hold whatever came before them, and may be noted twice."""
+        if isinstance(entry, Moved):
+            entry = replace(entry, home=self._home)
         commit = self._client.append(self.name, entry.line())
         self._note(entry)
         if commit.begin == self._offset:
             self._offset = commit.end
 
     def _note(self, entry: Load | Finished | Moved) -> None:
+        if not isinstance(entry, Finished):
+            entry = replace(entry, origin=self._origin_today(entry))
         if isinstance(entry, Load):
             self._all_loads[entry.id] = entry
         elif isinstance(entry, Finished):
@@ -140,6 +149,11 @@ class Ledger:
         self._entries.append(entry)
         if self._is_followed(entry):
             self.history.add(entry)
+
+    def _origin_today(self, entry: Load | Moved) -> str:
+        if self._home and entry.home and entry.origin.startswith(f"{entry.home}/"):
+            return self._home + entry.origin.removeprefix(entry.home)
+        return entry.origin
 
     def _is_followed(self, entry: Load | Finished | Moved) -> bool:
         load = self._all_loads.get(entry.id)

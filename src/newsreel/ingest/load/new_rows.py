@@ -33,6 +33,7 @@ class Start(NamedTuple):
     load: Load | None = None
     continues: str = ""
     repeats: tuple[str, ...] = ()
+    abandons: tuple[str, ...] = ()
     left_out: bytes = b""
     left_out_rows: int = 0
     move: Moved | None = None
@@ -61,7 +62,8 @@ def find_start(
     accounted = {prefix.load.id for prefix in kin.prefixes}
     accounted.update(load.id for load in history.chain(start.load))
     others = [load for load in kin.relatives if load.has_rows and load.id not in accounted]
-    is_partial = any(load.id not in history.ends for load in others)
+    unfinished = [load for load in others if load.id not in history.ends]
+    is_partial = bool(unfinished)
     if kin.own:
         doubt = kin.likeness or _doubt_of_growth(scan, kin, start.row, others, is_partial, compare)
     else:
@@ -75,6 +77,14 @@ def find_start(
     )
     if start.row == scan.spill.rows or not others:
         return start
+    if unfinished and not options.allow_changed:
+        raise refusal(
+            scan.report.name,
+            f"it repeats rows of {unfinished[0].origin}, whose ingest is under way or was "
+            "interrupted. Let that one end, or run it again. If it cannot end because its file has "
+            "changed or is gone, pass --allow-changed as well, to go on from the rows it added.",
+        )
+    start = start._replace(abandons=tuple(load.id for load in unfinished))
     return _without_repeats(scan, start, compare(kin.relatives), others)
 
 
@@ -89,6 +99,7 @@ def new_load(scan: ScannedFile, start: Start, plan: FilePlan | None, table: Tabl
         id=secrets.token_hex(8),
         origin=scan.origin,
         inode=scan.inode,
+        modified_ns=scan.modified_ns,
         size=scan.size,
         bytes_digest=scan.byte_digests[scan.size],
         first_row=start.row,
@@ -102,6 +113,7 @@ def new_load(scan: ScannedFile, start: Start, plan: FilePlan | None, table: Tabl
         sample=scan.row_digests.sample(start.row),
         continues=start.continues,
         repeats=start.repeats,
+        abandons=start.abandons,
         left_out=start.left_out,
         folders=scan.spill.constants,
         columns=like.columns,

@@ -1,10 +1,10 @@
 """Looks on the disk for what became of a file that was ingested."""
 
+import collections
 import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterable
 from pathlib import PurePath
 
 from msgspec.structs import replace
@@ -14,23 +14,9 @@ from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import Content, unpacked_name
 from newsreel.ingest.read.digests import byte_digests
 from newsreel.ingest.read.inodes import inode_of
+from newsreel.ingest.read.rotation import age, is_rotation
 from newsreel.ingest.read.sources import Sources
 from newsreel.ingest.report import RefusedFileError
-
-_STAMP = r"[._-]\d[\d._T:-]*"
-
-
-def is_rotation(old: str, new: str) -> bool:
-    """Whether a log at the path `old` would be put aside as `new`: app.log.2.gz, app-2024.log."""
-    old, new = unpacked_name(old), unpacked_name(new)
-    stem, suffix = os.path.splitext(old)
-    if re.fullmatch(r"\.\d{1,3}", suffix):
-        return bool(re.fullmatch(re.escape(stem) + r"\.\d{1,3}", new))
-    if re.fullmatch(f"{re.escape(old)}({_STAMP}|\\.old|\\.bak)", new):
-        return True
-    # Files that are merely numbered look the same, but then no new one takes the old one's place.
-    stamped = re.fullmatch(re.escape(stem) + _STAMP + re.escape(suffix), new)
-    return bool(stamped) and os.path.exists(old)
 
 
 class Places:
@@ -40,12 +26,17 @@ class Places:
         # Whatever the run's own flags, every member of an archive is to be seen.
         self._options = replace(options, format=options.format or "csv")
         self._sources = sources
-        self._digests: dict[str, dict[int, str | None]] = {}
+        self._digests: dict[str, dict[int, str | None]] = collections.defaultdict(dict)
+        # The files of this run, by the digests of their bytes and of their first bytes.
+        self._origins: dict[str, set[str]] = collections.defaultdict(set)
+        self._listing = functools.cache(_listing)
 
     def note(self, content: Content, digests: dict[int, str]) -> None:
         """A file of this run, with the digests of its first so many bytes."""
         if content.inode:
             self._digests[content.origin] = dict(digests)
+            for digest in digests.values():
+                self._origins[digest].add(content.origin)
 
     def is_in_place(self, load: Load) -> bool:
         """Whether its content, or more, is still where it was last seen."""
@@ -55,22 +46,59 @@ class Places:
         """Whether its very file is now another of this run, or was put aside as a log is."""
         inode = load.inode.partition("/")[0]
         return bool(inode) and (
-            inode in self._inodes or inode in map(inode_of, _put_aside(load.origin))
+            inode in self._inodes or inode in map(inode_of, self._put_aside(load.origin))
         )
 
     def is_elsewhere(self, load: Load) -> bool:
         """Whether its content is now in another file of this run, or was put aside as a log is."""
-        others = (each for origin, each in self._digests.items() if origin != load.origin)
-        return any(digests.get(load.size) == load.bytes_digest for digests in others) or any(
-            self._holds(path, load) for path in _put_aside(load.origin)
+        return bool(self._origins[load.bytes_digest] - {load.origin}) or any(
+            self._holds(path, load) for path in self._put_aside(load.origin)
         )
+
+    def left_behind(self, log: Content, load: Load) -> list[str]:
+        """Where the rows are that were written at the log's path since `load`. Oldest first.
+
+        That is the file of the load, if it was put aside, and all that were put aside after it.
+        They join the run, so those that it has already are left out.
+        """
+        if load.inode == log.inode and self._holds(log.origin, load):
+            return []
+        # Some tools keep only the whole seconds of a file's time when they pack it.
+        since = load.modified_ns - load.modified_ns % 10**9
+        aside = [path for path in self._put_aside(log.origin) if age(path)[0] >= since]
+        at = next((at for at, path in enumerate(aside) if self._holds(path, load)), None)
+        if at is None:
+            return []
+        own = self._digests[log.origin][log.size]
+        later = [
+            path
+            for path in aside[:at]
+            if _without_digits(path) == _without_digits(aside[at])
+            # A dated copy of the file that is there now has no rows of its own.
+            and not (log.size and self._digest(path, log.size) == own)
+        ]
+        paths = [path for path in (aside[at], *reversed(later)) if path not in self._paths]
+        self._paths.update(paths)
+        return paths
+
+    @functools.cached_property
+    def _paths(self) -> set[str]:
+        return set(map(os.path.abspath, self._sources.paths))
 
     @functools.cached_property
     def _inodes(self) -> set[str]:
-        return set(map(inode_of, self._sources.paths))
+        return set(map(inode_of, self._paths))
+
+    def _put_aside(self, origin: str) -> list[str]:
+        """Newest first."""
+        folder, name = os.path.split(origin)
+        stem = PurePath(unpacked_name(name)).stem
+        alike = (os.path.join(folder, one) for one in self._listing(folder) if one.startswith(stem))
+        found = [path for path in alike if path != origin and is_rotation(origin, path)]
+        return sorted(found, key=age, reverse=True)
 
     def _holds(self, origin: str, load: Load) -> bool:
-        digests = self._digests.setdefault(origin, {})
+        digests = self._digests[origin]
         if load.size not in digests:
             digests[load.size] = self._digest(origin, load.size)
         return digests[load.size] == load.bytes_digest
@@ -88,9 +116,11 @@ class Places:
         return None
 
 
-def _put_aside(origin: str) -> Iterable[str]:
-    """The newest come first, since those are the likely ones."""
-    with contextlib.suppress(OSError), os.scandir(os.path.dirname(origin)) as entries:
-        found = [one for one in entries if one.path != origin and is_rotation(origin, one.path)]
-        return [one.path for one in sorted(found, key=lambda one: -one.stat().st_mtime_ns)]
+def _listing(folder: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return os.listdir(folder)
     return []
+
+
+def _without_digits(path: str) -> str:
+    return re.sub(r"\d+", "", unpacked_name(path))

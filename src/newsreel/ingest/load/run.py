@@ -11,7 +11,7 @@ from newsreel.client.tables import Table, table_named
 from newsreel.formats.framing import content_type_of
 from newsreel.formats.keys.label import agreed_key
 from newsreel.ingest.load.delivery import Delivery, was_ingested_into
-from newsreel.ingest.load.entries import Finished, Load, Moved
+from newsreel.ingest.load.entries import Finished, Load
 from newsreel.ingest.load.following import (
     check_columns_kept,
     former_names,
@@ -21,17 +21,15 @@ from newsreel.ingest.load.following import (
 )
 from newsreel.ingest.load.headers import earlier_headers
 from newsreel.ingest.load.history import History
+from newsreel.ingest.load.intake import Intake
 from newsreel.ingest.load.kinship import Kin, Prefix
 from newsreel.ingest.load.ledger import Ledger
 from newsreel.ingest.load.new_rows import Start, begun_by, find_start, new_load
 from newsreel.ingest.load.overlap import Comparison, Overlap
-from newsreel.ingest.load.places import Places
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import scratch_file
-from newsreel.ingest.read.digests import byte_digests
 from newsreel.ingest.read.scan import ScannedFile
-from newsreel.ingest.read.sources import Sources
-from newsreel.ingest.report import FileReport, IngestReport, Progress, refusal
+from newsreel.ingest.report import IngestReport, Progress
 from newsreel.ingest.types.columns import Column
 from newsreel.ingest.types.plan import FilePlan, TargetTable, check_rows, make_plans
 from newsreel.messages.inference import schema_of
@@ -66,12 +64,16 @@ def run_ingest(
     partitions: int | None = None,
     progress: Progress | None = None,
     dry_run: bool = False,
+    home: str = "",
 ) -> IngestReport:
-    """`newsreel.ingest.ingest`, for callers that have checked their options already."""
+    """`newsreel.ingest.ingest`, for callers that have checked their options already.
+
+    Files below the folder `home` are known by their paths from there, wherever it is.
+    """
     check_destination(table, partitions, options)
     if not files:
         raise InvalidInputError("there is nothing to ingest. Name a file, a folder or '-'.")
-    run = _Run(client, table, options, progress or (lambda step, done, total: None))
+    run = _Run(client, table, options, progress or (lambda step, done, total: None), home)
     with scratch_file() as scratch:
         run.report.dry_run = dry_run
         run.prepare(files, scratch, key, partitions)
@@ -83,13 +85,18 @@ def run_ingest(
 
 class _Run:
     def __init__(
-        self, client: BlockingJournalClient, table: str, options: IngestOptions, progress: Progress
+        self,
+        client: BlockingJournalClient,
+        table: str,
+        options: IngestOptions,
+        progress: Progress,
+        home: str,
     ) -> None:
         self._client = client
         self._name = table
         self._options = options
         self._progress = progress
-        self._ledger = Ledger(client, table, accept_gaps=options.allow_changed)
+        self._ledger = Ledger(client, table, options.allow_changed, home)
         # The loads that hold the rows of this run's files, whichever run began them.
         self._loads: list[Load] = []
         # The table as the files were matched with it, and the columns that it lacked for them.
@@ -98,10 +105,11 @@ class _Run:
         # A file has no plan if loads cover it that were begun before the table changed.
         self._files: list[tuple[ScannedFile, FilePlan | None]] = []
         self.report = IngestReport(table, bad_rows_table=options.dead_letters)
-        self._sources = Sources(options, self.report.warnings, progress)
-        self._places = Places(options, self._sources)
+        self._intake = Intake(options, self.report, progress)
+        self._places = self._intake.places
         self._comparison = Comparison(client, progress)
-        self._moves: list[Moved] = []
+        # The files that begin with the rows of a load that is not finished.
+        self._resumed: set[ScannedFile] = set()
 
     def prepare(
         self,
@@ -132,10 +140,16 @@ class _Run:
             self._ledger.refresh()
         # With what this run would add, so that its files are held against one another too.
         draft = self._ledger.draft()
-        scans = self._scan(files, scratch, draft)
+        self._intake.read(files, scratch, draft)
+        scans = self._intake.scans
+        self._loads += self._intake.unchanged
         self.report.schema = target.schema
         kin = Kin(draft, self._places, self._options)
         begun_with = {scan: begun_by(kin.of(scan), self._options) for scan in scans}
+        for scan, prefix in begun_with.items():
+            if prefix and prefix.load.id not in draft.ends:
+                self._resumed.add(scan)
+                draft.add(Finished(id=prefix.load.id))
         to_plan = [scan for scan in scans if not self._is_covered(scan, begun_with[scan])]
         plans: list[FilePlan] = []
         if to_plan:
@@ -212,7 +226,7 @@ class _Run:
         return True
 
     def append(self, partitions: int | None) -> None:
-        for move in self._moves:
+        for move in self._intake.moves:
             self._ledger.record(move)
         if not self._files or not self.report.schema:
             return
@@ -224,13 +238,14 @@ class _Run:
         self._open_ledger(table)
         may_repeat = self._options.allow_changed
         delivery = Delivery(self._client, self._ledger, table, letters, self._progress, may_repeat)
-        for scan, plan in self._files:
+        # Those first, since other files may have to be compared with all of their rows.
+        for scan, plan in sorted(self._files, key=lambda file: file[0] not in self._resumed):
             report = scan.report
             report.added = 0
             self._append_file(scan, plan, delivery)
             report.already_there = scan.spill.rows - report.added - report.set_aside
         for load in self._ledger.loads:
-            if load.id not in self._ledger.finished:
+            if load.id not in self._ledger.history.ends:
                 self.report.warnings.append(
                     f"an ingest of {load.origin} into {self._name} is under way or was "
                     "interrupted. If it was, run it again to add the rest of its rows."
@@ -283,34 +298,6 @@ class _Run:
                     f"{journal.name} is read-only. Change its flags, or use another table."
                 )
         return table
-
-    def _scan(
-        self, files: Sequence[str | os.PathLike[str]], scratch: IO[bytes], draft: History
-    ) -> list[ScannedFile]:
-        """A file that is byte for byte what it was is not even parsed, unless flags may differ."""
-        kin = Kin(draft, self._places, self._options)
-        sizes = {load.size for load in draft.loads.values()}
-        scans, empty = [], []
-        for content in self._sources.contents(files):
-            report = FileReport(content.name)
-            self.report.files.append(report)
-            if not content.size:
-                empty.append(report)
-                report.warnings.append("it is empty.")
-            elif not self._options.allow_changed and (load := kin.unchanged(content)):
-                report.already_there = load.rows
-                self._loads.append(load)
-                if move := kin.move(load, content):
-                    self._moves.append(move)
-                    draft.add(move)
-            else:
-                digests = byte_digests(content, sizes)
-                self._places.note(content, digests)
-                scan = ScannedFile(content, digests, scratch, self._options, report, self._progress)
-                scans.append(scan)
-        if len(empty) == len(self.report.files):
-            raise refusal(empty[0].name, "it is empty. Check how it was exported.")
-        return scans
 
     def _target(self, table: Table | None) -> TargetTable:
         if table is None:

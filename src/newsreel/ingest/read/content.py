@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from newsreel.model.errors import DiskError
 
 PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".zip")
 PIECE_BYTES = 1 << 20
+# The number or date in the name of a rotated log.
+STAMP = r"[._-]\d[\d._T:-]*"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Content:
     file: IO[bytes]
     root: str = ""
     inode: str = ""
+    modified_ns: int = 0
     is_being_written: bool = False
 
     @property
@@ -44,8 +48,13 @@ def unpacked_name(name: str) -> str:
     return name
 
 
+def log_name(name: str) -> str:
+    """app.log for app.log.2.gz and app.log-20240131."""
+    return re.sub(f"{STAMP}$", "", unpacked_name(name))
+
+
 def data_suffix(name: str) -> str:
-    return PurePath(unpacked_name(name).lower()).suffix
+    return PurePath(log_name(name).lower()).suffix
 
 
 def read_range(file: IO[bytes], begin: int, size: int) -> bytes:

@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Iterable
 from typing import IO
 
-import msgspec
-
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.blocks import Fault, RawRows, Spill
 from newsreel.ingest.read.content import Content, read_range
@@ -13,6 +11,7 @@ from newsreel.ingest.read.csv_table import CsvTable
 from newsreel.ingest.read.digests import RowDigests
 from newsreel.ingest.read.encoding import as_utf8
 from newsreel.ingest.read.json_reader import JsonReader
+from newsreel.ingest.read.last_line import ends_mid_line, unfinished_bytes
 from newsreel.ingest.read.limits import MAX_RECORD_BYTES
 from newsreel.ingest.read.sources import FORMAT_OF_SUFFIX
 from newsreel.ingest.read.typed_readers import TypedReader
@@ -48,6 +47,7 @@ class ScannedFile:
         self.report = report
         self.origin = content.origin
         self.inode = content.inode
+        self.modified_ns = content.modified_ns
         self.size = content.size
         self.byte_digests = byte_digests
         self.spill = Spill(scratch)
@@ -103,20 +103,16 @@ class ScannedFile:
 
     def _settle_last_line(self, text: Content, name: str) -> None:
         """A last line with no line end may be half written, and a row cannot be taken back."""
-        if read_range(text.file, max(text.size - 1, 0), 1) in b"\r\n":
-            return
-        tail = read_range(text.file, max(text.size - MAX_RECORD_BYTES, 0), MAX_RECORD_BYTES)
-        line = tail[max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1 :]
         choice = self._options.last_line or ("wait" if text.is_being_written else "load")
-        if choice == "wait" and not (name == "jsonl" and _is_whole_object(line)):
-            text.file.truncate(text.size - len(line))
+        if choice == "wait" and (size := unfinished_bytes(text, name, self._options)):
+            text.file.truncate(text.size - size)
             self.has_line_waiting = True
             self.report.warnings.append(
                 "its last line has no line end yet, so it waits for a later run. If the line is "
                 "whole, pass --last-line load."
             )
         else:
-            self.ends_mid_line = True
+            self.ends_mid_line = ends_mid_line(text)
 
     def _note_format(self, name: str) -> None:
         if self._options.format is None:
@@ -160,14 +156,6 @@ class ScannedFile:
         self._profiles = {column.source: column for column in table.columns}
         self._take(table.blocks(), lambda: table.position, text.size)
         self._profiles = {column.source: column for column in table.settle()}
-
-
-def _is_whole_object(line: bytes) -> bool:
-    try:
-        msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return False
-    return True
 
 
 def _text_format(text: Content, options: IngestOptions) -> str:

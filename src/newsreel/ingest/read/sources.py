@@ -28,13 +28,16 @@ from newsreel.ingest.read.content import (
     PIECE_BYTES,
     Content,
     data_suffix,
+    log_name,
     pieces,
     read_range,
     scratch_file,
+    unpacked_name,
     write_scratch,
 )
 from newsreel.ingest.read.inodes import inode_of, is_open_for_writing
 from newsreel.ingest.read.limits import MAX_PACKING_LAYERS, too_large, unpacked_limit
+from newsreel.ingest.read.rotation import oldest_first
 from newsreel.ingest.report import Progress, counted, refusal
 from newsreel.model.errors import suggestion
 
@@ -81,7 +84,8 @@ class Sources:
     def contents(self, files: Sequence[str | os.PathLike[str]]) -> Iterator[Content]:
         """Each content is open until the next is asked for."""
         self.paths = dict(found for given in files for found in self._expand(os.fspath(given)))
-        for path, root in self.paths.items():
+        for path in oldest_first(list(self.paths)):
+            root = self.paths[path]
             name = STANDARD_INPUT if path == "-" else _encodable(path)
             origin = name if path == "-" else _encodable(os.path.abspath(path))
             with scratch_file() as copy:
@@ -114,11 +118,14 @@ class Sources:
         def fail(error: OSError) -> None:
             raise refusal(error.filename, f"cannot list it: {error.strerror}.")
 
-        names = [
-            os.path.relpath(os.path.join(parent, file), folder)
-            for parent, _, files in os.walk(folder, onerror=fail)
-            for file in files
-        ]
+        names: list[str] = []
+        seen = {os.path.realpath(folder)}
+        for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+            names += (os.path.relpath(os.path.join(parent, file), folder) for file in files)
+            for name in sorted(folders):
+                path = os.path.join(parent, name)
+                if os.path.islink(path) and not _leads_out(path, seen):
+                    folders.remove(name)
         return [os.path.join(folder, name) for name in self._data_files(folder, sorted(names))]
 
     def _data_files(self, container: str, names: list[str]) -> list[str]:
@@ -130,15 +137,19 @@ class Sources:
                     "replaced. Write its current rows out as Parquet, and ingest those.",
                 )
         names = [name for name in names if not _is_hidden(name)]
-        if len(names) == 1:
+        logs = {name: log_name(os.path.basename(name)) for name in names}
+        rotated = {name for name in names if logs[name] != os.path.basename(unpacked_name(name))}
+        # A lone log is read whatever its name, and stays so when it is rotated.
+        if len(names) == 1 or (len(set(logs.values())) == 1 and len(names) - len(rotated) == 1):
             return names
+        packed = {name for name in names if name.lower().endswith(PACKED_SUFFIXES)}
+        named = {name for name in names if data_suffix(name) in FORMAT_OF_SUFFIX}
+        if self._options.format and not named and packed <= rotated:
+            return names
+        packed_logs = {logs[name] for name in packed & rotated}
         data = [
-            name
-            for name in names
-            if data_suffix(name) in FORMAT_OF_SUFFIX or name.lower().endswith(PACKED_SUFFIXES)
+            name for name in names if name in named or name in packed or logs[name] in packed_logs
         ]
-        if not data and self._options.format:
-            data = names
         if not data:
             raise refusal(
                 container,
@@ -171,7 +182,10 @@ class Sources:
                 raise refusal(name, "it changed while it was read. Run again once it is written.")
             is_growing = after.st_size > size
             return replace(
-                content, inode=inode_of(file.fileno()), is_being_written=is_open or is_growing
+                content,
+                inode=inode_of(file.fileno()),
+                modified_ns=before.st_mtime_ns,
+                is_being_written=is_open or is_growing,
             )
 
     def _unpack(self, content: Content, limit: int, layers: int) -> Iterator[Content]:
@@ -243,6 +257,15 @@ def _digest(file: IO[bytes], size: int) -> bytes:
     for piece in pieces(file, end=size):
         digest.update(piece)
     return digest.digest()
+
+
+def _leads_out(link: str, seen: set[str]) -> bool:
+    """Whether it leads to a folder that is neither in nor around those `seen`, which it joins."""
+    target = os.path.realpath(link)
+    if any(os.path.commonpath([target, one]) in (target, one) for one in seen):
+        return False
+    seen.add(target)
+    return True
 
 
 def _is_hidden(name: str) -> bool:

@@ -81,7 +81,9 @@ def _table(name: str, node: Node, folder: Path) -> Definition:
     if kind == "files":
         files = [_pattern(item, folder) for item in _some(nodes[kind])]
         options = _options(nodes.get("options"), dead_letters)
-        return FilesTable(name, node, nodes, files, key, partitions, options)
+        return FilesTable(
+            name, node, nodes, files, key, partitions, options, os.path.abspath(folder)
+        )
     text = _text(nodes[kind])
     with blamed_on(nodes[kind]):
         transform = Sql(text) if kind == "sql" else Function.find(text, folder)

@@ -43,10 +43,13 @@ class FilesTable(_Table):
     key: str | None
     partitions: int | None
     options: IngestOptions
+    folder: str
 
     def ingest(self, client: BlockingJournalClient, **how: Any) -> IngestReport:
         layout: dict[str, Any] = {"key": self.key, "partitions": self.partitions}
-        return run_ingest(client, self.files, self.name, self.options, **layout, **how)
+        return run_ingest(
+            client, self.files, self.name, self.options, home=self.folder, **layout, **how
+        )
 
 
 @dataclasses.dataclass(frozen=True)
