@@ -6,18 +6,14 @@ from typing import IO
 
 import msgspec
 
-from newsreel.client.blocking import BlockingJournalClient, inner
+from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table, table_named
 from newsreel.formats.framing import content_type_of
-from newsreel.formats.keys.label import agreed_key
 from newsreel.ingest.load.delivery import Delivery, was_ingested_into
 from newsreel.ingest.load.entries import Finished, Load
 from newsreel.ingest.load.following import (
-    check_columns_kept,
-    former_names,
     is_outdated,
     sources_today,
-    table_now,
 )
 from newsreel.ingest.load.headers import earlier_headers
 from newsreel.ingest.load.history import History
@@ -26,19 +22,15 @@ from newsreel.ingest.load.kinship import Kin, Prefix
 from newsreel.ingest.load.ledger import Ledger
 from newsreel.ingest.load.new_rows import Start, begun_by, find_start, new_load
 from newsreel.ingest.load.overlap import Comparison, Overlap
+from newsreel.ingest.load.target import Target
 from newsreel.ingest.options import IngestOptions
 from newsreel.ingest.read.content import scratch_file
 from newsreel.ingest.read.scan import ScannedFile
 from newsreel.ingest.report import IngestReport, Progress
 from newsreel.ingest.types.columns import Column
-from newsreel.ingest.types.plan import FilePlan, TargetTable, check_rows, make_plans
-from newsreel.messages.inference import schema_of
-from newsreel.model.errors import ConflictError, InvalidInputError, NotAllowedError
-from newsreel.model.schema import Schema
-from newsreel.model.spec import Flags
-from newsreel.model.table import KEY_COLUMN, UUID_KEY, UUID_KEY_LABEL
+from newsreel.ingest.types.plan import FilePlan, check_rows, make_plans
+from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.tables import dead_letters
-from newsreel.tables.altering import extend
 from newsreel.tables.making import ensure_table, table_specs
 from newsreel.tables.names import check_table_name
 
@@ -73,67 +65,49 @@ def run_ingest(
     check_destination(table, partitions, options)
     if not files:
         raise InvalidInputError("there is nothing to ingest. Name a file, a folder or '-'.")
-    run = _Run(client, table, options, progress or (lambda step, done, total: None), home)
+    progress = progress or (lambda step, done, total: None)
+    report = IngestReport(table, bad_rows_table=options.dead_letters, dry_run=dry_run)
+    target = Target(client, options, key, partitions, report)
+    run = _Run(client, target, options, report, progress, home)
     with scratch_file() as scratch:
-        run.report.dry_run = dry_run
-        run.prepare(files, scratch, key, partitions)
+        run.prepare(files, scratch)
         if not dry_run:
-            run.append(partitions)
+            run.append()
     run.note_losses()
-    return run.report
+    return report
 
 
 class _Run:
     def __init__(
         self,
         client: BlockingJournalClient,
-        table: str,
+        target: Target,
         options: IngestOptions,
+        report: IngestReport,
         progress: Progress,
         home: str,
     ) -> None:
         self._client = client
-        self._name = table
+        self._target = target
+        self._name = report.table
         self._options = options
         self._progress = progress
-        self._ledger = Ledger(client, table, options.allow_changed, home)
+        self._ledger = Ledger(client, self._name, options.allow_changed, home)
         # The loads that hold the rows of this run's files, whichever run began them.
         self._loads: list[Load] = []
-        # The table as the files were matched with it, and the columns that it lacked for them.
-        self._table: Table | None = None
-        self._wanted: Schema = {}
         # A file has no plan if loads cover it that were begun before the table changed.
         self._files: list[tuple[ScannedFile, FilePlan | None]] = []
-        self.report = IngestReport(table, bad_rows_table=options.dead_letters)
-        self._intake = Intake(options, self.report, progress)
+        self._report = report
+        self._intake = Intake(options, self._report, progress)
         self._places = self._intake.places
         self._comparison = Comparison(client, progress)
         # The files that begin with the rows of a load that is not finished.
         self._resumed: set[ScannedFile] = set()
 
-    def prepare(
-        self,
-        files: Sequence[str | os.PathLike[str]],
-        scratch: IO[bytes],
-        key: str | None,
-        partitions: int | None,
-    ) -> None:
+    def prepare(self, files: Sequence[str | os.PathLike[str]], scratch: IO[bytes]) -> None:
         """Everything that can refuse a file. It writes nothing but `scratch`."""
-        table = self._table = self._find_table()
-        self._ledger.follow(table)
-        if table is not None:
-            _check_framing(table, self._options.framing)
-            if partitions is not None and partitions < len(table.journals):
-                self.report.warnings.append(
-                    f"{self._name} has {len(table.journals)} partitions, and keeps them."
-                )
-            if key is not None and table.key is None and len(table.journals) > 1:
-                self.report.warnings.append(
-                    f"{self._name} records no key, so other writers will not partition by {key!r}. "
-                    f"To record it, add the label {KEY_COLUMN} with `newsreel journals edit`."
-                )
-            key = agreed_key(table.key, key, table.schema or [table.key or ""])
-        target = self._target(table)
+        target = self._target
+        self._ledger.follow(target.table)
         if self._options.start_over:
             self._ledger.check_not_newer()
         else:
@@ -143,7 +117,7 @@ class _Run:
         self._intake.read(files, scratch, draft)
         scans = self._intake.scans
         self._loads += self._intake.unchanged
-        self.report.schema = target.schema
+        self._report.schema = target.layout.schema
         kin = Kin(draft, self._places, self._options)
         begun_with = {scan: begun_by(kin.of(scan), self._options) for scan in scans}
         for scan, prefix in begun_with.items():
@@ -154,35 +128,20 @@ class _Run:
         plans: list[FilePlan] = []
         if to_plan:
             begun = {scan: self._columns_begun(begun_with[scan]) for scan in to_plan}
-            headers = earlier_headers(self._ledger.loads, table)
-            self.report.schema, plans = make_plans(
-                to_plan, target, key, self._options, begun, headers
+            headers = earlier_headers(self._ledger.loads, target.table)
+            self._report.schema, plans = make_plans(
+                to_plan, target.layout, target.key, self._options, begun, headers
             )
         by_scan = {plan.scan: plan for plan in plans}
         self._files = [(scan, by_scan.get(scan)) for scan in scans]
-        if not plans:
-            return
-        if self.report.schema and not target.schema:
-            # Refuses columns that the framing cannot carry.
-            table_specs(self._name, self.report.schema, content_type=target.content_type)
+        if plans:
+            target.want(self._report.schema)
         for plan in plans:
             self._check(plan, draft)
-        if table and table.schema is None and self.report.schema:
-            self.report.warnings.append(
-                f"{self._name} had no schema. It gets one, and then refuses other fields."
-            )
-        recorded = (table and table.schema) or {}
-        self._wanted = {
-            n: kind for n, kind in self.report.schema.items() if recorded.get(n) != kind
-        }
-        if table and target.schema:
-            self._note_changes(target.schema)
-        if table and self._wanted and self.report.dry_run:
-            inner(self._client).call(extend, table, self._wanted, dry_run=True)
 
     def _check(self, plan: FilePlan, draft: History) -> None:
         scan, report, rows = plan.scan, plan.scan.report, plan.scan.spill.rows
-        start = self._find_start(scan, plan, draft, self._table)
+        start = self._find_start(scan, plan, draft, self._target.table)
         if start.load and start.load.id in self._ledger.history.loads:
             self._loads.append(start.load)
         if not self._options.dead_letters:
@@ -190,7 +149,7 @@ class _Run:
         report.already_there = start.row + start.left_out_rows
         report.added = rows - report.already_there
         if start.is_news(scan):
-            load = new_load(scan, start, plan, self._table)
+            load = new_load(scan, start, plan, self._target.table)
             self._comparison.planned[load.id] = plan
             draft.add(load)
             draft.add(Finished(id=load.id))
@@ -210,28 +169,28 @@ class _Run:
 
     def _columns_begun(self, begun: Prefix | None) -> dict[str, str]:
         """A file that has grown goes on in the columns that its first rows went to."""
-        table = self._table
+        table = self._target.table
         if begun and table and table.record and not table.record.is_stored_as_named:
             return sources_today(begun.load, table)
         return {}
 
     def _is_covered(self, scan: ScannedFile, begun: Prefix | None) -> bool:
         """A column that was renamed or dropped since must not come back for such a file."""
-        if not (begun and self._table and begun.rows == scan.spill.rows):
+        if not (begun and self._target.table and begun.rows == scan.spill.rows):
             return False
-        if not is_outdated(begun.load, self._table):
+        if not is_outdated(begun.load, self._target.table):
             return False
         self._loads.append(begun.load)
         scan.report.already_there = begun.rows
         return True
 
-    def append(self, partitions: int | None) -> None:
+    def append(self) -> None:
         for move in self._intake.moves:
             self._ledger.record(move)
-        if not self._files or not self.report.schema:
+        if not self._files or not self._report.schema:
             return
-        table = self._set_up_table(partitions)
-        self.report.schema = table.schema or {}
+        table = self._target.set_up(next((p.key for _, p in self._files if p and p.key), None))
+        self._report.schema = table.schema or {}
         letters = None
         if name := self._options.dead_letters:
             letters = ensure_table(self._client, name, dead_letters.SCHEMA).journal_names[0]
@@ -246,36 +205,19 @@ class _Run:
             report.already_there = scan.spill.rows - report.added - report.set_aside
         for load in self._ledger.loads:
             if load.id not in self._ledger.history.ends:
-                self.report.warnings.append(
+                self._report.warnings.append(
                     f"an ingest of {load.origin} into {self._name} is under way or was "
                     "interrupted. If it was, run it again to add the rest of its rows."
                 )
 
     def note_losses(self) -> None:
-        table = self._find_table() if self._loads else None
+        table = table_named(self._client, self._name) if self._loads else None
         for journal in table.journals if table else ():
             if any(load.may_have_lost(journal) for load in self._loads):
-                self.report.warnings.append(
+                self._report.warnings.append(
                     f"{journal.name} has lost bytes since these files were first ingested, so it "
                     "may not have each of their rows once. To be sure, ingest into a new table."
                 )
-
-    def _set_up_table(self, partitions: int | None) -> Table:
-        if self._table is None:
-            return ensure_table(
-                self._client,
-                self._name,
-                self._wanted,
-                partitions=partitions,
-                content_type=self._options.framing,
-                key=next((plan.key for _, plan in self._files if plan and plan.key), None),
-            )
-        table = table_now(self._client, self._table)
-        check_columns_kept(self._table, table)
-        more = partitions if partitions and partitions > len(table.journals) else None
-        table = inner(self._client).call(extend, table, self._wanted or None, more)
-        check_columns_kept(self._table, table)
-        return table
 
     def _open_ledger(self, table: Table) -> None:
         ledger = self._ledger
@@ -289,38 +231,6 @@ class _Run:
         ledger.accept_gaps()
         if was_used:
             ledger.check_present()
-
-    def _find_table(self) -> Table | None:
-        table = table_named(self._client, self._name)
-        for journal in table.journals if table else ():
-            if journal.spec.flags is Flags.O_RDONLY:
-                raise NotAllowedError(
-                    f"{journal.name} is read-only. Change its flags, or use another table."
-                )
-        return table
-
-    def _target(self, table: Table | None) -> TargetTable:
-        if table is None:
-            return TargetTable(
-                self._name, {}, content_type_of(self._options.framing or "jsonl"), UUID_KEY
-            )
-        schema = table.schema
-        holds_bytes = (self._client.head(one.name).offset > one.first for one in table.journals)
-        if schema is None and any(holds_bytes):
-            schema = schema_of(self._client, table)
-        uuid_key = table.journals[0].spec.label(UUID_KEY_LABEL, UUID_KEY)
-        return TargetTable(
-            self._name, schema or {}, table.content_type, uuid_key, table.key, former_names(table)
-        )
-
-    def _note_changes(self, old: Schema) -> None:
-        for name, kind in self.report.schema.items():
-            if name not in old:
-                self.report.warnings.append(f"{self._name} gains the column {name!r} ({kind}).")
-            elif kind != old[name]:
-                self.report.warnings.append(
-                    f"the column {name!r} widens from {old[name]} to {kind}."
-                )
 
     def _append_file(self, scan: ScannedFile, plan: FilePlan | None, delivery: Delivery) -> None:
         """Finish the load that has the file's first rows, then begin one for the rest."""
@@ -347,21 +257,13 @@ class _Run:
         def reading(columns: list[Column]) -> list[object]:
             return [msgspec.structs.replace(column, proven=False, label=None) for column in columns]
 
-        if load.bad_rows_journal and not self.report.bad_rows_table:
-            self.report.bad_rows_table = load.bad_rows_journal
+        if load.bad_rows_journal and not self._report.bad_rows_table:
+            self._report.bad_rows_table = load.bad_rows_journal
         if plan and (reading(load.columns), load.key) != (reading(plan.columns), plan.key):
             plan.scan.report.warnings.append(
                 f"an earlier run began rows {load.first_row + 1:,} to {load.rows:,}, so they are "
                 "finished with that run's types and key."
             )
-
-
-def _check_framing(table: Table, framing: str | None) -> None:
-    if framing is not None and content_type_of(framing) != table.content_type:
-        raise InvalidInputError(
-            f"table {table.name!r} holds {table.content_type}, not {framing}. "
-            "Leave --framing out, or use another table."
-        )
 
 
 def _planned(plan: FilePlan | None, table: str) -> FilePlan:
