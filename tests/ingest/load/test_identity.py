@@ -230,6 +230,12 @@ def test_a_copy_of_a_file_that_is_half_loaded_waits_for_the_rest(table, name):
     assert sorted(table.column("n")) == list(range(301))
 
 
+def test_a_dry_run_counts_what_an_interrupted_one_left(table):
+    interrupted(table, "data.csv")
+    report = table.load(numbers(0, 301), dry_run=True)
+    assert (report.added, report.already_there) == (151, 150)
+
+
 def test_a_load_whose_file_was_replaced_is_abandoned_when_asked(table):
     interrupted(table, "data.csv")
     path = table.write(reversed_rows(numbers(9, 305)))

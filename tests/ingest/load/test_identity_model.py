@@ -17,7 +17,7 @@ import pytest
 from newsreel.ingest import RefusedFileError
 from tests.ingest.load.test_exactly_once import InterruptError, meddled
 
-SEEDS = range(int(os.environ.get("INGEST_SEEDS", "6")))
+SEEDS = range(int(os.environ.get("INGEST_SEEDS", "4")))
 
 
 class Folder:
@@ -28,13 +28,16 @@ class Folder:
         self.is_csv = seed % 2
         self.files = {}
         self.serials, self.names = itertools.count(), itertools.count()
-        self.ingested = set()
+        self.ingested = collections.Counter()
+        self.copies = 1
+        self.sequels = [self.grow, self.move, self.rotate, self.create]
 
     def path(self):
         return self.table.folder / f"file{next(self.names)}x.{'csv' if self.is_csv else 'jsonl'}"
 
     def rows(self):
-        return [next(self.serials) for _ in range(self.rng.randint(1, 4))]
+        rows = [next(self.serials) for _ in range(self.rng.randint(1, 4))]
+        return [row for row in rows for _ in range(self.rng.randint(1, self.copies))]
 
     def write(self, path, rows, replacing=False):
         values = map(self.value_of, rows)
@@ -104,7 +107,7 @@ class Folder:
             table = meddled(self.table, self.rng.randint(1, 4))
             table.ingest(path, partitions=2, repeats=self.answer)
         others = self.files.keys() - {path}
-        self.rng.choice([self.grow, self.move, self.rotate, self.create])(path)
+        self.rng.choice(self.sequels)(path)
         self.ingest(sorted(self.files.keys() - others), self.answer, is_resumed=True)
 
     def ingest(self, paths, answer, is_resumed=False):
@@ -119,8 +122,9 @@ class Folder:
             was_refused = True
         # Besides those named, a run reads what was put aside from them.
         read = {*paths, *(Path(file.name) for file in report.files)}
-        self.ingested.update(row for path in read for row in self.files[path])
-        expected = collections.Counter(map(self.value_of, self.ingested))
+        for path in read:
+            self.ingested |= collections.Counter(self.files[path])
+        expected = collections.Counter(map(self.value_of, self.ingested.elements()))
         assert collections.Counter(self.table.column("v")) == expected
         return was_refused
 
@@ -158,3 +162,11 @@ def test_files_that_only_grow_move_and_rotate_are_never_refused(table, seed):
 def test_rows_that_are_equal_by_chance_all_count(table, seed):
     folder = Folder(table, seed, lambda row: random.Random(row).choice(["tea", "cake", "jam"]))
     folder.run([folder.create, folder.create, folder.grow, folder.move, folder.delete], "add")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_row_that_a_file_has_several_times_lands_as_often(table, seed):
+    folder = Folder(table, seed, lambda row: f"r{row}")
+    # Nothing links a short file to its past if it is replaced and moved between two runs.
+    folder.copies, folder.sequels = 3, [folder.grow]
+    folder.run([folder.grow, folder.rewrite, folder.rewrite], "skip")

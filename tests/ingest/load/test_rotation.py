@@ -130,6 +130,12 @@ def test_logs_that_only_format_makes_data_stay_so_when_one_is_compressed(table):
     assert table.column("n") == [0, 1, 2]
 
 
+def test_numbered_parts_are_no_rotations_that_would_make_other_files_data(table):
+    table.write(gzip.compress(log(0).encode()), "part-0.gz")
+    table.write("Some notes", "README")
+    assert table.ingest(table.folder, format="jsonl").added == 1
+
+
 @pytest.mark.parametrize(
     ("old", "new", "present", "expected"),
     [

@@ -75,8 +75,7 @@ class _Destination:
         self._load = load
         self._ledger = ledger
         self._may_repeat = may_repeat
-        is_dealt_anew = load.earlier and journal.name != load.bad_rows_journal
-        self._register = _REGISTER + load.id + (f"/{len(load.earlier)}" if is_dealt_anew else "")
+        self._register = _register_of(load, journal.name)
         self._pending: tuple[concurrent.futures.Future[Commit], _Share] | None = None
         self.appended = 0
         self._look()
@@ -148,6 +147,27 @@ class _Destination:
                 self._ledger.refresh()
                 self.check_not_reset()
                 self.offer(share)
+
+
+def _register_of(load: Load, journal: str) -> str:
+    is_dealt_anew = load.earlier and journal != load.bad_rows_journal
+    return _REGISTER + load.id + (f"/{len(load.earlier)}" if is_dealt_anew else "")
+
+
+def count_missing(client: BlockingJournalClient, load: Load, scan: ScannedFile) -> int:
+    """How many rows it would take to finish the load."""
+    reached = dict.fromkeys(load.journals, load.first_row)
+    for name in reached:
+        with contextlib.suppress(JournalNotFoundError):
+            registers = client.head(name).registers
+            reached[name] = int(str(registers.get(_register_of(load, name), load.first_row)))
+    deals = (*load.earlier, Deal(load.journals, load.key, list(reached.values()), load.by_value))
+    count = 0
+    for first, block in scan.spill.blocks(min(reached.values()), load.rows):
+        batch, faults = convert(block.with_constants(load.folders), load.columns_to_finish)
+        rows = load.rows_to_add(first, len(block), faults)
+        count += len(_not_reached(load, deals, batch, rows, first))
+    return count
 
 
 def was_ingested_into(client: BlockingJournalClient, journal: str) -> bool:
@@ -262,16 +282,13 @@ class Delivery:
         framing, names = table.framing(), names_today(load, table)
         begin = min(destination.next_row for destination in (*partitions, *aside))
         most_rows = BLOCK_CELLS // max(len(framing.schema or ()), 1)
-        is_left_out = load.is_left_out()
         try:
             for first, block in _blocks(scan, begin, end_row, most_rows):
                 batch, faults = convert(block.with_constants(load.folders), load.columns_to_finish)
                 if faults and not letters:
                     raise scan.refusal_of(block, faults)
                 end = first + len(block)
-                good = first + np.delete(np.arange(len(block)), list(faults))
-                if is_left_out is not None:
-                    good = good[~is_left_out[good - load.first_row]]
+                good = load.rows_to_add(first, len(block), faults)
                 for index, rows, frames in _shares(load, framing, names, batch, good, first):
                     partitions[index].offer(_Share(rows, frames, end))
                 if faults and letters:
@@ -311,9 +328,7 @@ def _shares(
     first: int,
 ) -> Iterator[tuple[int, np.ndarray, pa.Array]]:
     """Each partition's part of `rows`, with their frames. The batch begins at the row `first`."""
-    for deal in load.earlier:
-        keys = _rows_of(batch, rows - first)
-        rows = rows[rows >= np.array(deal.reached)[_partitions(load, deal, keys, rows)]]
+    rows = _not_reached(load, load.earlier, batch, rows, first)
     if not len(rows):
         return
     batch = _rows_of(batch, rows - first)
@@ -336,6 +351,15 @@ def _shares(
         return
     for index, chosen in split_by_partition(_partitions(load, load, batch, rows)):
         yield index, rows[chosen], frames.take(chosen)
+
+
+def _not_reached(
+    load: Load, deals: tuple[Deal, ...], batch: pa.RecordBatch, rows: np.ndarray, first: int
+) -> np.ndarray:
+    for deal in deals:
+        keys = _rows_of(batch, rows - first)
+        rows = rows[rows >= np.array(deal.reached)[_partitions(load, deal, keys, rows)]]
+    return rows
 
 
 def _rows_of(batch: pa.RecordBatch, indices: np.ndarray) -> pa.RecordBatch:

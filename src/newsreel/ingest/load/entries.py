@@ -4,6 +4,7 @@ Its version also covers what entries rely on: the digests, the names of spelling
 """
 
 import zlib
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
@@ -82,12 +83,16 @@ class Load(Entry, frozen=True, kw_only=True, tag="load"):
     def has_rows(self) -> bool:
         return self.rows > self.first_row
 
-    def is_left_out(self) -> np.ndarray | None:
-        """For each row from `first_row` on."""
-        if not self.left_out:
-            return None
-        bits = np.frombuffer(zlib.decompress(self.left_out), np.uint8)
-        return np.unpackbits(bits, count=self.rows - self.first_row).view(bool)
+    def rows_to_add(self, first: int, count: int, bad: Iterable[int]) -> np.ndarray:
+        """Of `count` rows from `first`, those not left out. `bad` ones are counted from there."""
+        rows: np.ndarray = first + np.delete(np.arange(count), list(bad))
+        if self.left_out:
+            packed, at = (
+                np.frombuffer(zlib.decompress(self.left_out), np.uint8),
+                rows - self.first_row,
+            )
+            rows = rows[(packed[at // 8] >> (7 - at % 8)) & 1 == 0]
+        return rows
 
     @property
     def by_value(self) -> bool:

@@ -11,6 +11,8 @@ from newsreel.ingest.read.digests import CHANCE_BYTES
 
 # Of a load's sample, this share must be in a file to speak for the rows outside the sample.
 _TELLING_SHARE = 1 / 8
+# A row that is in more loads than this recurs by nature, and points only to the last of them.
+_MAX_LOADS_OF_ROW = 16
 # pandas, Arrow and Spark put a new one in a part's name each time that they write a dataset.
 _RANDOM_ID = re.compile(r"[0-9a-f]{32}(?=-\d+\.parquet$)|(?<=/part-\d{5}-)[0-9a-f-]{36}")
 
@@ -31,6 +33,7 @@ class History:
         self._roots: dict[str, str] = {}
         self._links: dict[str, set[str]] = collections.defaultdict(set)
         self._by_digest: dict[str | int, list[str]] = collections.defaultdict(list)
+        self._by_first_row: dict[str | None, dict[int, list[str]]] = collections.defaultdict(dict)
         self._without_ends: list[str] = []
 
     def add(self, entry: Load | Finished | Moved) -> None:
@@ -59,19 +62,18 @@ class History:
         for other in self.loads.keys() & {load.continues, *load.repeats}:
             self._links[load.id].add(other)
             self._links[other].add(load.id)
-        digests: list[str | int | None] = [
-            load.first_row_digest,
-            load.opening_digest,
-            load.bytes_digest,
-        ]
+        self._by_first_row[load.first_row_digest].setdefault(load.rows, []).append(load.id)
+        digests: list[str | int | None] = [load.rows_digest, load.opening_digest, load.bytes_digest]
         for digest in {*digests, *load.sample.checksums}:
             if digest is not None:
                 self._by_digest[digest].append(load.id)
 
     def _linked(self, load: Load) -> Load:
         """Release 0.1.0 took any file for the continuation of one whose rows it began with."""
-        for other in reversed(self.with_digest(load.first_row_digest) if load.first_row else []):
-            if load.first_row in (other.rows, other.rows - bool(other.whole_rows_digest)):
+        by_rows, rows = self._by_first_row[load.first_row_digest], load.first_row
+        ids = [*by_rows.get(rows + 1, ()), *by_rows.get(rows, ())] if rows else []
+        for other in map(self.loads.__getitem__, reversed(ids)):
+            if other.rows == rows or other.whole_rows_digest:
                 is_own = other.origin == load.origin
                 return (
                     replace(load, continues=other.id)
@@ -99,8 +101,12 @@ class History:
         """Whether a file may go on from it: none has yet, and it was not abandoned."""
         return load.id not in self._continued and load.id not in self.abandoned
 
+    def row_counts(self, first_row_digest: str | None) -> Iterable[int]:
+        """How many rows the files had that began with this one."""
+        return self._by_first_row[first_row_digest].keys()
+
     def with_digest(self, *digests: str | None) -> list[Load]:
-        """Those with such a first row, opening or bytes."""
+        """Those with such rows, opening or bytes."""
         found = sorted(self._by_digest.keys() & digests, key=str)
         return [self.loads[one] for digest in found for one in self._by_digest[digest]]
 
@@ -124,7 +130,7 @@ class History:
         """
         hits: dict[str, list[int]] = collections.defaultdict(list)
         for checksum in sizes.keys() & self._by_digest.keys():
-            for one in self._by_digest[checksum]:
+            for one in self._by_digest[checksum][-_MAX_LOADS_OF_ROW:]:
                 hits[one].append(int(checksum))
         shared: dict[str, dict[int, float]] = collections.defaultdict(dict)
         for one, checksums in sorted(hits.items()):

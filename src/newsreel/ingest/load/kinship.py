@@ -124,9 +124,9 @@ class Kin:
         return [part] if part and not self._places.is_in_place(part) else []
 
     def _prefixes(self, scan: ScannedFile) -> list[Prefix]:
-        alike = self._history.with_digest(scan.row_digests.first)
-        # A first row that was cut has another digest now.
-        alike += self._history.with_digest(*scan.byte_digests.values())
+        beginnings = scan.row_digests.of(self._history.row_counts(scan.row_digests.first))
+        # A last row that was cut has another digest now, but its bytes are still there.
+        alike = self._history.with_digest(*beginnings.values(), *scan.byte_digests.values())
         digests = scan.row_digests.of(
             count for load in alike for count in (load.rows, load.rows - _was_cut(load, scan))
         )

@@ -168,13 +168,9 @@ class _Probe:
 
 
 def _planned_rows(load: Load, plan: FilePlan) -> Iterator[pa.RecordBatch]:
-    is_left_out = load.is_left_out()
     for first, block in plan.scan.spill.blocks(load.first_row):
         batch, faults = convert(block, plan.columns)
-        rows = np.delete(np.arange(len(block)), list(faults))
-        if is_left_out is not None:
-            rows = rows[~is_left_out[rows + first - load.first_row]]
-        yield batch.take(rows)
+        yield batch.take(load.rows_to_add(first, len(block), faults) - first)
 
 
 def _as(schema: dict[str, str], batch: pa.RecordBatch) -> pa.RecordBatch:

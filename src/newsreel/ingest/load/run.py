@@ -9,7 +9,7 @@ import msgspec
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table, table_named
 from newsreel.formats.framing import content_type_of
-from newsreel.ingest.load.delivery import Delivery, was_ingested_into
+from newsreel.ingest.load.delivery import Delivery, count_missing, was_ingested_into
 from newsreel.ingest.load.entries import Finished, Load
 from newsreel.ingest.load.following import (
     is_outdated,
@@ -102,7 +102,7 @@ class _Run:
         self._places = self._intake.places
         self._comparison = Comparison(client, progress)
         # The files that begin with the rows of a load that is not finished.
-        self._resumed: set[ScannedFile] = set()
+        self._resumed: dict[ScannedFile, Load] = {}
 
     def prepare(self, files: Sequence[str | os.PathLike[str]], scratch: IO[bytes]) -> None:
         """Everything that can refuse a file. It writes nothing but `scratch`."""
@@ -122,7 +122,7 @@ class _Run:
         begun_with = {scan: begun_by(kin.of(scan), self._options) for scan in scans}
         for scan, prefix in begun_with.items():
             if prefix and prefix.load.id not in draft.ends:
-                self._resumed.add(scan)
+                self._resumed[scan] = prefix.load
                 draft.add(Finished(id=prefix.load.id))
         to_plan = [scan for scan in scans if not self._is_covered(scan, begun_with[scan])]
         plans: list[FilePlan] = []
@@ -138,6 +138,10 @@ class _Run:
             target.want(self._report.schema)
         for plan in plans:
             self._check(plan, draft)
+        for scan, load in self._resumed.items() if self._report.dry_run else ():
+            missing = count_missing(self._client, load, scan)
+            scan.report.added += missing
+            scan.report.already_there -= missing
 
     def _check(self, plan: FilePlan, draft: History) -> None:
         scan, report, rows = plan.scan, plan.scan.report, plan.scan.spill.rows

@@ -144,7 +144,8 @@ class Sources:
             return names
         packed = {name for name in names if name.lower().endswith(PACKED_SUFFIXES)}
         named = {name for name in names if data_suffix(name) in FORMAT_OF_SUFFIX}
-        if self._options.format and not named and packed <= rotated:
+        live = {logs[name] for name in names if name not in rotated and name not in packed}
+        if self._options.format and not named and all(logs[name] in live for name in packed):
             return names
         packed_logs = {logs[name] for name in packed & rotated}
         data = [
