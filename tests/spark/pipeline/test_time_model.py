@@ -55,6 +55,10 @@ def distinct(rows):
     return list({(row.k, row.t) for row in rows})
 
 
+def each_id(rows):
+    return [(row.id,) for row in rows]
+
+
 def pairs(rows):
     def matches(a):
         return [b.id for b in rows if b.id % 2 and b.k == a.k and a.t <= b.t <= a.t + 4]
@@ -76,6 +80,12 @@ def chained(@):
     counts = good.groupBy(f.window("t", "2 minutes"), "k").count()
     sums = counts.groupBy(f.window("window", "10 minutes"), "k").agg(f.sum("count"))
     return sums.select("window.start", "k", "sum(count)").toDF("start", "k", "n")
+
+def enriched(@, @oks):
+    once = @.dropDuplicates(["id", "t"]).withColumnRenamed("ok", "fine")
+    odd = @oks.selectExpr("1 AS rest")
+    matched = once.join(@oks, (once.fine == @oks.ok) | (once.id % 2 == 1))
+    return matched.join(odd, (once.id % 2 == odd.rest) & ~once.fine, "anti").select("id")
 """
 SHAPES = {
     # The filter names the time, so Spark alone would not apply it before the watermark.
@@ -110,6 +120,14 @@ SHAPES = {
         pairs,
     ),
     "chained": Shape("{python: 'steps.py:chained', emit: final}", windows(10, 10)[0]),
+    # In these two a whole table rejects rows only after the step that keeps state.
+    "enriched": Shape(f"{{python: 'steps.py:enriched', from: '@', {WATERMARK}}}", each_id),
+    "looked_up": Shape(
+        '{sql: "SELECT id FROM (SELECT id, t, ok, count(*) n FROM @ GROUP BY ALL) e '
+        "WHERE n > 0 AND ok IN (SELECT ok FROM @oks) "
+        f"""AND EXISTS (SELECT 1 FROM @oks o WHERE o.ok = e.ok)", from: '@', {FINAL}}}""",
+        each_id,
+    ),
     "union": Shape(
         counted(
             "(SELECT k, t FROM @ WHERE ok AND k < 2 "

@@ -8,6 +8,8 @@
     lineage               what the state of such a query means
     admission             limits on batches and `availableNow`, which 4.1 lacks for Python
     event_time, gates     which steps judge rows by a watermark, and judging them first
+    rejections            which rows a query rejects, as a gate must know
+    rewriting             making plans and expressions by hand
     gated_batch           what the gates found in a batch, and moving its watermark
     streaming             a running query, and its batch
     checkpoint            the layout of a checkpoint's folder

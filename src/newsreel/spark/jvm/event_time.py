@@ -31,6 +31,10 @@ def has_watermark(frame: DataFrame) -> bool:
     return any(node.nodeName() == WATERMARK for node in nodes)
 
 
+def has_event_time(frame: DataFrame) -> bool:
+    return any(EVENT_TIME in field.metadata for field in frame.schema)
+
+
 def is_stateful(node: Any) -> bool:
     if node.nodeName() == "Join":
         return bool(node.left().isStreaming() and node.right().isStreaming())

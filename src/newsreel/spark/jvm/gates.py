@@ -11,14 +11,16 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as f
 
 from newsreel.spark.jvm import event_time
 from newsreel.spark.jvm.catalyst import items
-from newsreel.spark.jvm.event_time import SESSION, TIME_WINDOW, WATERMARK, is_marked
+from newsreel.spark.jvm.event_time import TIME_WINDOW, WATERMARK, is_marked
+from newsreel.spark.jvm.rejections import Check, checks_below, failures, simplified
+from newsreel.spark.jvm.rewriting import Rewriter
 
 # Why a row is taken out.
 LATE, AHEAD, TIMELESS, BROKEN = "late", "ahead", "timeless", "broken"
@@ -29,9 +31,6 @@ GATE = "newsreel gate "
 # The places in `cells` of a batch's times, in microseconds.
 WATERMARK_CELL, CLOCK_CELL = 0, 1
 
-_PUSHING_DOWN = ("ReorderJoin", "EliminateOuterJoin", "PushDownPredicates")
-_MAX_ROUNDS = 100
-
 
 @dataclasses.dataclass(frozen=True)
 class Gated:
@@ -40,13 +39,6 @@ class Gated:
     frame: DataFrame
     watermarks: list[str]
     cells: Any
-
-
-class _Check(NamedTuple):
-    """A condition that a row must meet further on. One with no name is the query's own filter."""
-
-    name: str | None
-    condition: Any
 
 
 @dataclasses.dataclass
@@ -83,8 +75,8 @@ def with_gates(
     analysed = frame._jdf.queryExecution().analyzed()
     named = frame.select(*(check.alias("check") for check in checks.values()))
     conditions = items(named._jdf.queryExecution().analyzed().expressions()) if checks else []
-    later = [_Check(name, each.child()) for name, each in zip(checks, conditions, strict=True)]
-    plan = builder.simplified(analysed)
+    later = [Check(name, each.child()) for name, each in zip(checks, conditions, strict=True)]
+    plan = simplified(builder, analysed)
     gated = builder.gated(plan, later)
     scans = [leaf for leaf in items(plan.collectLeaves()) if leaf.isStreaming()]
     is_shared = any(one.sameResult(other) for one, other in itertools.combinations(scans, 2))
@@ -97,73 +89,26 @@ def with_gates(
     return Gated(result, [*dict.fromkeys(ids)], builder.cells)
 
 
-class _Builder:
+class _Builder(Rewriter):
     """With `is_strict` all gates go by a row's own time, so that they agree on each record."""
 
     def __init__(self, spark: SparkSession, max_ahead: float, place: tuple[str, str]) -> None:
-        self._spark = spark
-        jvm: Any = spark._jvm
-        self._jvm = jvm
-        self._sql = self._jvm.org.apache.spark.sql
-        self._logical = self._sql.catalyst.plans.logical
-        self._expressions = self._sql.catalyst.expressions
-        # Any rule that has Spark's PredicateHelper will do.
-        self._helper = getattr(getattr(self._sql.catalyst.optimizer, "CombineFilters$"), "MODULE$")
+        super().__init__(spark)
         self._max_ahead = round(max_ahead * 1_000_000)
         self._place = place
-        self._names = (f"newsreel_{number}" for number in itertools.count())
-        self.cells = self._jvm.java.util.concurrent.atomic.AtomicLongArray(2)
+        self.cells = self.jvm.java.util.concurrent.atomic.AtomicLongArray(2)
         self.gates = 0
         self.has_judged = self.is_strict = False
 
-    def simplified(self, plan: Any) -> Any:
-        """With filters as low, and columns as few, as Spark's optimiser will have them."""
-        analysis, optimizer = self._sql.catalyst.analysis, self._sql.catalyst.optimizer
-        flags = optimizer.InlineCTE._java_lang_class.getConstructors()[0].getParameterCount()
-        plan = optimizer.InlineCTE(True, *[False] * (flags - 1)).apply(plan)
-        plan = analysis.EliminateView.apply(analysis.EliminateSubqueryAliases.apply(plan))
-        plan = self._with_timeless_rows(plan)
-        for rules in (_PUSHING_DOWN, ("ColumnPruning",)):
-            for _ in range(_MAX_ROUNDS):
-                before = plan
-                for rule in rules:
-                    plan = getattr(optimizer, rule).apply(plan)
-                if plan.fastEquals(before):
-                    break
-        return plan
-
-    def _with_timeless_rows(self, node: Any) -> Any:
-        """A window comes with a filter of null times, which must get to the gate instead."""
-        if not node.isStreaming() or node.children().isEmpty():
-            return node
-        node = self._over(node, map(self._with_timeless_rows, items(node.children())))
-        is_filter = node.nodeName() == "Filter"
-        maker = node.child() if is_filter else node
-        window = event_time.new_window(maker)
-        if window is None:
-            return node
-        # It is below a tumbling window, and above any other.
-        is_tumbling = maker.nodeName() == "Project" and not is_marked(window, SESSION)
-        if is_filter == is_tumbling:
-            return node
-        found = node.child() if is_tumbling else node
-        used = event_time.event_times(found.references().toList())
-        time = next(filter(maker.child().outputSet().contains, used))
-        if event_time.is_null_filled(maker.child(), time):
-            return node
-        either = self._expressions.Or(found.condition(), self._expressions.IsNull(time))
-        loosened = self._logical.Filter(either, found.child())
-        return self._over(node, [loosened]) if is_tumbling else loosened
-
-    def gated(self, plan: Any, checks: list[_Check]) -> Any:
+    def gated(self, plan: Any, checks: list[Check]) -> Any:
         return self._closed(self._flow(plan, checks), plan, checks)
 
-    def _flow(self, node: Any, checks: list[_Check]) -> _Flow:
+    def _flow(self, node: Any, checks: list[Check]) -> _Flow:
         kind, children = node.nodeName(), items(node.children())
         if not children:
             return self._scan(node)
         below = {
-            place: self._checks_below(node, place, checks)
+            place: checks_below(self, node, place, checks)
             for place, child in enumerate(children)
             if child.isStreaming()
         }
@@ -180,43 +125,21 @@ class _Builder:
             step = node if is_stateful else None
             children[place] = self._closed(flow, children[place], below[place], step)
         is_past_state = is_stateful or any(flow.is_past_state for flow in flows.values())
-        return _Flow(self._over(node, children), is_past_state=is_past_state)
-
-    def _checks_below(self, node: Any, place: int, checks: list[_Check]) -> list[_Check]:
-        kind = node.nodeName()
-        if kind == "Filter":
-            conjuncts = items(self._helper.splitConjunctivePredicates(node.condition()))
-            is_later = any(map(event_time.is_stateful, event_time.streaming_nodes(node)))
-            return [*checks, *(_Check(None, each) for each in conjuncts if is_later)]
-        if kind in ("Project", "Aggregate") and checks:
-            aliases = self._helper.getAliasMap(node)
-            checks = [_Check(name, self._helper.replaceAlias(c, aliases)) for name, c in checks]
-            # Below its aggregate, the column of a session spans only one row.
-            return [
-                check
-                for check in checks
-                if not any(
-                    is_marked(c, SESSION) for c in items(check.condition.references().toList())
-                )
-            ]
-        if kind == "Join" and event_time.is_stateful(node):
-            return checks if place in event_time.kept_sides(node) else []
-        # A union's columns pass for those of its first branch, and a limit counts every row.
-        return [] if kind in ("Union", "GlobalLimit") else checks
+        return _Flow(self.over(node, children), is_past_state=is_past_state)
 
     def _scan(self, leaf: Any) -> _Flow:
         columns = items(leaf.output())
         names = [column.name() for column in columns]
         end = names.index(self._place[0]) if self._place[0] in names else len(names)
-        place = [self._column(each) for each in columns[end : end + 2]]
-        plan, record = self._adding(leaf, self._record(columns[:end], *place))
+        place = [self.column(each) for each in columns[end : end + 2]]
+        plan, record = self.adding(leaf, self._record(columns[:end], *place))
         return _Flow(plan, [record])
 
     def _made(self, flow: _Flow, columns: list[Any]) -> _Flow:
         """With these columns for its record, as the rows of one record may differ in time."""
-        records = [self._column(each) for each in flow.records]
+        records = [self.column(each) for each in flow.records]
         place = [_first(each[name] for each in records) for name in ("journal", "offset")]
-        plan, record = self._adding(flow.plan, self._record(columns, *place, f.expr("uuid()")))
+        plan, record = self.adding(flow.plan, self._record(columns, *place, f.expr("uuid()")))
         return dataclasses.replace(flow, plan=plan, records=[record], fans_out=False)
 
     def _record(self, columns: list[Any], *place: Column) -> Column:
@@ -226,7 +149,7 @@ class _Builder:
             name = column.name()
             while name.casefold() in fields:  # As after a join. Arrow takes no name twice.
                 name += "_"
-            fields[name.casefold()] = self._column(column).alias(name)
+            fields[name.casefold()] = self.column(column).alias(name)
         return f.struct(
             journal.cast("string").alias("journal"),
             offset.cast("bigint").alias("offset"),
@@ -247,20 +170,20 @@ class _Builder:
             if window is not None:
                 place = next(n for n, each in enumerate(own) if each.semanticEquals(window))
                 # The last window may end before the row's time, but not the one before it.
-                ends = [f.unix_micros(self._column(row[place])["end"]) for row in rows[-2:]]
+                ends = [f.unix_micros(self.column(row[place])["end"]) for row in rows[-2:]]
                 after = (f.when(end > self._time(flow), end) for end in reversed(ends))
-                flow.plan, end = self._adding(flow.plan, _first(after))
+                flow.plan, end = self.adding(flow.plan, _first(after))
                 flow.ends = [*flow.ends, end]
-            projections = self._seq(self._seq([*row, *flow.carried]) for row in rows)
-            plan = self._logical.Expand(projections, self._seq([*own, *flow.carried]), flow.plan)
+            projections = self.seq(self.seq([*row, *flow.carried]) for row in rows)
+            plan = self.logical.Expand(projections, self.seq([*own, *flow.carried]), flow.plan)
             return dataclasses.replace(flow, plan=plan, fans_out=True)
         if kind == WATERMARK:
             time = node.eventTime()
             if not flow.records or event_time.sources_of(node.child(), time) is None:
                 flow = self._made(flow, items(node.child().output()))
-            plan, micros = self._adding(flow.plan, f.unix_micros(self._column(time)))
+            plan, micros = self.adding(flow.plan, f.unix_micros(self.column(time)))
             children, flow.times = [plan], [*flow.times, (node.nodeId().toString(), micros)]
-        plan = self._over(node, children)
+        plan = self.over(node, children)
         if not all(map(plan.outputSet().contains, flow.carried)):
             return None
         fans_out = flow.fans_out or kind in ("Join", "LateralJoin", "Generate")
@@ -272,7 +195,7 @@ class _Builder:
         """Each branch has nulls for what the others carry."""
         if any(flow.is_past_state for flow in flows):
             closed = (self._closed(*each, []) for each in zip(flows, children, strict=True))
-            return _Flow(self._over(node, closed), is_past_state=True)
+            return _Flow(self.over(node, closed), is_past_state=True)
         flows = [
             flow if flow.records else self._made(flow, items(child.output()))
             for flow, child in zip(flows, children, strict=True)
@@ -280,12 +203,12 @@ class _Builder:
         branches = []
         for flow, child in zip(flows, children, strict=True):
             carried = [
-                self._named(each if other is flow else self._null_like(each))
+                self.named(each if other is flow else self._null_like(each))
                 for other in flows
                 for each in other.carried
             ]
             branches.append(self.selected(flow.plan, [*items(child.output()), *carried]))
-        union = _Flow(self._over(node, branches), fans_out=True)
+        union = _Flow(self.over(node, branches), fans_out=True)
         columns = iter(items(union.plan.output())[node.output().size() :])
         for flow in flows:
             union.records += [next(columns) for _ in flow.records]
@@ -294,7 +217,7 @@ class _Builder:
             union.is_windowed |= flow.is_windowed
         return union
 
-    def _closed(self, flow: _Flow, child: Any, checks: list[_Check], step: Any = None) -> Any:
+    def _closed(self, flow: _Flow, child: Any, checks: list[Check], step: Any = None) -> Any:
         """What stands for `child`: the flow, behind a gate if need be, with only its columns."""
         own = items(child.output())
         is_open = step is not None and not flow.is_past_state
@@ -304,33 +227,27 @@ class _Builder:
         flow = flow if flow.records else self._made(flow, own)
         self.gates += 1
         self.has_judged |= judged is not None
-        fails = [
-            (name, self._fails(condition))
-            for name, condition in checks
-            if condition.deterministic()
-            and condition.references().subsetOf(child.outputSet())
-            and not self._expressions.SubqueryExpression.hasSubquery(condition)
-        ]
+        fails = failures(self, checks, child)
         is_rejected = _any(each for name, each in fails if name is None)
         is_broken = _any(each for name, each in fails if name is not None)
         time, untimely = self._untimely(flow, judged, step)
         # Or a row that is dropped further on would hide a later one that is not.
         is_final = is_open and step.nodeName() in event_time.DEDUPLICATIONS and not flow.fans_out
         cause = f.when(is_broken & (f.lit(is_final) | untimely.isNotNull()), BROKEN)
-        plan, judgement = self._adding(flow.plan, f.coalesce(cause, untimely))
-        cause = self._column(judgement)
+        plan, judgement = self.adding(flow.plan, f.coalesce(cause, untimely))
+        cause = self.column(judgement)
         broken = f.array(*(f.when(each, name) for name, each in fails if name is not None))
         aside = f.struct(
             cause.alias("cause"),
             time.alias("time"),
             broken.cast("array<string>").alias("broken"),
-            f.struct(*(self._column(each) for each in flow.records)).alias("records"),
+            f.struct(*(self.column(each) for each in flow.records)).alias("records"),
         )
         counts = cause.isNull() & ~is_rejected & ~is_broken
         latest = [f"{id} {place}" for place, (id, _) in enumerate(flow.times)]
-        times = (f.when(counts, self._column(each)) for _, each in flow.times)
+        times = (f.when(counts, self.column(each)) for _, each in flow.times)
         marked = self.frame(plan).select(
-            *map(self._column, own),
+            *map(self.column, own),
             *(time.alias(name) for time, name in zip(times, latest, strict=True)),
             f.when(cause.isNotNull() & ~is_rejected, aside).alias(ASIDE),
             cause.isNull().alias("newsreel_passes"),
@@ -344,16 +261,14 @@ class _Builder:
         """A row's time, and the cause for which that takes it out, or null."""
         time = deadline = self._time(flow)
         if judged is not None:
-            column = self._column(judged)
+            column = self.column(judged)
             is_window = judged.dataType().typeName() == "struct"
             theirs = f.unix_micros(column["end"] if is_window else column)
             time = f.coalesce(time, theirs)
             # A row that is late for one of its windows, or could belong to a session that is
             # already written, counts in none.
             is_lenient = is_marked(judged, TIME_WINDOW) and not self.is_strict
-            deadline = (
-                f.least(theirs, *map(self._column, flow.ends), theirs) if is_lenient else time
-            )
+            deadline = f.least(theirs, *map(self.column, flow.ends), theirs) if is_lenient else time
         # Both are the batch's own clock. Spark compiles its expression anew for each batch, but
         # may begin a plan with no state before the cell is set.
         now = f.unix_micros(f.current_timestamp()) if step is None else self._cell(CLOCK_CELL)
@@ -365,55 +280,21 @@ class _Builder:
         return time, cause
 
     def _time(self, flow: _Flow) -> Column:
-        return _first(self._column(each) for _, each in flow.times).cast("bigint")
+        return _first(self.column(each) for _, each in flow.times).cast("bigint")
 
     def _cell(self, place: int) -> Column:
         """Spark plans a batch before we learn its times, but sends out the array only after."""
-        types, expressions = self._sql.types, self._expressions
+        types, expressions = self.sql.types, self.expressions
         cell = expressions.Literal(self.cells, types.ObjectType(self.cells.getClass()))
-        index = self._seq([expressions.Literal(place, types.DataTypes.IntegerType)])
-        long, nothing = types.DataTypes.LongType, self._seq([])
+        index = self.seq([expressions.Literal(place, types.DataTypes.IntegerType)])
+        long, nothing = types.DataTypes.LongType, self.seq([])
         # It is neither null nor deterministic.
-        return self._column(
+        return self.column(
             expressions.objects.Invoke(cell, "get", long, index, nothing, False, False, False)
         )
 
-    def _fails(self, condition: Any) -> Column:
-        """An error is left to the step whose condition it is, which the row may never reach."""
-        is_true = self._expressions.EqualNullSafe(condition, self._expression(f.lit(True)))
-        return self._column(self._expressions.TryEval(is_true)).eqNullSafe(False)
-
-    def _adding(self, plan: Any, column: Column) -> tuple[Any, Any]:
-        added = self.frame(plan).select("*", column.alias(next(self._names)))
-        plan = added._jdf.queryExecution().analyzed()
-        return plan, plan.output().last()
-
-    def _named(self, expression: Any) -> Any:
-        alias = self._expressions.Alias
-        id, none = self._expressions.NamedExpression.newExprId(), self._jvm.scala.Option.empty()
-        return alias(expression, next(self._names), id, self._seq([]), none, self._seq([]))
-
     def _null_like(self, column: Any) -> Any:
-        return self._expressions.Literal(None, column.dataType())
-
-    def _column(self, expression: Any) -> Column:
-        return Column(self._sql.classic.ExpressionUtils.column(expression))
-
-    def _expression(self, column: Column) -> Any:
-        return self._spark._jsparkSession.expression(column._jc)
-
-    def _seq(self, values: Iterable[Any]) -> Any:
-        return self._jvm.PythonUtils.toSeq(list(values))
-
-    def _over(self, node: Any, children: Iterable[Any]) -> Any:
-        return node.withNewChildren(self._seq(children))
-
-    def selected(self, plan: Any, columns: list[Any]) -> Any:
-        return self._logical.Project(self._seq(columns), plan)
-
-    def frame(self, plan: Any) -> DataFrame:
-        session = self._spark._jsparkSession
-        return DataFrame(self._sql.classic.Dataset.ofRows(session, plan), self._spark)
+        return self.expressions.Literal(None, column.dataType())
 
 
 def _first(columns: Iterable[Column]) -> Column:

@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame
 
 from newsreel.spark.jvm.catalyst import items, unaliased
 from newsreel.spark.jvm.errors import explain
-from newsreel.spark.jvm.event_time import EVENT_TIME, TIME_WINDOW
+from newsreel.spark.jvm.event_time import TIME_WINDOW
 
 # For each expression of a GROUP BY, the places among a plan's columns that hold its value.
 Groups: TypeAlias = list[set[int]]
@@ -22,10 +22,6 @@ class StepAfterAggregateError(Exception):
     def __init__(self, kind: str) -> None:
         super().__init__(kind)
         self.kind = kind
-
-
-def has_event_time(frame: DataFrame) -> bool:
-    return any(EVENT_TIME in field.metadata for field in frame.schema)
 
 
 def groups_of(frame: DataFrame) -> Groups | None:

@@ -8,8 +8,8 @@ from pyspark.sql.types import BooleanType, TimestampNTZType, TimestampType
 from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
 from newsreel.model.schema import Schema
 from newsreel.spark.jvm.errors import plain_errors
+from newsreel.spark.jvm.event_time import has_event_time
 from newsreel.spark.jvm.gates import Gated, with_gates
-from newsreel.spark.jvm.incremental import has_event_time
 from newsreel.spark.jvm.needs import needs_of, stand_in
 from newsreel.spark.pipeline.definition.tables import (
     DROP,
