@@ -1,5 +1,6 @@
 """Watermarks, windows, deduplication and joins of streams. @ is the test's prefix."""
 
+import datetime
 import json
 import re
 
@@ -109,6 +110,19 @@ def test_what_streaming_can_run_is_accepted(run, client, name, sql, more, key):
         return
     graph = run(tables, "--dry-run")
     assert graph[1] == f"└─ @out {key}".strip()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("more", "report"), [("", "1 1"), (", max_ahead: 1d", "1 0 1 1")])
+def test_a_watermark_passes_the_clock_only_where_times_are_rightly_ahead(
+    run, client, name, more, report
+):
+    tables = f'"@out": {{sql: SELECT * FROM @, watermark: {{t: 1h}}, deduplicate: id{more}}}'
+    [journal] = make_table(client, name, EVENT)
+    for hours, wanted in ((9, "1 1"), (0, report)):
+        time = datetime.datetime.now(datetime.UTC) + datetime.timedelta(hours=hours)
+        client.append(journal, json.dumps({"id": hours, "t": time.isoformat()}).encode() + b"\n")
+        assert run(tables) == [f"@out {wanted}"]
 
 
 @pytest.mark.long

@@ -97,6 +97,11 @@ class QueryTable(_Table):
         return self.dead_letters or f"{self.name}_dead_letters"
 
     @property
+    def expects_future(self) -> bool:
+        """Whether its times are rightly ahead of the clock, so that a watermark may follow them."""
+        return "max_ahead" in self.nodes
+
+    @property
     def drops(self) -> list[Expectation]:
         return [each for each in self.expectations if each.otherwise == DROP]
 

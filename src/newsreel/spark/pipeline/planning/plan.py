@@ -233,7 +233,7 @@ class _Checker:
                 for name in streams:
                     _check_room_for((JOURNAL_COLUMN, OFFSET_COLUMN), name, self.shape(name))
                 check_times(frame)
-        elif "max_ahead" in table.nodes:
+        elif table.expects_future:
             raise table.at("max_ahead").error("this has no meaning without a watermark. Remove it.")
         if (is_timed or table.drops) and not table.dead_letters:
             with blamed_on(table.node):
