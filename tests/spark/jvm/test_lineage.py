@@ -98,7 +98,21 @@ def test_a_query_without_state_has_no_lineage(lineage):
     assert lineage(f"SELECT m, explode(l) FROM one JOIN {whole} USING (k) WHERE a > 0") is None
 
 
-def test_only_the_key_and_the_rows_count_for_deduplication(table):
+def test_a_sample_of_a_whole_table_may_draw_another_seed(lineage):
+    sql = total("count(*)", "JOIN whole TABLESAMPLE (50 PERCENT) USING (k)")
+    assert lineage(sql) == lineage(sql) != lineage(sql.replace("50", "60"))
+
+
+def test_filters_count_only_where_they_choose_among_deduplications(table):
+    def once(condition):
+        return table("one").where(condition).select(f.explode("l")).dropDuplicates(["col"])
+
+    low, high = once("a < 0"), once("a > 0")
+    assert lineage_of(low) == lineage_of(high) == lineage_of(high.where("col > 0"))
+    assert lineage_of(low.union(high)) != lineage_of(high.union(low))
+
+
+def test_only_the_key_counts_for_deduplication(table):
     def once(key, other, delay="1 hour"):
         rows = table("one").withWatermark("t", delay).select(key.alias("id"), other, "t")
         return lineage_of(rows.dropDuplicatesWithinWatermark(["id"]))

@@ -56,6 +56,25 @@ def test_state_is_kept_only_where_it_means_the_same(run, spark, client, name):
 
 
 @pytest.mark.long
+def test_a_deduplication_keeps_its_keys_under_another_filter(run, client, name, newsreel_broker):
+    tables = '"@out": {sql: SELECT * FROM @ WHERE id < %d, deduplicate: id}'
+    [journal] = make_table(client, name)
+    client.append(journal, lines([1, 2, 3]))
+    run(tables % 2)
+    # As a crash leaves it. Under the new filter, that batch would note a 2 that it never wrote.
+    [finished] = newsreel_broker.store.glob(f".newsreel/checkpoints/{name}out/*/commits/0")
+    finished.unlink()
+    finished.with_name(".0.crc").unlink(missing_ok=True)
+    assert "Run it once as it was" in run(tables % 4, "--keep", "@out", fails=True)
+    run(tables % 2)
+
+    client.append(journal, lines([1, 2, 2, 4]))
+    assert "`--keep @out`" in run(tables % 4, fails=True)
+    run(tables % 4, "--keep", "@out")
+    assert ids(read_table(client, f"{name}out")) == [1, 2]
+
+
+@pytest.mark.long
 def test_a_function_changes_with_its_imports_and_its_environment(
     run, client, name, tmp_path, monkeypatch
 ):
@@ -65,15 +84,15 @@ def test_a_function_changes_with_its_imports_and_its_environment(
     (tmp_path / "steps.py").write_text(
         f"import os\nfrom {helper.stem} import odd\n"
         f"def once({name}):\n"
-        f"    rows = {name}.where(os.environ['WANTED'])\n"
+        f"    rows = {name}.withColumn('id', {name}.id + int(os.environ['SHIFT']))\n"
         "    return rows.withColumn('odd', odd(rows.id)).dropDuplicates(['odd'])\n"
     )
-    monkeypatch.setenv("WANTED", "id > 0")
+    monkeypatch.setenv("SHIFT", "0")
     client.append(make_table(client, name)[0], lines([1]))
     run(tables)
-    monkeypatch.setenv("WANTED", "id > 1")
+    monkeypatch.setenv("SHIFT", "1")
     assert "a value that it takes from outside" in run(tables, fails=True)
-    monkeypatch.setenv("WANTED", "id > 0")
+    monkeypatch.setenv("SHIFT", "0")
     helper.write_text("def odd(id): return id % 3\n")
     assert "code that the function of '@out' imports or uses has changed" in run(tables, fails=True)
 

@@ -12,6 +12,7 @@ from py4j.java_gateway import JavaObject
 from pyspark.sql import DataFrame, SparkSession
 
 from newsreel.spark.jvm.catalyst import items
+from newsreel.spark.jvm.event_time import DEDUPLICATIONS, WATERMARK
 
 # The key, in the metadata of an input's column, of texts that say its table and which column it is.
 ORIGIN = "newsreel.origin"
@@ -27,10 +28,9 @@ _STATELESS = {
 }
 # Any other step is taken to use every column that it is given.
 _NAME_THEIR_COLUMNS = {
-    *("Filter", "Join", "LateralJoin", "Generate", "Sample"),
+    *("Filter", "Join", "LateralJoin", "Generate"),
     *("Sort", "Window", "GlobalLimit", "LocalLimit", "Offset"),
 }
-_KEYED = ("Deduplicate", "DeduplicateWithinWatermark")
 # Their value changes with the type of a number, as well as with the number.
 _TYPED = {
     *("Murmur3Hash", "XxHash64", "BitwiseCount"),
@@ -59,11 +59,17 @@ class Lineage:
 
 def lineage_of(frame: DataFrame) -> Lineage | None:
     """None if the query keeps no state."""
-    tracer = _Tracer(frame.sparkSession)
-    result = tracer.plan(frame._jdf.queryExecution().analyzed(), {})
+    tracer, plan = _Tracer(frame.sparkSession), frame._jdf.queryExecution().analyzed()
+    result = tracer.plan(plan, {})
     if not tracer.stateful:
         return None
-    roots = [result.rows, *([] if tracer.stateful <= {*_KEYED} else result.columns)]
+    is_keyed = {*tracer.stateful} <= {*DEDUPLICATIONS}
+    if is_keyed and len(tracer.stateful) == 1:
+        # Its state is the keys that it has let through, whichever rows they came from. With
+        # several, a filter says which of them a key belongs to.
+        tracer.counts_filters = False
+        result = tracer.plan(plan, {})
+    roots = [result.rows, *([] if is_keyed else result.columns)]
     used = tracer.reached_from(roots)
     stored = [[each for each in side if each[0] in used] for side in tracer.joined]
     return Lineage(_digest(roots, stored), not used.isdisjoint(tracer.opaque))
@@ -78,7 +84,8 @@ class _Relation(NamedTuple):
 
 class _Tracer:
     def __init__(self, spark: SparkSession) -> None:
-        self.stateful: set[str] = set()
+        self.stateful: list[str] = []
+        self.counts_filters = True
         self.opaque: set[str] = set()
         # For each side of a join of streams, its columns in order, with their types.
         self.joined: list[list[tuple[str, str]]] = []
@@ -122,7 +129,9 @@ class _Tracer:
         below = [self.plan(child, outer) for child in children]
         if not children:
             return self._leaf(kind, plan)
-        if kind in _SAME_ROWS:
+        if kind in _SAME_ROWS or (
+            kind == "Filter" and plan.isStreaming() and not self.counts_filters
+        ):
             return below[0]
         if kind == "Union":
             columns = zip(*(each.columns for each in below), strict=True)
@@ -144,11 +153,11 @@ class _Tracer:
             copies = [self._all(each, scope) for each in items(plan.projections())]
             columns = [self._node(kind, *each) for each in zip(*copies, strict=True)]
             return _Relation(self._node(kind, *rows, str(len(copies))), columns)
-        if kind == "EventTimeWatermark":  # Its delay may change.
+        if kind == WATERMARK:  # Its delay may change.
             time = self._expression(plan.eventTime(), scope)
             return _Relation(self._node(kind, *rows, time), below[0].columns)
         if kind not in (*_STATELESS, "Join") and plan.isStreaming():
-            self.stateful.add(kind)
+            self.stateful.append(kind)
         if kind == "Aggregate":
             keys = (self._typed(each, scope) for each in items(plan.groupingExpressions()))
             columns = self._all(plan.aggregateExpressions(), scope)
@@ -156,8 +165,10 @@ class _Tracer:
             # Of the state, in order. And a column of one aggregate is not that of another.
             whole = self._node(groups, *columns)
             return _Relation(whole, [self._node(groups, each) for each in columns])
-        if kind in _KEYED:
+        if kind in DEDUPLICATIONS:
             parts = [self._typed(each, scope) for each in items(plan.keys())]
+        elif kind == "Sample":  # Unless it is given one, each analysis draws another seed.
+            parts = [self._unknown(kind), str(plan.lowerBound()), str(plan.upperBound())]
         elif kind in _NAME_THEIR_COLUMNS:
             parts = self._fields(plan, scope)
         else:
@@ -186,7 +197,7 @@ class _Tracer:
             for side, each in zip(("left", "right"), below, strict=True)
         ]
         if all(child.isStreaming() for child in children):
-            self.stateful.add("Join")
+            self.stateful.append("Join")
             for child, side in zip(children, sides, strict=True):
                 types = map(_type, items(child.output()))
                 self.joined.append(list(zip(side.columns, types, strict=True)))

@@ -190,6 +190,9 @@ class PipelineRun:
                     f"the input of {name!r} changed after the check.{describe_loss(causes)} "
                     "Nothing was changed. Run it again."
                 )
+        for query in (each for each in self.plan.queries if each.name not in fresh):
+            with blamed_on(query.table.node):
+                self._meanings[query.name].check_replay()
         return fresh
 
     def _prepare(self, fresh: Collection[str]) -> None:

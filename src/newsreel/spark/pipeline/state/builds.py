@@ -95,6 +95,11 @@ class Build:
         if checkpoint := self._saved or self._in_place:
             checkpoint.save()
 
+    def replays_last_batch(self) -> bool:
+        """Whether its rows are committed and its state is not. Call this within `exclusive`."""
+        found = read_checkpoint(open_store(self.checkpoint()), "")
+        return found is not None and found.finished < int(self.log.registers().get(BATCH, -1))
+
     def needs_start(self, *, rebuild: bool) -> bool:
         """Whether to start afresh. Raises if neither that nor going on is safe. Writes nothing."""
         name, recorded, journals = self.query.name, self.log.registers(), self._journals()
@@ -214,7 +219,7 @@ class Build:
     def is_caught_up(self, input_digest: str) -> bool:
         return self.log.registers().get(_CAUGHT_UP) == input_digest
 
-    def record_caught_up(self, input_digest: str) -> None:
+    def record_caught_up(self, input_digest: str | None) -> None:
         self.log.set_registers({_CAUGHT_UP: input_digest})
 
     @contextlib.contextmanager

@@ -25,6 +25,8 @@ _SETTINGS = "settings"
 _FINGERPRINT = "fingerprint"
 # Other releases may put the same query in other words, and so give it another fingerprint.
 _RELEASES = "fingerprinted-by"
+# Of all that says which rows reach the state, since some of that may change while the state stays.
+_INTAKE = "intake"
 _STATELESS = "stateless"
 
 
@@ -42,7 +44,10 @@ class Meaning:
         self._settings = meaningful_settings(spark)
         with blamed_on(query.table.at("sql", "python")):
             self._code = query.table.transform.surroundings()
+        table = query.table
+        drops = sorted(each.check for each in table.drops)
         self._registers = {
+            _INTAKE: digest(table.transform.essence(), self._code, drops, table.max_ahead),
             _CODE: digest(self._code),
             _SETTINGS: digest(self._settings),
             _RELEASES: digest(spark.version, version("newsreel")),
@@ -76,6 +81,19 @@ class Meaning:
                 f"{change}. Run with `--keep {name}` to keep those rows and use the new query on "
                 "new input only"
             )
+
+    def check_replay(self) -> None:
+        """A batch that is done again must leave the state that its committed rows came from."""
+        build, now = self._build, self._registers[_INTAKE]
+        is_same = build.log.registers().get(_INTAKE, now) == now
+        if is_same or self._fingerprint() == _STATELESS or not build.replays_last_batch():
+            return
+        build.record_caught_up(None)
+        raise build.refusal(
+            f"the last run of {self._query.name!r} ended before it had saved the state of its last "
+            "batch, and the query, `expect` or `max_ahead` would now give that batch another. Run "
+            "it once as it was before you make the change"
+        )
 
     def record(self) -> None:
         """Call this once every table that starts afresh has, as their columns are part of it."""
