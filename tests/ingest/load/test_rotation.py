@@ -113,12 +113,13 @@ def test_dated_copies_of_a_file_add_nothing_to_it(table):
     assert table.column("n") == [1, 2, 3]
 
 
-def test_a_log_may_be_put_aside_in_another_folder(table):
+@pytest.mark.parametrize("named", [".", "app.log"])
+def test_a_log_may_be_put_aside_in_another_folder(table, named):
     path = table.write(log(0), "app.log")
     table.ingest(table.folder)
     table.write(gzip.compress(log(0, 1).encode()), "old/app.log.1.gz")
     path.write_text(log(2))
-    table.ingest(table.folder)
+    table.ingest(table.folder / named)
     assert table.column("n") == [0, 1, 2]
 
 

@@ -1,5 +1,6 @@
 """Looks on the disk for what became of a file that was ingested."""
 
+import bisect
 import collections
 import contextlib
 import functools
@@ -93,7 +94,9 @@ class Places:
         """Newest first."""
         folder, name = os.path.split(origin)
         stem = PurePath(unpacked_name(name)).stem
-        alike = (os.path.join(folder, one) for one in self._listing(folder) if one.startswith(stem))
+        paths = self._listing(folder)
+        begin = bisect.bisect_left(paths, (stem, ""))
+        alike = (path for _, path in paths[begin : bisect.bisect_left(paths, (stem + "\x7f", ""))])
         found = [path for path in alike if path != origin and is_rotation(origin, path)]
         return sorted(found, key=age, reverse=True)
 
@@ -116,9 +119,16 @@ class Places:
         return None
 
 
-def _listing(folder: str) -> list[str]:
+def _listing(folder: str) -> list[tuple[str, str]]:
+    """Names and paths, sorted. Logs are often put aside in a subfolder, so those count too."""
+    paths = _paths_in(folder)
+    paths += [path for subfolder in filter(os.path.isdir, paths) for path in _paths_in(subfolder)]
+    return sorted((os.path.basename(path), path) for path in paths)
+
+
+def _paths_in(folder: str) -> list[str]:
     with contextlib.suppress(OSError):
-        return os.listdir(folder)
+        return [os.path.join(folder, name) for name in os.listdir(folder)]
     return []
 
 
