@@ -127,6 +127,21 @@ def test_a_rebuild_that_would_lose_rows_asks_first(run, client, name, monkeypatc
     assert ids(read_table(client, f"{name}copy")) == [1, 2]
 
 
+@pytest.mark.long
+def test_so_does_one_whose_rows_are_all_still_in_its_state(run, client, name):
+    tables = """
+        "@out":
+          sql: SELECT window.start FROM @ GROUP BY window(t, '1 day')
+          watermark: {t: 1h}
+          emit: final
+    """
+    [journal] = make_table(client, name, {"t": "timestamp"})
+    first, _ = store(client, journal, *[b'{"t":"2024-01-01T10:00:00Z"}\n'] * 2)
+    assert run(tables) == ["@out 2 0"]
+    client.prune(journal, end=first.end)
+    assert "Rebuilding @out loses rows" in run(tables, "--rebuild", "@out", fails=2)
+
+
 class _Terminal(io.TextIOWrapper):
     def isatty(self):
         return True

@@ -12,7 +12,8 @@ class Rewriter:
 
     def __init__(self, spark: SparkSession) -> None:
         self._spark = spark
-        self.jvm: Any = spark._jvm
+        jvm: Any = spark._jvm
+        self.jvm = jvm
         self.sql = self.jvm.org.apache.spark.sql
         self.logical = self.sql.catalyst.plans.logical
         self.expressions = self.sql.catalyst.expressions

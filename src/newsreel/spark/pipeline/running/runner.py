@@ -168,7 +168,7 @@ class PipelineRun:
                 if not query.table.skip_gaps:
                     check_inputs(self._client, query.name, build.sources, build.log.progress())
         starting = (build for build in self._builds if build.query.name in fresh)
-        self.replaced = [build.query.name for build in starting if build.has_rows()]
+        self.replaced = [build.query.name for build in starting if build.has_results()]
         return fresh
 
     def _losses(self, fresh: Collection[str]) -> dict[str, list[str]]:

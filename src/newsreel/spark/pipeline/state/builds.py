@@ -163,6 +163,12 @@ class Build:
     def has_rows(self) -> bool:
         return any(self._client.head(journal.name).offset for journal in self._journals())
 
+    def has_results(self) -> bool:
+        """Before its first row, they may be dead letters, or open windows and unmatched rows."""
+        recorded = self.log.registers()
+        is_ours = is_of_build(self.query.name, self._journals(), recorded)
+        return self.has_rows() or (is_ours and BATCH in recorded)
+
     def start(self) -> None:
         """Replace the table with an empty one. If this is cut short, the next run does it again."""
         table, recorded, found = self.query.name, self.log.registers(), self._journals()
