@@ -261,3 +261,8 @@ def test_an_interrupted_load_of_the_first_release_is_finished_with_its_rounding(
     table.client.append(ledger, b'{"entry":"restart","version":1}\n' + old)
     assert table.ingest(path).added == 1
     assert table.column("v") == [0.12345678901234568]
+
+
+def test_importing_ingest_leaves_pandas_alone_so_that_a_rerun_is_cheap():
+    code = "import sys, newsreel.ingest; sys.exit('pandas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

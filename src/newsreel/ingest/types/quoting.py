@@ -9,7 +9,7 @@ from newsreel.formats.csv.document import needs_quotes
 
 # What databases' tools leave bare, though they quote every value. R's NA is not among these,
 # since R quotes only text.
-_BARE_NULLS = pa.array(["", "NULL", "\\N"])
+_BARE_NULLS = ["", "NULL", "\\N"]
 
 
 class Quoting:
@@ -38,7 +38,7 @@ class Quoting:
             bare = column if quoted is None else column.filter(pc.invert(quoted))
             bare = pc.utf8_trim_whitespace(pc.unique(bare).drop_null())
             self._has_bare_cell |= len(bare) > 0
-            self._has_bare_text |= bool(pc.is_in(bare, _BARE_NULLS).false_count)
+            self._has_bare_text |= bool(pc.is_in(bare, pa.array(_BARE_NULLS)).false_count)
             self._has_bare_value = bool(pc.is_in(bare, self._markers).false_count)
         if quoted is not None and quoted.true_count:
             values = column.filter(quoted) if has_bare else column
@@ -64,7 +64,7 @@ class Quoting:
         """The markers of missing values, "" among them, that it also has as quoted text."""
         if self._marks_text:
             return self._quoted_markers
-        return self._quoted_markers & set(_BARE_NULLS.to_pylist() if self._marks_present else ())
+        return self._quoted_markers & set(_BARE_NULLS if self._marks_present else ())
 
     @property
     def _quotes_plain_name(self) -> bool:
