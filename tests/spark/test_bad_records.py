@@ -143,8 +143,8 @@ def test_ingest(command, client, name, tmp_path, flags):
     (path := tmp_path / "in.jsonl").write_bytes(b"".join(LINES))
     make_table(client, copy := f"{name}copy", SCHEMA)
     with pytest.raises(RefusedFileError, match=r"line 2, .* --bad-records skip"):
-        ingest(client, path, copy)
-    printed = command("ingest", path, "--table", copy, flags.replace("@", copy))
+        ingest(client, path, copy, encoding="utf-8")
+    printed = command("ingest", path, "--table", copy, "--encoding=utf-8", flags.replace("@", copy))
     assert f"5 bad records set aside in {copy}_dead_letters" in printed.out
     assert ids(read_table(client, copy)) == GOOD
     assert [row["line"] - 1 for row in read_table(client, f"{copy}_dead_letters")] == BAD

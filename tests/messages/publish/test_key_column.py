@@ -143,9 +143,10 @@ def test_what_has_no_such_key_is_refused(client, make_table):
 
 @pytest.mark.parametrize("column", ["who", "Größe in %, ~ca."])
 def test_ingest_keeps_the_key_of_the_first_run(client, tmp_path, column):
-    table, path = tmp_path.name.replace("-", "_"), tmp_path / "rows.tsv"
+    table = tmp_path.name.replace("-", "_")
 
     def load(run, header=column, **options):
+        path = tmp_path / f"run {run}.tsv"
         path.write_text(f"{header}\trun\n" + "".join(f"{key}\t{run}\n" for key in KEYS[1:]))
         return ingest(client, path, table, **options)
 

@@ -66,7 +66,7 @@ def show(
     broker: BrokerOption = None,
     data: DataOption = None,
 ) -> None:
-    """Show a table's columns, key, partitions and history, and its pipeline's status."""
+    """Show a table's columns, key, partitions, history and status."""
     from newsreel.client.blocking import inner
     from newsreel.tables.declaring import format_table
     from newsreel.tables.description import describe, past_of
