@@ -62,7 +62,7 @@ def test_a_driver_lost_at_any_step_resumes_from_the_bucket_alone(run, lake, name
         if fault is commit_and_die:
             assert ids(read_table(lake, f"{name}out")) == [12, 12]
     lake.append(journal, lines([100]))
-    assert run(tables) == ["@out 3 1"]  # The batch that had committed is read, but not written.
+    assert run(tables) == ["@out 1 1"]  # The batch that had committed does not count again.
     assert ids(read_table(lake, f"{name}out")) == [12, 112]
     assert ids(Stream(lake, f"{name}out").drain()) == [1, 2, 12, 12, 112]
 

@@ -66,7 +66,7 @@ def test_a_deduplication_keeps_its_keys_under_another_filter(run, client, name, 
     finished.unlink()
     finished.with_name(".0.crc").unlink(missing_ok=True)
     assert "Run it once as it was" in run(tables % 4, "--keep", "@out", fails=True)
-    run(tables % 2)
+    assert run(tables % 2) == ["@out 0 0"]
 
     client.append(journal, lines([1, 2, 2, 4]))
     assert "`--keep @out`" in run(tables % 4, fails=True)

@@ -146,8 +146,7 @@ def test_follow_handles_new_rows_and_changed_static_tables(run, client, name, mo
             wait_until(lambda: len(starts) == 2, 120)
             client.append(wanted, lines([3]))
             client.append(journal, lines([2, 3, 4]))
-            # Spark reports what a batch read only after its rows show.
-            wait_until(lambda: starts[-1].rows_in >= 4, 120)
+            wait_until(lambda: starts[-1].tally.rows_in >= 4, 120)
         finally:
             os.kill(os.getpid(), signal.SIGINT)
 

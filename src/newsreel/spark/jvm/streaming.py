@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
@@ -10,11 +10,6 @@ from pyspark.sql.streaming.query import StreamingQuery
 
 _QUERY_ID = "sql.streaming.queryId"
 _BATCH_ID = "streaming.sql.batchId"
-
-
-class ProgressReport(NamedTuple):
-    timestamp: str
-    rows_in: int
 
 
 def await_termination(query: StreamingQuery, seconds: float) -> bool:
@@ -28,16 +23,6 @@ def has_failed(query: StreamingQuery) -> bool:
 
 def has_reported(query: StreamingQuery) -> bool:
     return query._jsq.lastProgress() is not None
-
-
-def reports_after(query: StreamingQuery, timestamp: str) -> Iterator[ProgressReport]:
-    """Newest first. PySpark's own accessor would copy every field of every report from the JVM."""
-    reports = query._jsq.recentProgress()
-    for place in reversed(range(len(reports))):
-        report = reports[place]
-        if (its_time := report.timestamp()) <= timestamp:
-            return
-        yield ProgressReport(its_time, report.numInputRows())
 
 
 def query_id(frame: DataFrame) -> str | None:

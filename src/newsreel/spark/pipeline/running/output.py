@@ -62,6 +62,7 @@ class Tally:
     `broken` has the number of rows that broke each expectation, by its name.
     """
 
+    rows_in: int = 0
     rows: int = 0
     dead_letters: int = 0
     late: int = 0
@@ -69,6 +70,7 @@ class Tally:
     broken: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def add(self, other: "Tally") -> None:
+        self.rows_in += other.rows_in
         self.rows += other.rows
         self.dead_letters += other.dead_letters
         self.late += other.late
@@ -123,12 +125,14 @@ class QueryOutput:
         if gates is not None:
             results += self._set_aside(gates, frame.sparkSession, number)
         written = [each for result in results for each in result.written]
-        progress = self._progress(running, gates, stamps, results)
+        tally = Tally(rows_in=running.rows_in())
+        for result in results:
+            tally.add(result.tally)
+        progress = self._progress(running, gates, stamps, tally)
         # A commit that an outage left unanswered may have landed, and is not yet counted.
         is_ours, self._unanswered = self._unanswered == number, number
         if self._build.log.commit(written, Batch(query, number), progress) or is_ours:
-            for result in results:
-                self.tally.add(result.tally)
+            self.tally.add(tally)
         self._unanswered = None
         if gates is not None:
             is_partial = any(StreamOffset.load(end).is_partial for end in running.end_offsets())
@@ -156,15 +160,13 @@ class QueryOutput:
         running: MicroBatch,
         gates: GatedBatch | None,
         stamps: dict[str, Stamp],
-        results: list[_Result],
+        tally: Tally,
     ) -> Progress:
         """The table's status once this batch is committed."""
-        before, tally = self._build.log.progress(), Tally()
-        for result in results:
-            tally.add(result.tally)
+        before = self._build.log.progress()
         broken = {each.name: tally.broken[each.name] for each in self._table.expectations}
         bad = tally.dead_letters - tally.late - tally.future
-        batch = Totals(1, running.rows_in(), tally.rows, tally.late, tally.future, bad, broken)
+        batch = Totals(1, tally.rows_in, tally.rows, tally.late, tally.future, bad, broken)
         return Progress(
             self._build.sources,
             _offsets(running),
@@ -284,7 +286,8 @@ def _write_untimely(letters: Destination, reasons: Reasons, batches: Iterable[An
     written, count = letters.write(
         each for batch in batches for each in reasons.letters(batch, causes, broken)
     )
-    return _Result(written, Tally(0, count, causes[LATE], causes[AHEAD], broken))
+    tally = Tally(dead_letters=count, late=causes[LATE], future=causes[AHEAD], broken=broken)
+    return _Result(written, tally)
 
 
 def _unrecorded_drops(gates: GatedBatch | None) -> SparkError | None:

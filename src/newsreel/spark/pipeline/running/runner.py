@@ -121,7 +121,8 @@ class PipelineRun:
                     stream.stop()
                 step(*arguments)
 
-            ride_out(afresh, stop, max_outage, lambda: [each.rows_in for each in self._streams])
+            tallies = [stream.tally for stream in self._streams]
+            ride_out(afresh, stop, max_outage, lambda: [each.rows_in for each in tallies])
 
         with contextlib.ExitStack() as stack:
             for build in self._builds:
@@ -245,7 +246,7 @@ def _counts(stream: QueryStream) -> Counts:
     query, tally = stream.query, stream.tally
     broken = [(each, tally.broken[each.name]) for each in query.table.expectations]
     set_aside = (tally.dead_letters, tally.late, tally.future)
-    return Counts(query.name, stream.rows_in, tally.rows, *set_aside, broken)
+    return Counts(query.name, tally.rows_in, tally.rows, *set_aside, broken)
 
 
 def _catch_up(stream: QueryStream, show: Show, stop: threading.Event, status: StatusLog) -> None:
@@ -253,5 +254,5 @@ def _catch_up(stream: QueryStream, show: Show, stop: threading.Event, status: St
         if stop.is_set():
             return
         status.update()
-        so_far = f": {stream.rows_in:,} rows read" if stream.rows_in else ""
+        so_far = f": {rows:,} rows read" if (rows := stream.tally.rows_in) else ""
         show(f"Computing {stream.query.name}{so_far}")

@@ -53,7 +53,6 @@ class QueryStream:
         self, spark: SparkSession, client: BlockingJournalClient, plan: PipelinePlan, build: Build
     ) -> None:
         self.query = build.query
-        self.rows_in = 0
         self._spark = spark
         self._client = client
         self._plan = plan
@@ -63,7 +62,6 @@ class QueryStream:
         self.tally = self._output.tally
         self._sharing = contextlib.ExitStack()
         self._running: StreamingQuery | None = None
-        self._counted_to = ""
         self._started_at = 0.0
         self._follows = False
         self._slow_starts = 0
@@ -109,7 +107,7 @@ class QueryStream:
             if not self._running:
                 return
             self._running.stop()
-        self._count()
+        self._forgive_restarts()
         has_failed = streaming.has_failed(self._running)
         self._running = None
         if not has_failed:
@@ -220,7 +218,7 @@ class QueryStream:
             if SLOW_START not in str(error) or self._slow_starts >= _START_ATTEMPTS:
                 raise
         else:
-            self._count()
+            self._forgive_restarts()
             return ended
         self.stop()
         self._start(follow=self._follows)
@@ -255,9 +253,8 @@ class QueryStream:
                 )
         return f"{cause}. {HOW_TO_SET_ASIDE}"
 
-    def _count(self) -> None:
+    def _forgive_restarts(self) -> None:
+        """Only those with no batch between them count towards giving up."""
         assert self._running is not None
-        for report in streaming.reports_after(self._running, self._counted_to):
-            self.rows_in += report.rows_in
+        if streaming.has_reported(self._running):
             self._slow_starts = self._changes = 0
-            self._counted_to = max(self._counted_to, report.timestamp)
