@@ -200,10 +200,14 @@ def test_folders_that_are_no_partitions_lose_no_row(engine, define, local, name,
 
 
 @pytest.mark.parametrize("column", ["_p", "a-b", "7"])
-def test_no_folder_replaces_a_column(engine, define, local, name, column):
+def test_no_folder_replaces_a_column(engine, define, command, local, name, column):
     plan = FragmentSpec(path_postfix_template=f"{column}=5")
     ensure_table(local, name, {column: "int"}, fragment=plan)
     publish(local, name, {column: 1})
+    if (engine.dialect, column) == ("spark", "_p"):
+        printed = command(local.url, "tables", "ddl", name, "--dialect", "spark", fails=True)
+        assert "would skip the folder" in printed.err
+        return
     define(name)
     assert engine(f"SELECT {engine.quote}{column}{engine.quote} FROM {name}") == [[1]]
 

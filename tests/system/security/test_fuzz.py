@@ -112,21 +112,26 @@ async def test_a_broker_keeps_serving_others_whatever_a_client_sends(tmp_path):
     tokens = [secrets.token("all", "prefix=fuzz/")] * 5 + ["", secrets.forged_token()]
     of_clients = [inspect.type_info(k) for k in KINDS if k.__struct_config__.tag < 50]
     every_kind = list(map(inspect.type_info, KINDS))
-    outcomes, wanted = set(), {"Result", "Appended", "Data", "ForbiddenError", "ProtocolError"}
+    reads = list(enumerate([FUZZED[0], GUARDED]))
+    # Not Appended, which waits for the disk and so seldom comes before its round ends.
+    outcomes, wanted = set(), {"Result", "Data", "ForbiddenError", "ProtocolError"}
     with BrokerProcess(tmp_path / "data", secrets=secrets, allow_stores=()) as broker:
         async with JournalClient(broker.url, credentials=secrets.credentials()) as client:
             await client.apply(JournalSpec(GUARDED))
             async with Load(client, [GUARDED], pause=0.02) as load:
                 for seed in range(10_000 * ROUNDS):
-                    # A read that is valid, and answered before its round ends, is rare.
                     if seed >= 100 * ROUNDS and wanted <= outcomes:
                         break
                     rng = random.Random(seed)
                     await client.apply(*map(JournalSpec, FUZZED))
-                    # Any change that the last round asked for may land only now.
-                    with contextlib.suppress(NewsreelError):
-                        await client.append(FUZZED[0], b"something to read")
+                    # Any change that the last round asked for may land only now, and an append
+                    # to a journal that no broker may take would wait for one.
+                    with contextlib.suppress(NewsreelError, TimeoutError):
+                        await asyncio.wait_for(client.append(FUZZED[0], b"something to read"), 2)
                     sent = frames(rng, every_kind if seed % 5 == 0 else of_clients, 30)
+                    # Chance alone rarely makes a valid read.
+                    valid = [wire.Read(9000 + n, one, 0, 9, False, 99) for n, one in reads]
+                    sent = [*map(encode_frame, valid), *sent]
                     for answer in await converse(broker.url, rng.choice(tokens), sent):
                         outcomes.add(getattr(answer, "error", type(answer).__name__))
                         assert GUARDED.encode() + b" " not in getattr(answer, "data", b""), seed

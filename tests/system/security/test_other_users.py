@@ -22,6 +22,7 @@ from newsreel.server.config import addresses_of
 from newsreel.store.backends import folder as folder_store
 from newsreel.store.urls import open_store
 from newsreel.testing import BrokerProcess, ConsumerProcess, wait_until
+from newsreel.testing.ports import free_port
 from newsreel.testing.security import Secrets
 from tests.gateway.gazette.stubs import JournalStub, ShardStub
 from tests.system.security import relay
@@ -142,11 +143,12 @@ def test_others_are_served_with_a_token_or_when_that_is_asked_for(
 
 
 @contextlib.contextmanager
-def connection(listen="127.0.0.1", dial=None):
+def connection(listen="127.0.0.1", dial=None, source=None):
     family = socket.AF_INET6 if ":" in listen else socket.AF_INET
     with socket.create_server((listen, 0), family=family) as listener:
         owners.check_users_are_known(listener)
-        caller = socket.create_connection((dial or listen, listener.getsockname()[1]))
+        address = (dial or listen, listener.getsockname()[1])
+        caller = socket.create_connection(address, source_address=source)
         with caller, listener.accept()[0] as accepted:
             yield caller, accepted
 
@@ -167,7 +169,8 @@ def test_the_kernel_names_a_caller_for_as_long_as_it_holds_its_socket(listen, di
 
 
 def test_a_listener_does_not_pass_for_a_caller_that_had_its_port():
-    with connection() as (caller, accepted):
+    # A port that the kernel picks for a caller may be shared with other connections.
+    with connection(source=("127.0.0.1", free_port())) as (caller, accepted):
         was = caller.getsockname()
         caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         caller.close()
