@@ -31,7 +31,7 @@ from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import DROP, FAIL
 from newsreel.spark.pipeline.planning.steps import holds
 from newsreel.spark.pipeline.running.backlog import Backlog, Times, later_of
-from newsreel.spark.pipeline.running.snapshots import Snapshot
+from newsreel.spark.pipeline.running.snapshots import Snapshot, heads_of
 from newsreel.spark.pipeline.running.untimely import Reasons, once_each
 from newsreel.spark.pipeline.state.builds import Build
 from newsreel.spark.schemas import spark_schema
@@ -151,9 +151,7 @@ class QueryOutput:
             return run_tasks(once_each(found), task)
 
     def _heads(self) -> dict[str, int]:
-        selectors = self._build.sources.values()
-        journals = (journal for each in selectors for journal in self._client.journals(each))
-        return {journal.name: self._client.head(journal.name).offset for journal in journals}
+        return heads_of(self._client, self._build.sources.values())
 
     def _progress(
         self,

@@ -9,6 +9,11 @@ from newsreel.spark.changes import stamps_of
 from newsreel.spark.pipeline.planning.plan import PipelinePlan, PlannedQuery
 
 
+def heads_of(client: BlockingJournalClient, selectors: Iterable[str]) -> dict[str, int]:
+    names = [journal.name for each in selectors for journal in client.journals(each)]
+    return {name: client.head(name).offset for name in names}
+
+
 class Snapshot:
     """Where a query's tables end. Take it before the query loads those that it reads whole."""
 
@@ -17,7 +22,7 @@ class Snapshot:
     ) -> None:
         self._client = client
         self._selectors = [plan.selectors[name] for name in query.statics]
-        self.heads = self._heads(plan.selectors[name] for name in query.streams)
+        self.heads = heads_of(client, (plan.selectors[name] for name in query.streams))
         self._statics = self._state_of_statics()
 
     def check(self, ends: Mapping[str, int]) -> None:
@@ -36,8 +41,4 @@ class Snapshot:
 
     def _state_of_statics(self) -> object:
         stamps = [stamps_of(select_table(self._client, each)) for each in self._selectors]
-        return self._heads(self._selectors), stamps
-
-    def _heads(self, selectors: Iterable[str]) -> dict[str, int]:
-        names = [journal.name for each in selectors for journal in self._client.journals(each)]
-        return {name: self._client.head(name).offset for name in names}
+        return heads_of(self._client, self._selectors), stamps
