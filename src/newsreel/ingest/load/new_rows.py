@@ -94,7 +94,7 @@ def new_load(scan: ScannedFile, start: Start, plan: FilePlan | None, table: Tabl
     digests = scan.row_digests.of([1, rows - 1, rows])
     like = plan or start.load
     assert like is not None
-    [(_, last_row)] = scan.spill.blocks(rows - 1)
+    last_rows = scan.spill.blocks(rows - 1) if scan.ends_mid_line else ()
     return Load(
         id=secrets.token_hex(8),
         origin=scan.origin,
@@ -107,7 +107,7 @@ def new_load(scan: ScannedFile, start: Start, plan: FilePlan | None, table: Tabl
         first_row_digest=digests[1],
         rows_digest=digests[rows],
         whole_rows_digest=digests[rows - 1] if scan.ends_mid_line else None,
-        is_last_row_bad=scan.ends_mid_line and bool(convert(last_row, like.columns)[1]),
+        is_last_row_bad=any(convert(row, like.columns)[1] for _, row in last_rows),
         has_line_waiting=scan.has_line_waiting,
         opening_digest=scan.row_digests.opening,
         sample=scan.row_digests.sample(start.row),
