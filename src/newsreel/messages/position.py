@@ -5,11 +5,11 @@ from typing import Annotated, Self
 
 import msgspec
 
-from newsreel.messages.sequencer import ProducerState, Replay
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.formats import POSITION
 from newsreel.model.table import TableRecord
 from newsreel.model.values import Journal
+from newsreel.records.sequencer import ProducerState, Replay
 
 
 class Reread(msgspec.Struct, tag="reread"):

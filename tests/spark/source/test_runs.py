@@ -7,7 +7,7 @@ import pytest
 
 from newsreel.formats.arrow.codec import Rows
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, OUTSIDE_TXN
-from newsreel.messages.sequencer import Sequencer, Stamps
+from newsreel.records.sequencer import Sequencer, Stamps
 from newsreel.spark.source import summaries
 from newsreel.spark.source.sequencing import NO_CLOCKS, RunSequencer, delivered_mask, find_runs
 from tests.spark.support import Stream, ids, make_table, read_table, stamped

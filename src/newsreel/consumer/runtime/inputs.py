@@ -15,12 +15,12 @@ from newsreel.consumer.spec import ShardSpec
 from newsreel.formats.errors import BadRecordError, OnBad
 from newsreel.messages.inference import infer_if_needed
 from newsreel.messages.position import JournalPosition, Reread
-from newsreel.messages.sequencer import Replay
 from newsreel.messages.subscribe.blocks import Blocks
 from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder, group_of
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.reader import CommittedReader, Track
 from newsreel.model.values import Chunk, Journal
+from newsreel.records.sequencer import Replay
 
 _OPEN_TRANSACTION_BYTES = 16 << 20
 

@@ -13,8 +13,8 @@ from newsreel.formats.errors import OnBad
 from newsreel.formats.framing import Framing
 from newsreel.formats.undecoded import Undecoded
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
-from newsreel.messages.sequencer import Stamps
 from newsreel.messages.subscribe.blocks import LONG_RUN, Block, Blocks
+from newsreel.records.sequencer import Stamps
 
 
 class ArrowBlocks(Blocks):

@@ -13,8 +13,8 @@ from newsreel.formats import uuids
 from newsreel.formats.errors import OnBad, bad_record, newer_record
 from newsreel.formats.framing import JSON_LINES, NOTHING, Framing, Unreadable
 from newsreel.formats.undecoded import Undecoded, decode_frames
-from newsreel.messages.sequencer import Committed, Sequencer, Stamps
 from newsreel.model.errors import NewerFormatError
+from newsreel.records.sequencer import Committed, Sequencer, Stamps
 
 # A shorter run of one transaction's rows is cheaper in the sequencer's plain loop.
 LONG_RUN = 64

@@ -10,11 +10,11 @@ from typing import Any
 from newsreel.formats.undecoded import Undecoded, unfinished_error
 from newsreel.formats.uuids import clock_at
 from newsreel.messages.position import JournalPosition, Reread
-from newsreel.messages.sequencer import FEW_PRODUCERS, Replay, Sequencer
 from newsreel.messages.subscribe.blocks import Block, Blocks
 from newsreel.messages.subscribe.feed import Feed
 from newsreel.messages.subscribe.rereading import Rereader
 from newsreel.model.values import Chunk
+from newsreel.records.sequencer import FEW_PRODUCERS, Replay, Sequencer
 
 # Values decoded from this much are still in the processor's cache when they are handed over.
 _PIECE_BYTES = 48 << 10

@@ -12,15 +12,15 @@ from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.uuids import ACK_TXN as ACK
 from newsreel.formats.uuids import CONTINUE_TXN as CONTINUE
 from newsreel.formats.uuids import OUTSIDE_TXN as OUTSIDE
-from newsreel.messages import sequencer as sequencer_module
 from newsreel.messages.position import JournalPosition, Position
-from newsreel.messages.sequencer import DAY, LEAST_SKIP_BYTES, Replay, Sequencer, Stamps
 from newsreel.messages.subscribe import rereading
 from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
 from newsreel.messages.subscribe.blocks import MessageBlocks
 from newsreel.messages.subscribe.cursor import Cursor
 from newsreel.model.errors import GapError, InvalidInputError, NewerFormatError
 from newsreel.model.values import Chunk
+from newsreel.records import sequencer as sequencer_module
+from newsreel.records.sequencer import DAY, LEAST_SKIP_BYTES, Replay, Sequencer, Stamps
 
 FRAMING = JsonFraming({"id": "bigint"})
 NOW = uuids.clock_at(1_700_000_000 * 10**9)
