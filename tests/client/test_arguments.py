@@ -13,12 +13,16 @@ from newsreel.testing import wait_until
 
 NAME = "client/arguments"
 SPEC = JournalSpec(NAME)
+NO_ZONE = datetime.datetime(2024, 1, 31)
 
 MISTAKES = {
     "time must be": lambda client: client.offset_at(NAME, None),
     "'36' is not a time": lambda client: client.prune(NAME, before="36"),
     "not nan": lambda client: client.offset_at(NAME, float("nan")),
     "before must be": lambda client: client.prune(NAME, before=datetime.date(2024, 1, 31)),
+    "time is a datetime with no zone": lambda client: client.offset_at(NAME, NO_ZONE),
+    "before is a datetime with no zone": lambda client: client.prune(NAME, before=NO_ZONE),
+    "start is a datetime with no zone": lambda client: client.subscribe("", start=NO_ZONE),
     "sign must be": lambda client: client.fragments(NAME, sign=True),
     "offset must be": lambda client: list(client.read(NAME, "")),
     "set_registers must": lambda client: client.append(NAME, b"", set_registers="owner=ada"),

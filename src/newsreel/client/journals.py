@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import datetime
 import logging
-import math
-import numbers
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Self, TypeVar
@@ -34,7 +31,7 @@ from newsreel.model.registers import Conditions, make_conditions
 from newsreel.model.selector import Selector, parse_selector
 from newsreel.model.spec import Change, JournalSpec, spec_too_large
 from newsreel.model.table import Stamp, TableRecord, record_for
-from newsreel.model.units import Time, parse_time
+from newsreel.model.units import Time, is_number, unix_seconds
 from newsreel.model.values import (
     Applied,
     Broker,
@@ -263,10 +260,10 @@ class JournalClient:
         """Where to read from to see all that was appended since a time.
 
         It is the start of a fragment, so some earlier appends come too. A number is in unix
-        seconds, and a datetime with no zone is in local time. Text is as commands take it: an age
+        seconds, and a datetime needs a zone. Text is as commands take it: an age
         such as "36h", or a date or time such as "2024-01-31", in UTC unless it names a zone.
         """
-        since = _unix_seconds("time", time)
+        since = unix_seconds("time", time)
         fragments = await self.fragments(name)
         # Stores keep times to the second.
         recent = (one for one in fragments if not one.stored or one.mod_time >= int(since))
@@ -289,7 +286,7 @@ class JournalClient:
         One that ends sooner, with the token or the broker's credentials, says so in `url_expires`.
         """
         check_offset("offset", offset, 0)
-        if sign is not None and not (_is_number(sign) and 0 < sign <= wire.MAX_SIGN_SECONDS):
+        if sign is not None and not (is_number(sign) and 0 < sign <= wire.MAX_SIGN_SECONDS):
             raise InvalidInputError(
                 f"sign must be a number of seconds, up to {wire.MAX_SIGN_SECONDS}, not {sign!r}."
             )
@@ -322,7 +319,7 @@ class JournalClient:
         check_offset("begin", begin, 0)
         if end is not None:
             check_offset("end", end, begin)
-        limit = None if before is None else _unix_seconds("before", before)
+        limit = None if before is None else unix_seconds("before", before)
         return await self._prune(wire.Prune(0, name, begin, end, limit, bool(dry_run), 0))
 
     async def _prune(self, call: wire.Prune) -> list[Fragment]:
@@ -521,19 +518,3 @@ def read_known(
     So every byte that it gives was appended under that version of the table, or an earlier one.
     """
     return client._read(name, offset, end, follow, skip_gaps, table)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def _unix_seconds(what: str, time: Time) -> float:
-    if isinstance(time, str):
-        return parse_time(time)
-    if isinstance(time, datetime.datetime):
-        return time.timestamp()
-    if not _is_number(time):
-        raise InvalidInputError(
-            f"{what} must be a datetime, unix seconds or text such as '36h', not {time!r}."
-        )
-    return float(time)

@@ -12,11 +12,42 @@ from newsreel.formats.errors import OnBad
 from newsreel.formats.keys.mapping import check_mapping
 from newsreel.messages.position import Position
 from newsreel.model.errors import InvalidInputError
-from newsreel.model.units import parse_time
+from newsreel.model.fragment import LAST_OFFSET
+from newsreel.model.units import parse_time, unix_seconds
 
 BUFFER_BYTES = 16 << 20
 
-Start: TypeAlias = str | datetime.datetime | Mapping[str, int] | Position
+
+@dataclasses.dataclass(frozen=True)
+class Last:
+    """A start at the newest `count` records of all the journals together."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        if not _is_count(self.count):
+            raise InvalidInputError(f"Last takes a whole number from 0 up, not {self.count!r:.80}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Numbers:
+    """A start at the record of this number in each journal. Others start at their beginning.
+
+    If there is only one journal, its number will do.
+    """
+
+    numbers: Mapping[str, int] | int
+
+    def __post_init__(self) -> None:
+        given = self.numbers
+        if not all(map(_is_count, given.values() if isinstance(given, Mapping) else [given])):
+            raise InvalidInputError(
+                "Numbers takes a mapping from journals to whole numbers from 0 up, or one such "
+                f"number, not {given!r:.80}."
+            )
+
+
+Start: TypeAlias = str | datetime.datetime | Mapping[str, int] | Position | Last | Numbers
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,18 +84,29 @@ class SubscribeOptions(_Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         skips(self.bad_records, on_bad=self.on_bad)
-        if not _is_start(self.start):
-            raise InvalidInputError(
-                f"cannot start at {self.start!r:.80}. Pass 'beginning', 'head', a datetime, a time "
-                "such as '2024-01-31' or '36h', a mapping from journals to offsets, or a Position."
-            )
+        check_start(self.start)
+
+
+def check_start(start: object) -> None:
+    if isinstance(start, datetime.datetime):
+        unix_seconds("start", start)
+    elif not _is_start(start):
+        raise InvalidInputError(
+            f"cannot start at {start!r:.80}. Pass 'beginning', 'head', a datetime, a time such as "
+            "'2024-01-31' or '36h', Last(100), Numbers({journal: number}), a mapping from "
+            "journals to offsets, or a Position."
+        )
 
 
 def _is_start(start: object) -> bool:
     if isinstance(start, Mapping):
-        return all(isinstance(offset, int) and offset >= 0 for offset in start.values())
+        return all(map(_is_count, start.values()))
     if isinstance(start, str):
         with contextlib.suppress(InvalidInputError):
             parse_time(start)
             return True
-    return isinstance(start, Position | datetime.datetime) or start in ("beginning", "head")
+    return isinstance(start, Position | Last | Numbers) or start in ("beginning", "head")
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and 0 <= value <= LAST_OFFSET

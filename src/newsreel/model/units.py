@@ -1,7 +1,9 @@
-"""Durations and sizes as people write them."""
+"""Durations, sizes and times as people write them."""
 
 import contextlib
 import datetime
+import math
+import numbers
 import re
 import time
 from decimal import Decimal
@@ -65,6 +67,41 @@ def format_time(seconds: float) -> str:
 
 
 Time: TypeAlias = datetime.datetime | float | str
+
+_EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
+_MICROSECOND = datetime.timedelta(microseconds=1)
+_LAST_MICROS = (1 << 62) - 1
+
+
+def unix_seconds(what: str, time: Time) -> float:
+    """The one reading of a time that a user gives. `what` is the name that it was given under."""
+    if isinstance(time, str):
+        return parse_time(time)
+    if isinstance(time, datetime.datetime):
+        if time.utcoffset() is None:
+            raise InvalidInputError(
+                f"{what} is a datetime with no zone, so {time} could be local time or UTC. Write "
+                "datetime.now(UTC), or add .astimezone() for local time or .replace(tzinfo=UTC)."
+            )
+        return time.timestamp()
+    if not is_number(time):
+        raise InvalidInputError(
+            f"{what} must be a datetime, unix seconds or text such as '36h', not {time!r}."
+        )
+    return float(time)
+
+
+def unix_micros(what: str, time: Time) -> int:
+    """As records' times are kept. None of those is before 1970."""
+    return round(min(max(0.0, unix_seconds(what, time)) * 1e6, _LAST_MICROS))
+
+
+def as_datetime(micros: int) -> datetime.datetime:
+    return _EPOCH + micros * _MICROSECOND
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def parse_time(text: str) -> float:

@@ -11,7 +11,7 @@ from pyspark.sql.types import StructField
 
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.labels import TABLE
-from newsreel.model.units import parse_size, parse_time
+from newsreel.model.units import as_datetime, parse_size, parse_time, unix_micros
 from newsreel.spark.schemas import BAD_RECORD_FIELDS, OFFSET_FIELDS
 from newsreel.spark.workers.connections import brokers_at, for_tasks
 from newsreel.tables.names import check_table_name
@@ -112,7 +112,9 @@ class _Given:
 
     def __init__(self, options: Mapping[str, object], known: Collection[str]) -> None:
         self._values = {
-            name.lower(): _spelled(value) for name, value in options.items() if value is not None
+            name.lower(): _spelled(name, value)
+            for name, value in options.items()
+            if value is not None
         }
         for name in self._values.keys() - {name.lower() for name in (*known, *_SPARKS_OWN)}:
             hint = suggestion(name, known) or f" Use one of {', '.join(known)}."
@@ -156,9 +158,9 @@ class _Given:
         return None if text is None else int(text)
 
 
-def _spelled(value: object) -> str:
+def _spelled(name: str, value: object) -> str:
     if isinstance(value, datetime.datetime):
-        return value.astimezone(datetime.UTC).isoformat()
+        return as_datetime(unix_micros(f"the option {name}", value)).isoformat()
     if isinstance(value, Mapping):
         return msgspec.json.encode(dict(value)).decode()
     return str(value)
