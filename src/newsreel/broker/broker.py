@@ -14,6 +14,7 @@ from newsreel.broker.catalog.mounts import follow_table
 from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.catalog.views import Views
 from newsreel.broker.context import Context, Settings
+from newsreel.broker.coordination.coordinators import Coordinators, Kind
 from newsreel.broker.hosted_journal import HostedJournal
 from newsreel.broker.journal import spans_to_settle
 from newsreel.broker.replication.stalls import Stalls
@@ -32,6 +33,8 @@ from newsreel.wire.link import Link
 
 log = logging.getLogger(__name__)
 
+COORDINATORS: tuple[Kind[Any], ...] = ()
+
 _TICK_SECONDS = 1.0
 _KEYSPACE_CHECK_SECONDS = 2.0
 # A journal with no spool here is forgotten, listing and all, this long after its last request.
@@ -48,6 +51,7 @@ class Broker:
         context.follow_table = functools.partial(follow_table, context, self.catalog)
         self.stalls = Stalls(context)
         self.views = Views(context, self.catalog.names, self.stalls)
+        self.coordinators = Coordinators(context, self.journal, COORDINATORS)
         self.journals: dict[str, HostedJournal] = {}
         # A request may outlast its journal's place above; a later one must find the same object.
         self._in_use: weakref.WeakValueDictionary[str, HostedJournal] = (
@@ -73,6 +77,7 @@ class Broker:
         self._serving = True
         for name in dict.fromkeys([*self.context.epochs, *self.journals]):
             self._on_change(name)
+        self.coordinators.start()
 
     async def run(self) -> None:
         """Raises if another process takes this broker's id."""
@@ -114,6 +119,8 @@ class Broker:
         """Hand journals over and store their spools, for at most this long."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self.coordinators.commit(), seconds / 4)
                 # Membership keeps trying by itself.
                 with contextlib.suppress(NewsreelError, TimeoutError):
                     await asyncio.wait_for(self.context.membership.drain(), seconds / 4)
@@ -126,6 +133,7 @@ class Broker:
     async def close(self) -> None:
         """Leave the cluster. Raises StoreError if the data folder still holds the only copies."""
         self._serving = False
+        await self.coordinators.close()
         for chore in (
             self._review,
             self.catalog.tables.chore,
@@ -242,6 +250,7 @@ class Broker:
             now = self.context.env.monotonic()
             self.context.commits.tick()
             self.catalog.tables.tick()
+            self.coordinators.tick()
             had_lapsed, has_lapsed = has_lapsed, self.context.membership.has_lapsed
             if has_lapsed and not had_lapsed:
                 # Live readers must learn that their journals may have gone on elsewhere.

@@ -27,6 +27,7 @@ from newsreel.cluster.allocator import Allocator, Want
 from newsreel.cluster.keyspace.batching import BatchedWrites
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Member, Membership
+from newsreel.model.coordination import log_spec
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import (
     JournalNotFoundError,
@@ -35,6 +36,7 @@ from newsreel.model.errors import (
     suggestion,
 )
 from newsreel.model.histogram import Histogram
+from newsreel.model.names import is_internal
 from newsreel.model.spec import DEFAULT_REPLICATION, Flags, JournalSpec
 from newsreel.store.policy import StorePolicy
 from newsreel.store.tenancy import Tenancy
@@ -102,7 +104,7 @@ class Context:
         self.specs = mirror.key_range("journals/", JournalSpec)
         self.tables = TableIndex(mirror, self.specs)
         self.epochs = mirror.key_range("epochs/", EpochRecord)
-        me = replace(me, knows_tables=True)
+        me = replace(me, knows_tables=True, coordinates=True)
         self.membership = Membership(mirror, "brokers", me, settings.lease_seconds)
         self.members = self.membership.members
         self._wants: dict[str, Want] = {}
@@ -149,7 +151,10 @@ class Context:
 
     def spec(self, name: str) -> JournalSpec | None:
         """With what its table decides for it, which `specs` may hold as it once was."""
-        return self.tables.spec(name)
+        spec = self.tables.spec(name)
+        if spec is None and is_internal(name) and name in self.epochs:
+            return log_spec(name, self.record(name).stores)
+        return spec
 
     def record(self, name: str) -> EpochRecord:
         row = self.epochs.get(name)
@@ -261,7 +266,7 @@ class Context:
             await self.catch_up()
 
     async def find_spec(self, name: str) -> JournalSpec:
-        if name not in self.specs:
+        if self.spec(name) is None:
             # Another broker may have made it a moment ago.
             await self.catch_up()
             await turns().wait()

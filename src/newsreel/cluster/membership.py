@@ -33,6 +33,7 @@ class Member(msgspec.Struct, frozen=True):
     The workers of one `serve` have the same `disk`, and together are good for one replica.
     `fault` is what it finds wrong with itself. `cannot_reach` has the ids of silent members.
     A broker that `knows_tables` holds appends to their records, as release 0.1.0 did not.
+    One that `coordinates` knows the internal journals.
     """
 
     id: str
@@ -46,6 +47,7 @@ class Member(msgspec.Struct, frozen=True):
     fault: str = ""
     cannot_reach: tuple[str, ...] = ()
     knows_tables: bool = False
+    coordinates: bool = False
 
     @property
     def disk_id(self) -> str:

@@ -8,12 +8,12 @@ import asyncio
 import contextlib
 import dataclasses
 import re
-import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from newsreel.broker.server.inside import Inside
 from newsreel.broker.server.staging import Staging
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.port.listener import IdleClock, idle_clock
@@ -25,7 +25,6 @@ from newsreel.model.errors import (
 )
 from newsreel.model.table import TableRecord
 from newsreel.wire.addresses import is_loopback
-from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.tokens import UNCHECKED, Capability, Claims
 
 MAX_CLIENTS = 1024
@@ -153,7 +152,7 @@ class Doors(Doorman):
         shared = self._shared.pop(rights, None)
         if shared is None:
             self._make_room()
-            credentials = _Inside(
+            credentials = Inside(
                 url=self._url,
                 native=self._native,
                 tls=self._tls,
@@ -199,32 +198,6 @@ class _Shared:
     expires: float = 0.0
     visits: dict[object, tuple[float, str]] = field(default_factory=dict, repr=False)
     left_at: float = 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Inside(Credentials):
-    """Reaches its own broker past the port, and so needs no TLS there and takes up no place."""
-
-    url: str
-    native: Callable[[], asyncio.Protocol] | None
-    tls: Credentials
-    current: Callable[[], str]
-
-    @property
-    def _renews(self) -> bool:
-        return True
-
-    def bearer(self) -> str:
-        return self.current()
-
-    async def _dial(self, url: str, protocol: asyncio.Protocol) -> None:
-        if url != self.url or self.native is None:
-            await self.tls._dial(url, protocol)
-            return
-        loop = asyncio.get_running_loop()
-        near, far = socket.socketpair()
-        await loop.connect_accepted_socket(self.native, far)
-        await loop.connect_accepted_socket(lambda: protocol, near)
 
 
 def _bearer(authorization: str | None) -> str:

@@ -34,6 +34,8 @@ TABLE_RECORD = Format("a table's record", 1)
 KEYSPACE_FILE = Format("a keyspace file", 1)
 SPOOL = Format("a spool", 2)
 WRITE_AHEAD_LOG = Format("a write-ahead log", 1)
+# Of its lines, of every kind's entries, and of which log has which name.
+COORDINATOR_LOG = Format("a coordinator's log", 1)
 
 # Messages and ingest
 AVRO_FRAME = Format("an Avro frame", 1)

@@ -11,6 +11,7 @@ TOKEN_PUNCTUATION = "-_+/."
 PATH_PUNCTUATION = TOKEN_PUNCTUATION + "=%"
 # Stores keep newsreel's own records here, beside the journals' folders.
 RESERVED_FOLDER = ".newsreel"
+COORDINATORS_FOLDER = f"{RESERVED_FOLDER}/coordinators/"
 MAX_NAME_BYTES = 512
 _MAX_PATH_PART_BYTES = 255
 
@@ -53,13 +54,22 @@ def check_clean_path(what: str, path: str, shortest: int = 1) -> None:
             )
 
 
+def is_internal(journal: str) -> bool:
+    """Whether it is one of the brokers' own, which users neither see nor write."""
+    return journal.startswith(COORDINATORS_FOLDER)
+
+
 def check_journal_name(name: str) -> None:
     check_clean_path("journal name", name, shortest=4)
-    if name.split("/")[0] == RESERVED_FOLDER:
-        raise InvalidInputError(
-            f"journal name {name!r} starts with {RESERVED_FOLDER!r}, which stores reserve. "
-            "Choose another name."
-        )
+    if name.split("/")[0] == RESERVED_FOLDER and not is_internal(name):
+        raise reserved_name(name)
+
+
+def reserved_name(name: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"journal name {name!r} starts with {RESERVED_FOLDER!r}, which stores reserve. "
+        "Choose another name."
+    )
 
 
 def check_zone(what: str, zone: str) -> None:

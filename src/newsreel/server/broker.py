@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from newsreel.broker.broker import Broker
 from newsreel.broker.context import Context, Settings
+from newsreel.broker.server.connection import Connection
 from newsreel.broker.server.gate import Gate
+from newsreel.broker.server.inside import Inside
 from newsreel.broker.server.staging import Staging
 from newsreel.broker.spool.disk import FolderDisk
 from newsreel.broker.spool.recovery import recover_all
@@ -120,6 +122,10 @@ async def _run(
     mirror = Mirror(keyspace)
     broker = Broker(mirror, me, wal, _settings(config, tenant.hold, staging))
     broker.catalog.layout_checks.append(functools.partial(_check_consumers, keyspace, broker))
+    peer = broker.context.settings.peer_credentials
+    broker.coordinators.credentials = Inside(
+        url=url, native=functools.partial(Connection, broker), tls=peer, current=peer.bearer
+    )
     upkeep = Upkeep(broker)
     tasks = Tasks(stack)
     tasks.start(tenant.keep_recorded(mirror))

@@ -21,7 +21,7 @@ from newsreel.model.errors import (
     NewerFormatError,
 )
 from newsreel.model.formats import SPEC
-from newsreel.model.names import RESERVED_FOLDER
+from newsreel.model.names import COORDINATORS_FOLDER, RESERVED_FOLDER, is_internal
 from newsreel.model.spec import JournalSpec
 from newsreel.store.base import Blob
 from newsreel.store.parallel import in_parallel
@@ -200,6 +200,9 @@ def _place(url: str) -> str:
 
 
 def _path(folder: str, journal: str) -> str:
+    if is_internal(journal):
+        # Apart from those that are listed.
+        folder = COORDINATORS_FOLDER + folder.removeprefix(f"{RESERVED_FOLDER}/")
     return f"{folder}{file_name(journal)}.json"
 
 

@@ -10,6 +10,7 @@ from newsreel.cluster.membership import Member
 from newsreel.model import envelope
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import NewsreelError
+from newsreel.model.names import is_internal
 from newsreel.model.spec import FragmentSpec, JournalSpec
 from tests.harness.simulation.faults import FAULTS
 from tests.harness.simulation.journals import Journal
@@ -59,6 +60,16 @@ class Outcome:
         return "\n".join([*lines, f"Seed {self.seed} {verdict}", replay])
 
 
+class _Internal:
+    """A coordinator's log has no history here. It is judged by what its coordinator promises."""
+
+    def __init__(self):
+        self.history, self.proposals = self, {}
+
+    def __getattr__(self, event):
+        return lambda *_: None
+
+
 def simulate(seed, faults=tuple(FAULTS), table_chance=0.3):
     scheduler = Scheduler(seed)
     world = World(scheduler)
@@ -100,6 +111,8 @@ class World:
         self.last_fault_ends = 0.0
 
     def named(self, name):
+        if is_internal(name):
+            return _Internal()
         return next(journal for journal in self.journals if journal.name == name)
 
     def members(self):
@@ -233,6 +246,7 @@ class World:
 
     def _on_update(self, update):
         for entry in update.changed:
+            # Those of internal journals match neither.
             table, _, name = entry.key.rpartition("/")
             if table == "epochs":
                 self.named(name).history.recorded(envelope.decode(entry.value, EpochRecord))

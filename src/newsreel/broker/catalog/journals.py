@@ -38,6 +38,7 @@ from newsreel.model.errors import (
 from newsreel.model.fragment import Codec
 from newsreel.model.gaps import may_have_bytes
 from newsreel.model.labels import CONTENT_TYPE
+from newsreel.model.names import is_internal, reserved_name
 from newsreel.model.schema import Schema, check_evolution, may_round
 from newsreel.model.spec import MAX_SPEC_BYTES, Change, Flags, JournalSpec, spec_too_large
 from newsreel.model.table import TableRecord, record_for, tables_named
@@ -333,6 +334,8 @@ class Catalog:
         return decide(self._context, list(counted.values()))
 
     def _track_name(self, name: str) -> None:
+        if is_internal(name):
+            return
         context, names = self._context, self.names
         at = bisect.bisect_left(names, name)
         listed = names[at : at + 1] == [name]
@@ -391,6 +394,8 @@ def _transactions(writes: Sequence[_Write], sizes: dict[str, list[int]]) -> Iter
 
 async def _check_request(changes: Sequence[Change]) -> None:
     for name, count in collections.Counter(change.name for change in changes).items():
+        if is_internal(name):
+            raise reserved_name(name)
         if count > 1:
             raise InvalidInputError(f"{name!r} is given {count} times. Give each journal once.")
     kept = sorted(change.name for change in changes if change.spec is not None)

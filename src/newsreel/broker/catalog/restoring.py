@@ -25,6 +25,7 @@ from newsreel.model.errors import (
 from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import with_pruned
 from newsreel.model.labels import TABLE
+from newsreel.model.selector import Selector
 from newsreel.model.spec import Change, Flags, JournalSpec
 from newsreel.model.table import TableRecord, outside_tables, tables_named
 from newsreel.model.values import Restored
@@ -75,7 +76,40 @@ async def restore(broker: Broker, request: Restore) -> tuple[list[Restored], str
     if not (after or request.read_only or request.dry_run):
         missing = await finish_restores(context, broker.catalog)
         outcomes += await _unnoted(context, request, store, missing)
+        # Last, since a coordinator takes a journal that it cannot find for a deleted one.
+        if store == context.settings.store or request.selector == Selector():
+            logs = broker.coordinators.kinds
+            await asyncio.gather(*(_restore_log(broker, store, name) for name in logs))
     return outcomes, after
+
+
+async def _restore_log(broker: Broker, store: str, name: str) -> None:
+    """A coordinator's, unless this cluster has written its own."""
+    context = broker.context
+    if context.record(name).number:
+        return
+    note = await context.in_store(
+        Work.UPKEEP, [store], lambda: notes.read_journal_note(store, name)
+    )
+    if note is None:
+        return
+    stores = note.stores(store)
+    files, claims = await _history(context, stores, name)
+    record, _ = _continuation(context, note, claims, max((one.end for one in files), default=0))
+    if stores != (context.settings.store,):
+        named = dict.fromkeys((context.settings.store, *stores))
+        record = replace(record, stores=tuple(map(context.policy.as_in_a_spec, named)))
+    await broker.journal(name).update_record(lambda latest: None if latest.number else record)
+
+
+async def _history(
+    context: Context, stores: tuple[str, ...], name: str
+) -> tuple[list[Fragment], list[HeadClaim]]:
+    def read() -> tuple[list[Fragment], list[HeadClaim]]:
+        claims = (notes.read_head_claim(one, name) for one in stores)
+        return list_fragments(stores, name), [one for one in claims if one]
+
+    return await context.in_store(Work.UPKEEP, stores, read)
 
 
 async def refuse_to_reset(context: Context, name: str) -> None:
@@ -205,14 +239,7 @@ class _Page:
         if context.record(name).number or (exists and request.read_only):
             return Restored(name, "exists" if exists else "deleted", None)
         stores = note.stores(store)
-        files, claims = await context.in_store(
-            Work.UPKEEP,
-            stores,
-            lambda: (
-                list_fragments(stores, name),
-                [notes.read_head_claim(one, name) for one in stores],
-            ),
-        )
+        files, claims = await _history(context, stores, name)
         table = None
         if tables_named(spec):
             async with self._reading_tables:
@@ -231,7 +258,7 @@ class _Page:
             # New rows must lie after every cut, also one that only lost rows reached.
             cuts = (cut.offsets.get(name, 0) for cut in (table.cuts if table else ()))
             reached = max([stored_end, *cuts])
-            record, outcome = _continuation(context, note, [one for one in claims if one], reached)
+            record, outcome = _continuation(context, note, claims, reached)
         # A mount that is taken over gets back its flags and retention.
         is_taken_over = context.is_mounted(name) and outcome != "mounted"
         if exists and not (record.number or is_taken_over):

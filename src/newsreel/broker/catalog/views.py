@@ -13,6 +13,7 @@ from newsreel.broker.scheduling import Signal, in_turns, turns
 from newsreel.cluster.keyspace.mirror import Versioned
 from newsreel.model.gaps import may_have_bytes
 from newsreel.model.labels import TABLE
+from newsreel.model.names import is_internal
 from newsreel.model.selector import Selector, Term
 from newsreel.model.spec import Flags, JournalSpec
 from newsreel.model.table import TableRecord, tables_named
@@ -125,7 +126,7 @@ class Views:
         context = self._context
         await context.catch_up_if_possible()
         await turns().wait()
-        routes = [row.value.members for row in context.assignments.values()]
+        routes = [context.route(name) for name in context.assignments if not is_internal(name)]
         primaries = collections.Counter(route[0] for route in routes if route)
         replicas = collections.Counter(member for route in routes for member in route)
         members = sorted((row.value for row in context.members.values()), key=lambda m: m.id)

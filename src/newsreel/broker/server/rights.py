@@ -12,6 +12,7 @@ from newsreel.model.errors import (
     NewsreelError,
 )
 from newsreel.model.labels import TABLE, values_of
+from newsreel.model.names import is_internal, reserved_name
 from newsreel.model.selector import Selector
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.store.urls import normalise
@@ -49,6 +50,7 @@ _NEEDS: dict[type[wire.Message], Capability] = {
 }
 # These reach beyond any set of journals.
 _NEED_EVERY_JOURNAL: set[type[wire.Message]] = {wire.Restore, wire.Shrink}
+_REPLAYS: set[type[wire.Message]] = {wire.Read, wire.Stat}
 
 
 class _Both(Selector, frozen=True):
@@ -89,6 +91,10 @@ class Rights:
 
     def reaches(self, name: str, kind: type[wire.Message]) -> bool:
         """Whether a message of this kind may be about this journal."""
+        if is_internal(name):
+            # Its coordinator appends from within its own process.
+            is_mending = kind is wire.ResetHead and not self.narrow and self.claims.allows(APPLY)
+            return is_mending or (self.of_a_peer and (kind in _REPLAYS or kind not in _NEEDS))
         if not self.narrow:
             return True
         spec = self._context.spec(name)
@@ -99,7 +105,7 @@ class Rights:
 
     def reaches_deleted(self, name: str) -> bool:
         """A deleted journal has no labels, so only its name can put it in reach."""
-        return not self.narrow or self._covers_by_name(name)
+        return not is_internal(name) and (not self.narrow or self._covers_by_name(name))
 
     def reaches_application(self, application: str) -> bool:
         folder = application_folder(application)
@@ -117,6 +123,8 @@ class Rights:
                 raise self.refusal(name)
 
     def refusal(self, name: str) -> NewsreelError:
+        if is_internal(name):
+            return reserved_name(name)
         if self.reaches(name, wire.Read):
             return ForbiddenError(f"the token may only read {name!r}. Use one that covers it.")
         return not_found(name)

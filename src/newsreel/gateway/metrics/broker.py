@@ -13,6 +13,7 @@ from newsreel.gateway.metrics.lag import LagMetrics
 from newsreel.gateway.metrics.scrape import PATH, Scrape, metrics_page
 from newsreel.gateway.port.listener import Port
 from newsreel.model.epoch import LOST
+from newsreel.model.names import is_internal
 from newsreel.wire.auth.credentials import Credentials
 
 
@@ -86,14 +87,16 @@ class _BrokerMetrics:
         journals = list(self._broker.journals.values())
         led = [(one, one.primary) for one in journals if one.primary is not None]
         spools = [spool for one in journals for spool in one.spools.values()]
+        shown = [(one, primary) for one, primary in led if not is_internal(one.name)]
         scrape.gauge(
             "gazette_write_head",
             "The next offset of each open journal that this broker leads.",
-            {one.name: primary.spool.replica.known for one, primary in led},
+            {one.name: primary.spool.replica.known for one, primary in shown},
             "journal",
         )
-        following = sum(one.primary is None and one.record.id in one.spools for one in journals)
-        roles = {"primary": len(led), "follower": following}
+        others = (one for one in journals if one.primary is None and not is_internal(one.name))
+        following = sum(one.record.id in one.spools for one in others)
+        roles = {"primary": len(shown), "follower": following}
         scrape.gauge("newsreel_open_journals", "Journals with a spool here.", roles, "role")
         troubles = {
             "upload": sum(one.upload_error is not None for one in journals),

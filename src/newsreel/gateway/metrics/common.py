@@ -9,6 +9,7 @@ from newsreel.cluster.allocator import Allocator
 from newsreel.cluster.membership import Membership
 from newsreel.gateway.metrics.scrape import Scrape
 from newsreel.gateway.port.listener import Port
+from newsreel.model.names import is_internal
 from newsreel.store.backends import metered
 
 
@@ -71,7 +72,8 @@ class AllocatorMetrics:
         allocator.assignments.on_change(self._on_change)
 
     def gather(self, scrape: Scrape) -> None:
-        wants, members = self._allocator.wants, self._membership.members
+        wants = {item: one for item, one in self._allocator.wants.items() if not is_internal(item)}
+        members = self._membership.members
         live = set(members)
         held = [len(live.intersection(self._routes.get(item, ()))) for item in wants]
         gauges = {

@@ -1,0 +1,1 @@
+"""Coordinators: state machines whose logs are internal journals, run by those primaries."""
