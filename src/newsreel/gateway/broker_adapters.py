@@ -40,7 +40,7 @@ class Adapters:
         self.http = make_http_server(self._doors, readiness=readiness)
         self.grpc = make_grpc_server(self._doors, ProcessId(cluster, me.id, me.zone), self.http)
         add_metrics(self.http, broker, self._doors, security.peer_credentials(), port)
-        Console(broker, self._doors).add_to(self.http)
+        Console(broker, self._doors, cluster).add_to(self.http)
 
     async def close(self) -> None:
         await self.grpc.close()

@@ -1,5 +1,9 @@
 import asyncio
 import json
+import os
+import shutil
+import subprocess
+import sys
 import urllib.parse
 
 import pytest
@@ -94,7 +98,7 @@ async def test_markup_and_escapes_show_as_text(page, site):
     await page.until(".lines div div", [SPELT_OUT].__eq__)
     await holds_no_markup()
 
-    await page.click("nav a", "Shards")
+    await page.click("nav a", "Consumers")
     errors = await page.until("td.error", lambda texts: sum(map(bool, texts)) == 2)
     shard_error, pipeline_error = filter(None, errors)
     assert SPELT_OUT.partition("\\")[0] in shard_error
@@ -125,11 +129,12 @@ async def test_appends_show_live_and_a_dead_broker_is_noticed(page, tmp_path):
         await page.go(f"{broker.url}/{journal_address('live/text')}")
         await page.until(".lines div div", lambda lines: lines[:1] == ["first"])
         client.append("live/text", "Ø".encode()[1:] + b"\r\n" + b"x" * 3000 + b"\n")
-        await page.until(".lines div div", ["first", "split: Ø", "x" * 2000 + "…"].__eq__)
+        cut = "See all 2.9 KiB" + "x" * 2000 + "…"
+        await page.until(".lines div div", ["first", "split: Ø", cut].__eq__)
 
         async def flood():
             while True:
-                client.append("live/text", b"y" * 99_999 + b"\nlast\n")
+                client.append("live/text", b"yyy\n" * 25_000)
                 await asyncio.sleep(0.2)
 
         flooding = asyncio.create_task(flood())
@@ -143,6 +148,71 @@ async def test_appends_show_live_and_a_dead_broker_is_noticed(page, tmp_path):
         broker.start()
         await page.until("#status", ["Live"].__eq__)
         assert await page.texts("#problem") == []
+
+
+async def test_a_long_line_is_cut_short_and_can_be_seen_whole(page, newsreel_broker):
+    record, huge = json.dumps({"text": "Ø" * 20_000}, ensure_ascii=False), "0123456789" * 110_000
+    with newsreel.connect(newsreel_broker.url) as client:
+        client.apply(JournalSpec("long/text"))
+        client.append("long/text", f"{record}\nshort\n".encode())
+        await page.go(f"{newsreel_broker.url}/{journal_address('long/text')}")
+        await page.until(".lines div div", [f"See all 39.1 KiB{record[:2000]}…", "short"].__eq__)
+        client.append("long/text", f"{huge}\nlast\n".encode())
+    await page.until(".lines a", ["See all 39.1 KiB", "See all 1.0 MiB"].__eq__)
+    assert await page.texts(".skipped") == []
+    await page.click(".lines a", "39.1")
+    assert await page.until(".whole") == [record]
+    await page.evaluate("history.back()")
+    await page.click(".lines a", "MiB")
+    assert await page.until(".whole") == [huge[: 256 << 10]]
+    for shown in (huge[: 1 << 20], huge):
+        await page.click("button", "Show more")
+        await page.until(".whole", [shown].__eq__)
+
+
+async def test_the_empty_page_s_command_works_and_fresh_data_ends_old_rows(page, tmp_path):
+    with BrokerProcess(tmp_path / "broker") as broker:
+        await page.go(broker.url)
+        [command] = await page.until(".command code")
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.defpath])
+        subprocess.run(command, shell=True, check=True, cwd=tmp_path, env={"PATH": path})
+        await page.click("#journals a", "rides/")
+        await page.until(".lines div div", lambda lines: len(lines) == 2)
+
+        broker.kill()
+        await page.until("#status", ["Unreachable"].__eq__)
+        shutil.rmtree(tmp_path / "broker")
+        broker.start()
+        await page.until("#problem", lambda texts: "rides/part=000" in "".join(texts))
+        assert await page.texts("main *") == []
+        with newsreel.connect(broker.url) as client:
+            client.apply(JournalSpec("rides/part=000"))
+            client.append("rides/part=000", b"fresh" * 50 + b"\n")
+        await page.until(".lines div div", ["fresh" * 50].__eq__)
+
+
+async def test_back_returns_to_the_same_place_and_filter(page, newsreel_broker):
+    async def place():
+        return await page.evaluate("[scrollY, document.querySelector('#filter input').value]")
+
+    with newsreel.connect(newsreel_broker.url) as client:
+        client.apply(*(JournalSpec(f"back/{number:02}") for number in range(60)))
+    await page.resize(900, 500)
+    await page.go(newsreel_broker.url)
+    await page.type("#filter input", "back")
+    await page.until("#journals .heading span", ["back"].__eq__)
+    await page.click(".pager a", "Next")
+    await page.until(JOURNALS, lambda names: names[0] == "back/25")
+    await page.evaluate("addEventListener('click', () => window.left = scrollY)")
+    await page.click("#journals a", "back/45")
+    await page.until("h1", ["back/45"].__eq__)
+    assert await place() == [0, ""]
+    left = await page.evaluate("window.left")
+    await page.evaluate("history.back()")
+    await page.until(JOURNALS, lambda names: names[:1] == ["back/25"])
+    assert await place() == [left, "back"]
+    assert left > 500
+    assert await page.texts(":focus") == ["back/45"]
 
 
 async def test_many_journals_and_fragments_make_a_small_page(page, newsreel_broker, tmp_path):

@@ -2,6 +2,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +11,8 @@ from aiohttp.test_utils import make_mocked_request
 import newsreel
 from newsreel import JournalSpec
 from newsreel.broker.server.activity import Led
-from newsreel.gateway.console import pages
+from newsreel.gateway.console import pages, tail
 from newsreel.gateway.console.heads import Heads, rates_since
-from newsreel.gateway.console.journal import TAIL_BYTES
 from newsreel.model.errors import UnavailableError
 from newsreel.testing import wait_until
 from tests.support.site import RIDE, get
@@ -20,7 +20,7 @@ from tests.support.site import RIDE, get
 PAGES = (
     "overview?",
     "lag?",
-    *(f"{page}?name=secret/part=000" for page in ("journal", "fragments", "tail")),
+    *(f"{page}?name=secret/part=000" for page in ("journal", "fragments", "tail", "line")),
 )
 
 
@@ -100,25 +100,61 @@ def test_a_bad_request_is_told_why(site, path, status, says):
     assert (answer[0], says in answer[1]) == (status, True), answer
 
 
-def test_the_tail_skips_what_is_too_old_or_pruned(newsreel_broker):
-    def tail(**parameters):
-        query = "".join(f"&{key}={value}" for key, value in parameters.items())
-        page = json.loads(get(f"{newsreel_broker.url}/~console/api/tail?name={name}{query}")[1])
-        return page["begin"], page["torn"], base64.b64decode(page["data"])
+def tail_of(broker, name, offset=None):
+    query = "" if offset is None else f"&from={offset}"
+    page = json.loads(get(f"{broker.url}/~console/api/tail?name={name}{query}")[1])
+    return [(one["begin"], one["end"], base64.b64decode(one["start"])) for one in page["lines"]]
 
+
+def test_the_tail_skips_what_is_too_old_or_pruned(newsreel_broker):
     name = "console/tail"
     with newsreel.connect(newsreel_broker.url) as client:
         client.apply(JournalSpec(name))
-        assert tail() == (0, False, b"")
-        content = RIDE * 5000
-        head = client.append(name, content).end
-        assert tail() == tail(**{"from": 1}) == (head - TAIL_BYTES, True, content[-TAIL_BYTES:])
-        assert tail(**{"from": head - 3}) == (head - 3, False, content[-3:])
-        assert tail(**{"from": head + 99}) == (head, False, b"")
+        assert tail_of(newsreel_broker, name) == []
+        head = client.append(name, RIDE * 5000).end
+        begins = range(head - tail.MAX_LINES * len(RIDE), head, len(RIDE))
+        newest = [(begin, begin + len(RIDE), RIDE[:-1]) for begin in begins]
+        assert tail_of(newsreel_broker, name) == tail_of(newsreel_broker, name, 1) == newest
+        assert tail_of(newsreel_broker, name, head - 3) == [(head - 3, head, RIDE[-3:-1])]
+        assert tail_of(newsreel_broker, name, head + 99) == []
         client.flush(name)
         client.prune(name, end=head)
         client.append(name, b"new")
-        assert tail() == (head, False, b"new")
+        assert tail_of(newsreel_broker, name) == [(head, head + 3, b"new")]
+
+
+def test_the_tail_has_the_start_of_each_line_however_long(newsreel_broker):
+    chance, name, expected = random.Random(1), "console/long", []
+    sizes = [
+        tail.TAIL_BYTES + 9,
+        *(chance.choice([0, 1, 40_000, 65_535, 70_000]) for _ in range(30)),
+    ]
+    with newsreel.connect(newsreel_broker.url) as client:
+        client.apply(JournalSpec(name))
+        for size in sizes:
+            line = chance.randbytes(size).replace(b"\n", b" ")
+            commit = client.append(name, line + b"\n")
+            expected.append((commit.begin, commit.end, line[: tail.START_BYTES]))
+            assert tail_of(newsreel_broker, name, commit.begin) == expected[-1:]
+    assert tail_of(newsreel_broker, name) == expected
+
+
+@pytest.mark.parametrize(
+    ("wanted", "journals"),
+    [
+        ("rides", ["rides/part=000", "rides/part=001"]),
+        ("SECR", ["secret/part=000"]),
+        ("rides/part=001", ["rides/part=001"]),
+        ("kind", ["raw/text"]),
+        ("nothing", []),
+    ],
+)
+def test_the_filter_takes_part_of_a_name_as_well_as_a_selector(site, wanted, journals):
+    token = site.secrets.token("list", "name:prefix=ri,name:prefix=secret/,name=raw/text")
+    assert [
+        row["name"] for row in site.data("overview", token, selector=wanted)["journals"]
+    ] == journals
+    assert site.data("overview", token, selector="late")["journals"] == []
 
 
 def test_tables_show_as_their_records_have_them(newsreel_broker):
@@ -139,7 +175,7 @@ async def test_requests_are_bounded_in_number_and_in_time(monkeypatch):
     monkeypatch.setattr(pages, "_TIMEOUT_SECONDS", 0.01)
     monkeypatch.setattr(pages, "MAX_REQUESTS", 1)
     doors = SimpleNamespace(enter=lambda *_: contextlib.nullcontext())
-    console = pages.Console(SimpleNamespace(context=None), doors)
+    console = pages.Console(SimpleNamespace(context=None), doors, "")
 
     async def refusal():
         with pytest.raises(UnavailableError) as caught:

@@ -11,8 +11,9 @@ from newsreel.broker.scheduling import in_turns
 from newsreel.broker.server.rights import Rights
 from newsreel.gateway.console.heads import Heads
 from newsreel.model.epoch import LOST
+from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE, Labels, values_of
-from newsreel.model.selector import Selector
+from newsreel.model.selector import Selector, parse_selector
 from newsreel.model.spec import Flags, JournalSpec
 from newsreel.wire.auth.tokens import Capability, Claims
 
@@ -105,17 +106,23 @@ def journal_row(context: Context, spec: JournalSpec, heads: Heads, offsets: bool
 
 
 async def overview(
-    context: Context, heads: Heads, claims: Claims, selector: Selector, order: str, page: int
+    context: Context, heads: Heads, claims: Claims, wanted: str, order: str, page: int
 ) -> dict[str, Any]:
+    """`wanted` is a selector, or part of the name of a table or a journal."""
     offsets = may_see_offsets(claims)
     brokers = _brokers(context, heads)
-    chosen = Rights(context, claims).within(selector)
-    everything = claims.unrestricted and selector == Selector()
+    visible = Rights(context, claims).within(Selector())
+    selector, refusal = _as_selector(wanted)
+    part = wanted.casefold()
     rows: list[JournalRow] = []
     totals = Totals()
     tables: dict[str, Totals] = {}
     async for name in in_turns(list(context.specs)):
-        if (spec := context.spec(name)) is None or not (everything or chosen.selects(spec)):
+        if (spec := context.spec(name)) is None:
+            continue
+        if wanted and not (_is_named(spec, part) or (selector and selector.selects(spec))):
+            continue
+        if not (claims.unrestricted or visible.selects(spec)):
             continue
         row = journal_row(context, spec, heads, offsets)
         rows.append(row)
@@ -125,6 +132,8 @@ async def overview(
                 tables[table] = Totals(table)
             tables[table].add(row)
         _count_on_brokers(row, brokers)
+    if refusal and not rows:
+        raise refusal
     page = min(page, max(0, len(rows) - 1) // JOURNALS_PER_PAGE)
     first = page * JOURNALS_PER_PAGE
     return {
@@ -138,6 +147,17 @@ async def overview(
         "page": page,
         "per_page": JOURNALS_PER_PAGE,
     }
+
+
+def _as_selector(text: str) -> tuple[Selector | None, InvalidInputError | None]:
+    try:
+        return parse_selector(text), None
+    except InvalidInputError as error:
+        return None, error
+
+
+def _is_named(spec: JournalSpec, part: str) -> bool:
+    return any(part in name.casefold() for name in (spec.name, *values_of(spec.labels, TABLE)))
 
 
 def _brokers(context: Context, heads: Heads) -> dict[str, BrokerRow]:

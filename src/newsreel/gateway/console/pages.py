@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import hdrs, web
 
 from newsreel.broker.broker import Broker
-from newsreel.gateway.console import journal, lag
+from newsreel.gateway.console import journal, lag, tail
 from newsreel.gateway.console.heads import HeadsPoller
 from newsreel.gateway.console.overview import ORDERS, overview
 from newsreel.gateway.doors import Caller, Doors
@@ -19,7 +19,6 @@ from newsreel.gateway.http.replies import INERT, RefusedError
 from newsreel.gateway.http.server import HttpServer
 from newsreel.model.errors import InvalidInputError, UnavailableError
 from newsreel.model.fragment import LAST_OFFSET
-from newsreel.model.selector import parse_selector
 from newsreel.wire.auth.tokens import Capability
 
 # Requests for data that are answered at once. The console must not crowd out appends.
@@ -46,11 +45,13 @@ Page = Callable[[Caller, Query], Awaitable[Any]]
 
 
 class Console:
-    def __init__(self, broker: Broker, doors: Doors) -> None:
+    def __init__(self, broker: Broker, doors: Doors, cluster: str) -> None:
         self._context = broker.context
         self._doors = doors
         self._poller = HeadsPoller(broker)
         self._answering = 0
+        # A page that has outlived its cluster must drop all that it remembers.
+        self._headers = {**INERT, "X-Cluster": cluster}
 
     def add_to(self, server: HttpServer) -> None:
         server.add_route("/", _file)
@@ -61,6 +62,7 @@ class Console:
             "lag": (self._lag, Capability.LIST),
             "fragments": (_fragments, Capability.READ),
             "tail": (_tail, Capability.READ),
+            "line": (_line, Capability.READ),
         }
         for name, (page, need) in pages.items():
             server.add_route(_DATA + name, functools.partial(self._answer, page, need))
@@ -82,15 +84,15 @@ class Console:
                 ) from None
             finally:
                 self._answering -= 1
-        return web.Response(body=body, content_type="application/json", headers=INERT)
+        return web.Response(body=body, content_type="application/json", headers=self._headers)
 
     async def _overview(self, caller: Caller, query: Query) -> Any:
-        selector = parse_selector(query.get("selector", ""))
+        wanted = query.get("selector", "").strip()
         order, page = query.get("order", "name"), _number(query, "page") or 0
         if order not in ORDERS:
             raise InvalidInputError(f"cannot order by {order!r}. Choose from {', '.join(ORDERS)}.")
         heads = await self._poller.read()
-        return await overview(self._context, heads, caller.claims, selector, order, page)
+        return await overview(self._context, heads, caller.claims, wanted, order, page)
 
     async def _journal(self, caller: Caller, query: Query) -> Any:
         found = await caller.client.journal(query.get("name", ""))
@@ -107,7 +109,11 @@ async def _fragments(caller: Caller, query: Query) -> Any:
 
 
 async def _tail(caller: Caller, query: Query) -> Any:
-    return await journal.tail(caller.client, query.get("name", ""), _number(query, "from"))
+    return await tail.tail(caller.client, query.get("name", ""), _number(query, "from"))
+
+
+async def _line(caller: Caller, query: Query) -> Any:
+    return await tail.line_from(caller.client, query.get("name", ""), _number(query, "from") or 0)
 
 
 def _number(query: Query, name: str) -> int | None:

@@ -2,6 +2,8 @@
 
 const TOKEN_KEY = "newsreel-token";
 const TIMEOUT_MS = 15_000;
+// The one that all in memory came from.
+let cluster;
 
 /** `status` is that of HTTP, or 0 if the broker did not answer. */
 export class ApiError extends Error {
@@ -30,5 +32,12 @@ export async function ask(page, parameters, signal) {
     throw new ApiError(0, "The broker does not answer.");
   }
   if (!response.ok) throw new ApiError(response.status, body.trim().slice(0, 1000));
+  cluster ??= response.headers.get("X-Cluster");
+  if (cluster !== response.headers.get("X-Cluster")) {
+    location.reload();
+    throw new ApiError(410, "The broker has started again, on other data.");
+  }
   return JSON.parse(body);
 }
+
+export const bytesOf = (base64) => Uint8Array.from(atob(base64), (each) => each.charCodeAt(0));

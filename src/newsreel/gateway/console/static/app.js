@@ -1,13 +1,18 @@
 // Shows the view that the address names, and keeps it current for as long as the tab is seen.
+//
+// A view takes the address's parameters and gives a function that refreshes the page. That may
+// have `actions`, by the `data-action` of buttons and forms, and `forget`, for when its data is gone.
 
 import { ApiError, hasToken, setToken } from "./api.js";
 import { patch, printable } from "./dom.js";
-import { journal, togglePause } from "./journal.js";
+import { journal } from "./journal.js";
 import { lag } from "./lag.js";
+import { line } from "./line.js";
 import { overview } from "./overview.js";
 import { link } from "./parts.js";
+import { arrive, restore } from "./places.js";
 
-const VIEWS = new Map(Object.entries({ overview, journal, lag }));
+const VIEWS = new Map(Object.entries({ overview, journal, line, lag }));
 const POLL_MS = 2000;
 const TYPING_MS = 400;
 
@@ -16,6 +21,10 @@ const main = find("main");
 const filter = find("#filter input");
 let running = new AbortController();
 let shown = { view: null, at: null };
+let refresh;
+let wake = () => {};
+let typing;
+let typed = null;
 
 function address() {
   const [path, query] = location.hash.replace(/^#\/?/, "").split(/\?(.*)/);
@@ -28,28 +37,37 @@ async function start() {
   running = new AbortController();
   const { signal } = running;
   const { view, parameters } = address();
-  frame(view, parameters);
-  const refresh = VIEWS.get(view)(parameters, signal);
-  const show = (...parts) => signal.aborted || patch(main, parts.flat());
-  while (!signal.aborted && !document.hidden) {
+  frame(view, parameters, arrive());
+  refresh = VIEWS.get(view)(parameters, signal);
+  const show = (...parts) => signal.aborted || patch(main, parts.flat().filter(Boolean));
+  while (!signal.aborted) {
+    const woken = new Promise((resolve) => (wake = resolve));
     const began = performance.now();
-    const error = await refresh(show).catch((thrown) => thrown);
-    if (signal.aborted) return;
-    report(error instanceof Error ? error : null);
-    if (error?.status === 401) return;
+    if (!document.hidden) {
+      const error = await refresh(show).catch((thrown) => thrown);
+      if (signal.aborted) return;
+      report(error instanceof Error ? error : null);
+      if (error?.status === 401) return;
+    }
     // A broker that is slow to answer has better things to do.
     const pause = Math.max(POLL_MS, 3 * Math.min(performance.now() - began, POLL_MS));
-    await new Promise((resolve) => setTimeout(resolve, pause));
+    await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, pause))]);
   }
 }
 
-function frame(view, { selector = "", name }) {
-  if (shown.view !== `${view} ${name}`) {
+function frame(view, { selector = "", name }, isReturn) {
+  const isOther = shown.view !== `${view} ${name}`;
+  if (isOther) {
     shown = { view: `${view} ${name}`, at: null };
     main.replaceChildren();
   }
   document.title = name ? `${printable(name)} – newsreel` : "newsreel";
-  if (document.activeElement !== filter) filter.value = selector;
+  // Typing may have gone on since it changed the address.
+  if (isReturn || location.hash !== typed) {
+    clearTimeout(typing);
+    filter.value = selector;
+  }
+  typed = null;
   for (const tab of document.querySelectorAll("nav a")) {
     tab.ariaCurrent = tab.dataset.view.split(" ").includes(view) ? "page" : null;
   }
@@ -59,8 +77,15 @@ function frame(view, { selector = "", name }) {
 function report(error) {
   const status = error instanceof ApiError ? error.status : null;
   const locked = status === 401;
-  if (!error) shown.at = new Date();
-  if (locked) main.replaceChildren();
+  if (!error) {
+    shown.at = new Date();
+    restore();
+  }
+  // What is gone must not stay in view, even faded.
+  if ([401, 403, 404, 410].includes(status)) {
+    main.replaceChildren();
+    refresh.forget?.();
+  }
   let message = error?.message ?? "";
   if (status === 0) {
     const stale = shown.at ? ` What you see is from ${shown.at.toLocaleTimeString()}.` : "";
@@ -76,11 +101,12 @@ function report(error) {
 }
 
 function applyFilter() {
+  clearTimeout(typing);
   const { view, parameters } = address();
-  const target = link("", { selector: filter.value.trim(), order: parameters.order });
+  typed = link("", { selector: filter.value.trim(), order: parameters.order });
   // Each pause in typing is no page to go back to.
-  if (view === "overview") location.replace(target);
-  else location.assign(target);
+  if (view === "overview") location.replace(typed);
+  else location.assign(typed);
 }
 
 function useToken(token) {
@@ -89,7 +115,6 @@ function useToken(token) {
   location.reload();
 }
 
-let typing;
 filter.addEventListener("input", () => {
   clearTimeout(typing);
   typing = setTimeout(applyFilter, TYPING_MS);
@@ -103,13 +128,18 @@ find("#sign-in").addEventListener("submit", (event) => {
   useToken(event.target.elements.token.value);
 });
 find("#forget").addEventListener("click", () => useToken(""));
-main.addEventListener("click", ({ target }) => {
-  if (target.dataset.link) location.assign(target.dataset.link);
-  if ("pause" in target.dataset) {
-    togglePause();
-    start();
+main.addEventListener("click", async ({ target }) => {
+  const { link, copy, action } = target.dataset;
+  if (link) location.assign(link);
+  if (action && target.type === "button") {
+    refresh.actions[action](target);
+    wake();
+  }
+  if (copy) {
+    await navigator.clipboard.writeText(copy);
+    target.textContent = "Copied";
   }
 });
 addEventListener("hashchange", start);
-document.addEventListener("visibilitychange", start);
+document.addEventListener("visibilitychange", () => wake());
 start();

@@ -12,13 +12,15 @@ const MAX_LABELS = 50;
 let current = {};
 
 export function journal({ name = "", page }, signal) {
-  if (current.name !== name) {
-    current = { name, timeline: new Timeline(name), tail: new Tail(name), paused: false };
-  }
-  const { timeline, tail } = current;
-  return async (show) => {
+  const refresh = async (show) => {
     const data = await ask("journal", { name }, signal);
-    const top = [heading(data.row), tiles(data.row)];
+    const { created } = data;
+    // Another journal may have taken the name.
+    if (current.name !== name || current.created !== created || current.tail.isOfOtherData) {
+      current = { name, created, timeline: new Timeline(name), tail: new Tail(name), paused: false };
+    }
+    const { timeline, tail } = current;
+    const top = [heading(data), tiles(data.row)];
     if (!data.readable) {
       const why = "Its fragments and content are not shown: this token may not read them.";
       return show(top, h("p.card.empty", why), spec(data));
@@ -34,10 +36,9 @@ export function journal({ name = "", page }, signal) {
     ]);
     draw();
   };
-}
-
-export function togglePause() {
-  current.paused = !current.paused;
+  refresh.actions = { pause: () => (current.paused = !current.paused) };
+  refresh.forget = () => (current = {});
+  return refresh;
 }
 
 /** A journal whose store is failing is just the one that somebody needs to see. */
@@ -51,7 +52,7 @@ async function noteFailure(part, work) {
   }
 }
 
-const heading = (row) =>
+const heading = ({ row }) =>
   h(
     "div.title",
     h("h1", row.name),

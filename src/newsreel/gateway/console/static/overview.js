@@ -1,10 +1,11 @@
 // Brokers by zone, and the tables and journals that a selector chooses.
 
-import { ask } from "./api.js";
+import { ask, hasToken } from "./api.js";
 import { h } from "./dom.js";
 import { count, plural, rate, size } from "./format.js";
 import {
-  card, journalLink, labelChips, link, pager, route, selectorLink, sparkline, state, table, tile,
+  card, command, journalLink, labelChips, link, pager, route, selectorLink, sparkline, state, table,
+  tile,
 } from "./parts.js";
 
 export function overview(parameters, signal) {
@@ -18,10 +19,26 @@ export function overview(parameters, signal) {
     };
     show(
       tiles(data, figures),
+      !selector && !data.totals.journals && firstSteps(),
       h("div.columns", brokers(data, figures), tables(data, figures)),
       journals(data, figures, parameters),
     );
   };
+}
+
+function firstSteps() {
+  const rows = String.raw`printf 'station,minutes\nharbour,12\npark,7\n'`;
+  return card(
+    "first-steps",
+    "Make a first table",
+    "",
+    h(
+      "p.empty",
+      "Run this in a shell, and the table appears here.",
+      hasToken() && " Set NEWSREEL_TOKEN first, to a token that may apply and append.",
+    ),
+    command(`${rows} | newsreel ingest - --format csv --table rides`),
+  );
 }
 
 function tiles({ totals, brokers, table_count }, figures) {
@@ -76,15 +93,13 @@ function journals(data, figures, { selector, order = "name" }) {
     [sortable("Rate", "rate"), (row) => rate(row.rate), "number.steady"],
     ["", (row) => sparkline(`journal ${row.name}`, row.rate), "trend"],
   ];
-  const empty = selector
-    ? "No journal matches this selector."
-    : "There are no journals yet. Make some with newsreel ingest, or newsreel journals apply.";
+  const empty = "No table or journal has this in its name, or matches it as a selector.";
   const toPage = (page) => link("", { selector, order, page });
   return card(
     "journals",
     "Journals",
     selector,
-    table(columns, data.journals, empty),
+    table(columns, data.journals, selector ? empty : "There are no journals yet."),
     pager(data.page, data.per_page, data.totals.journals, toPage),
   );
 }

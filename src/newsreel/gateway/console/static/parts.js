@@ -45,6 +45,16 @@ export const route = (members) =>
 export const card = (id, title, aside, ...content) =>
   h("section.card", { id }, h("div.heading", h("h2", title), h("span.muted", aside)), content);
 
+export const button = (action, text) => h("button", { type: "button", "data-action": action }, text);
+
+/** A whole command for this broker. Only a secure origin has a clipboard. */
+export function command(start) {
+  const url = /^[\w:/.-]+$/.test(location.origin) ? location.origin : `'${location.origin}'`;
+  const text = `${start} --broker ${url}`;
+  const copy = navigator.clipboard && h("button", { type: "button", "data-copy": text }, "Copy");
+  return h("div.command", h("code", text), copy);
+}
+
 export const tile = (label, value, detail) =>
   h("div.card.tile", h("span.muted", label), h("strong", value), h("div.muted.detail", detail));
 

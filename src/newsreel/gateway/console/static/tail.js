@@ -1,78 +1,62 @@
 // The newest lines of a journal. When they come faster than anyone could read, it skips ahead.
 
-import { ask } from "./api.js";
+import { ask, bytesOf } from "./api.js";
 import { h } from "./dom.js";
 import { size } from "./format.js";
-import { card } from "./parts.js";
+import { button, card, link } from "./parts.js";
 
 const MAX_LINES = 200;
 const MAX_LINE_CHARACTERS = 2000;
-const MAX_OPEN_BYTES = 64 << 10;
-const NEWLINE = 10;
+const START_BYTES = 6000;
 
 export class Tail {
   #lines = [];
   #offset = null;
-  // The start of a line whose end has not come, and whether its own start was skipped.
-  #open = new Uint8Array();
-  #torn = false;
 
   constructor(name) {
     this.name = name;
     this.problem = "";
+    this.isOfOtherData = false;
   }
 
   async update(signal) {
-    const page = await ask("tail", { name: this.name, from: this.#offset }, signal);
-    const data = Uint8Array.from(atob(page.data), (character) => character.charCodeAt(0));
-    if (page.begin !== this.#offset) {
-      if (this.#offset != null) this.#lines.push({ skipped: page.begin - this.#offset });
-      this.#open = new Uint8Array();
-      this.#torn = page.torn;
-    }
-    let start = 0;
-    for (let end; (end = data.indexOf(NEWLINE, start)) >= 0; start = end + 1) {
-      this.#extend(data.subarray(start, end));
-      // Of a torn line, show the end only if there is nothing else.
-      if (!this.#torn || end === data.length - 1) this.#lines.push(this.#line());
-      this.#open = new Uint8Array();
-      this.#torn = false;
-    }
-    this.#extend(data.subarray(start));
-    this.#offset = page.begin + data.length;
-    this.#lines = this.#lines.slice(-MAX_LINES);
+    const { head, lines } = await ask("tail", { name: this.name, from: this.#offset }, signal);
+    // A head goes back only with the data, as when a backup is restored.
+    if (head < this.#offset) [this.#lines, this.isOfOtherData] = [[], true];
+    const skipped = (lines[0]?.begin ?? head) - (this.#offset ?? Infinity);
+    if (skipped > 0) this.#lines.push({ skipped, ended: true });
+    for (const line of lines) this.#add({ ...line, start: bytesOf(line.start) });
+    this.#offset = head;
+    // One more, for the note of what was skipped.
+    this.#lines = this.#lines.slice(-MAX_LINES - 1);
   }
 
   view(paused) {
     const { problem } = this;
-    const lines = this.#open.length ? [...this.#lines, this.#line()] : this.#lines;
-    const show = ({ text, skipped }) =>
-      skipped ? h("div.skipped", `${size(skipped)} skipped`) : h("div", text || " ");
-    const button = h("button", { type: "button", "data-pause": "" }, paused ? "Resume" : "Pause");
     return card(
       "tail",
       "Live tail",
-      button,
+      button("pause", paused ? "Resume" : "Pause"),
       problem && h("p.empty.alarm", problem),
-      lines.length
-        ? h("div.lines", { tabindex: 0 }, h("div", lines.map(show)))
+      this.#lines.length
+        ? h("div.lines", { tabindex: 0 }, h("div", this.#lines.map((line) => this.#show(line))))
         : !problem && h("p.empty", "Waiting for appends."),
     );
   }
 
-  #extend(bytes) {
-    const joined = new Uint8Array(this.#open.length + bytes.length);
-    joined.set(this.#open);
-    joined.set(bytes, this.#open.length);
-    // Content with no line breaks must move on too.
-    this.#torn ||= joined.length > MAX_OPEN_BYTES;
-    this.#open = joined.subarray(-MAX_OPEN_BYTES);
+  #add(line) {
+    const open = this.#lines.at(-1);
+    if (!open || open.ended) return this.#lines.push(line);
+    const start = Uint8Array.of(...open.start, ...line.start).subarray(0, START_BYTES);
+    Object.assign(open, { end: line.end, ended: line.ended, start });
   }
 
-  #line() {
-    const text = new TextDecoder().decode(this.#open).replace(/\r$/, "");
-    if (this.#torn) return { text: `…${text.slice(-MAX_LINE_CHARACTERS)}` };
-    const cut = text.length > MAX_LINE_CHARACTERS;
-    return { text: cut ? `${text.slice(0, MAX_LINE_CHARACTERS)}…` : text };
+  #show({ skipped, begin, end, ended, start }) {
+    if (skipped) return h("div.skipped", `${size(skipped)} skipped`);
+    const bytes = end - begin - ended;
+    const text = new TextDecoder().decode(start).replace(/\r$/, "");
+    if (bytes === start.length && text.length <= MAX_LINE_CHARACTERS) return h("div", text || " ");
+    const href = link("line", { name: this.name, offset: String(begin) });
+    return h("div", h("a", { href }, `See all ${size(bytes)}`), text.slice(0, MAX_LINE_CHARACTERS), "…");
   }
 }
