@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from newsreel.broker.catalog.table_index import TableIndex
 from newsreel.broker.replication.cluster_size import ClusterSize
 from newsreel.broker.replication.peers import Peers
-from newsreel.broker.scheduling import turns
+from newsreel.broker.scheduling import Threads, turns
 from newsreel.broker.server.checker import Checker
 from newsreel.broker.server.gate import Gate
 from newsreel.broker.server.staging import Staging
@@ -120,7 +120,8 @@ class Context:
         self.writes = BatchedWrites(mirror.keyspace)
         self.keyspace_reachable = True
         self.queued_bytes = 0
-        self.checker = Checker(self.env)
+        self.threads = Threads(self.env)
+        self.checker = Checker(self.threads)
         self.counters = Counters()
         self.backlog = Backlog(self.env)
         self.gate = settings.gate

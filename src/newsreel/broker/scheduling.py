@@ -5,7 +5,7 @@ import collections
 import functools
 import logging
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
 
 from newsreel.model.environment import SYSTEM, Environment
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 TURN_SECONDS = 0.002
 WAKES_PER_TURN = 64
+# Up to here, handing bytes to a thread would cost the loop more than parsing them.
+TINY_BYTES = 2 << 10
 _FIRST_RETRY_SECONDS = 0.05
 
 
@@ -82,6 +84,47 @@ def turns() -> Turns:
 def time_turns_by(env: Environment) -> None:
     """Give the running loop's turns another clock, before anything waits for one."""
     _of_loop[asyncio.get_running_loop()] = Turns(env)
+
+
+class Threads:
+    """Runs parsing and encoding off the loop, so that they delay little else.
+
+    A thread that computes holds the GIL, and the loop waits for it after every system call. So one
+    thread at a time works, for one turn's length, and the loop has a turn before the next does.
+    """
+
+    def __init__(self, env: Environment) -> None:
+        self._env = env
+        self._short_steps = asyncio.Lock()
+        # A long record cannot be parsed in pieces. One at a time is in memory.
+        self._long_step = asyncio.Lock()
+
+    async def call(self, work: Callable[[], T]) -> T:
+        async with self._short_steps:
+            return await asyncio.to_thread(work)
+
+    async def run(self, steps: Iterator[bool], *, is_tiny: bool = False) -> None:
+        """Between its steps, `steps` yields whether the next may take long and much memory.
+
+        Work that `is_tiny` costs the loop less than handing it to a thread would.
+        """
+        if is_tiny:
+            await turns().wait()
+            for _ in steps:
+                await turns().wait()
+            return
+        is_long: bool | None = False
+        while is_long is not None:
+            async with self._long_step if is_long else self._short_steps:
+                is_long = await asyncio.to_thread(self._work, steps)
+
+    def _work(self, steps: Iterator[bool]) -> bool | None:
+        """Whether the next step is a long one; None after the last."""
+        until = self._env.monotonic() + TURN_SECONDS
+        for is_long in steps:
+            if is_long or self._env.monotonic() >= until:
+                return is_long
+        return None
 
 
 class Signal:

@@ -1,34 +1,24 @@
-"""Runs a broker's checks of appends against their tables, so that they delay little else.
+"""Runs a broker's checks of appends against their tables."""
 
-A thread that computes holds the GIL, and the loop waits for it after every system call. So one
-thread at a time works, for one turn's length, and the loop has a turn before the next does.
-"""
-
-import asyncio
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 
 import msgspec
 
-from newsreel.broker.scheduling import TURN_SECONDS, turns
+from newsreel.broker.scheduling import TINY_BYTES, Threads
 from newsreel.formats.checking import NO_FRAMING, Read, TableCheck, verdict
 from newsreel.formats.errors import RecordError
-from newsreel.model.environment import Environment
 from newsreel.model.table import Stamp, TableRecord
 from newsreel.wire.errors import UncheckedError
 from newsreel.wire.messages import Verdict
 
 _MAX_KEPT_CHECKS = 1024
-# Up to here, handing an append to a thread would cost the loop more than checking it.
-_SMALL_BYTES = 2 << 10
 
 
 class Checker:
-    def __init__(self, env: Environment) -> None:
-        self._env = env
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
         self._checks: dict[Stamp, TableCheck] = {}
-        self._short_steps = asyncio.Lock()
-        # A long record cannot be checked in pieces. One at a time is in memory.
-        self._long_record = asyncio.Lock()
 
     async def verdict_on(
         self, table: TableRecord, journal: str, read: Read, sizes: Sequence[int]
@@ -36,12 +26,7 @@ class Checker:
         """Raises UncheckedError if this process lacks the table's framing."""
         steps = (await self._check_for(table)).steps(journal, read, sizes)
         try:
-            if len(sizes) + sum(sizes) <= _SMALL_BYTES:
-                await turns().wait()
-                for _ in steps:
-                    await turns().wait()
-            else:
-                await self._on_threads(steps)
+            await self._threads.run(steps, is_tiny=len(sizes) + sum(sizes) <= TINY_BYTES)
         except RecordError as error:
             return verdict(table, error)
         return verdict(table, None)
@@ -50,8 +35,7 @@ class Checker:
         stamp = (table.id, table.version)
         if (check := self._checks.pop(stamp, None)) is None:
             try:
-                async with self._short_steps:
-                    check = await asyncio.to_thread(TableCheck, table)
+                check = await self._threads.call(functools.partial(TableCheck, table))
             except NO_FRAMING as error:
                 raise UncheckedError(
                     f"the broker cannot check records. Upgrade this client, which then does, or "
@@ -62,17 +46,3 @@ class Checker:
                 del self._checks[next(iter(self._checks))]
         self._checks[stamp] = check
         return check
-
-    async def _on_threads(self, steps: Iterator[bool]) -> None:
-        is_long: bool | None = False
-        while is_long is not None:
-            async with self._long_record if is_long else self._short_steps:
-                is_long = await asyncio.to_thread(self._work, steps)
-
-    def _work(self, steps: Iterator[bool]) -> bool | None:
-        """Whether the next step is a long one; None after the last."""
-        until = self._env.monotonic() + TURN_SECONDS
-        for is_long in steps:
-            if is_long or self._env.monotonic() >= until:
-                return is_long
-        return None
