@@ -20,10 +20,11 @@ from newsreel.messages.subscribe.cursor import Cursor
 from newsreel.model.errors import GapError, InvalidInputError, NewerFormatError
 from newsreel.model.values import Chunk
 from newsreel.records import sequencer as sequencer_module
-from newsreel.records.sequencer import DAY, LEAST_SKIP_BYTES, Replay, Sequencer, Stamps
+from newsreel.records.sequencer import LEAST_SKIP_BYTES, Replay, Sequencer, Stamps
 
 FRAMING = JsonFraming({"id": "bigint"})
 NOW = uuids.clock_at(1_700_000_000 * 10**9)
+DAY = 86400 * uuids.CLOCKS_PER_SECOND
 
 
 def deliver(blocks, owed):
@@ -171,21 +172,20 @@ def test_spilling_drops_the_largest_transactions_first():
     assert sequencer.held() == [0]
 
 
-def test_idle_producers_are_forgotten_long_before_open_transactions():
+def test_a_crowd_of_abandoned_transactions_is_forgotten_but_no_wrong_clock_ends_one():
     sequencer = Sequencer()
-    old = [(1, NOW - 2 * DAY, ACK), (2, NOW - 2 * DAY, CONTINUE), (3, NOW - 31 * DAY, CONTINUE)]
-    feed(sequencer, [*old, (4, NOW - DAY // 2, ACK), (5, NOW + 99 * DAY, ACK)])
-    sequencer.forget(NOW)
-    assert [state.producer for state in sequencer.states()] == [2, 4, 5]
+    abandoned = [(n, NOW - 31 * DAY, CONTINUE) for n in range(100)]
+    wrong = [(n, NOW + 999 * DAY, CONTINUE) for n in range(100, 300)]
+    feed(sequencer, [*abandoned, *wrong, *((n, NOW, CONTINUE) for n in range(300, 1300))])
+    assert [state.producer for state in sequencer.states()] == [*range(100, 1300)]
 
 
-@pytest.mark.parametrize(("apart_seconds", "kept"), [(0.1, 3000), (0.5, 1201), (10, 1024)])
-def test_thinning_keeps_open_transactions_and_the_latest_producers(apart_seconds, kept):
+@pytest.mark.parametrize(("apart_seconds", "kept"), [(0.1, 1279), (0.5, 1201), (10, 1024)])
+def test_open_transactions_and_the_latest_producers_are_remembered(apart_seconds, kept):
     sequencer, apart = Sequencer(), int(apart_seconds * uuids.CLOCKS_PER_SECOND)
-    idle = [(n, NOW - n * apart, ACK) for n in range(3000)]
-    feed(sequencer, [(9999, NOW - DAY, CONTINUE), *idle])
-    sequencer.thin(NOW)
-    assert [state.producer for state in sequencer.states()] == [9999, *range(kept)]
+    idle = [(n, NOW - n * apart, ACK) for n in range(1279)]
+    feed(sequencer, [(9999, NOW - DAY, CONTINUE), *idle, (8888, NOW, ACK)])
+    assert [state.producer for state in sequencer.states()] == [9999, *range(kept), 8888]
 
 
 def test_a_hundred_thousand_short_lived_producers_do_not_pile_up():

@@ -22,6 +22,7 @@ from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import intersect, pruned_ranges, subtract
 from newsreel.model.spec import Flags
 from newsreel.model.values import Head
+from newsreel.records.seeker import Query
 from newsreel.store.fragments import signed
 from newsreel.wire import messages as wire
 from newsreel.wire.errors import StrandedError
@@ -118,6 +119,19 @@ class HostedJournal(JournalState):
         if not record.number:
             await check_history(self, thorough=False)
         return Head(record.start, record.append_state.registers)
+
+    async def seek(self, call: Query) -> object:
+        check_readable(self.context.require_spec(self.name))
+        return await self.seeker.answer(call, lambda: self._head_for(call))
+
+    async def _head_for(self, call: Query) -> int:
+        try:
+            return (await self.head()).offset
+        except HeadUnknownError as error:
+            # What is stored can still be read, so it can be sought in.
+            if isinstance(call, wire.Seek) and call.is_for_head:
+                raise
+            return error.known
 
     async def fragments(
         self,

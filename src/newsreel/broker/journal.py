@@ -12,6 +12,7 @@ from newsreel.broker.scheduling import Signal
 from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.spool.group_commit import Acknowledger
 from newsreel.broker.spool.recovery import recover
+from newsreel.broker.storage.indexing import BrokerSource
 from newsreel.broker.storage.listing import BrokerListing
 from newsreel.cluster.keyspace.base import Put
 from newsreel.model import envelope
@@ -19,6 +20,7 @@ from newsreel.model.environment import Environment
 from newsreel.model.epoch import EpochRecord, FilePlan, Span, Testimony
 from newsreel.model.errors import DamagedDataError, NewsreelError, UnavailableError
 from newsreel.model.spec import FragmentSpec
+from newsreel.records.seeker import Seeker
 from newsreel.store.base import Buffer
 from newsreel.wire.errors import StrandedError
 from newsreel.wire.link import Link
@@ -31,7 +33,7 @@ _MAX_PUSH_BYTES = 256 << 10
 class Tail(Protocol):
     """A reader that has all that is committed, and waits for more."""
 
-    def offer(self, offset: int, data: Buffer) -> None:
+    def offer(self, offset: int, data: Buffer, spool: Spool) -> None:
         """Take the newly committed bytes, or else wake up and read them."""
 
     def nudge(self) -> None:
@@ -58,6 +60,8 @@ class JournalState:
         # For each spool whose epoch this process led, the links to the other members.
         self.followers: dict[str, tuple[Link, ...]] = {}
         self.listing = BrokerListing(context, name)
+        self.source = BrokerSource(context, name, self.spools, self.listing)
+        self.seeker = Seeker(self.source)
         self.tails: dict[Tail, None] = {}
         # Fires for any change but a commit, which only `tails` hear of.
         self.changed = Signal()
@@ -219,7 +223,7 @@ class JournalState:
         # A partial push would leave a reader waiting for bytes that are already there.
         whole = before + len(data) == spool.replica.known
         for tail in tuple(self.tails):
-            tail.offer(before, data if whole else b"")
+            tail.offer(before, data if whole else b"", spool)
 
     def _forget(self, spool: Spool) -> None:
         del self.spools[spool.epoch], self.acknowledgers[spool.epoch]

@@ -8,7 +8,8 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TypeVar, cast
 
 from newsreel.client.bucket_tables import BucketTables
-from newsreel.client.stored import read_stored
+from newsreel.client.stored import read_pieces, read_stored
+from newsreel.model.epoch import Gap
 from newsreel.model.errors import (
     ArchivedError,
     BlobNotFoundError,
@@ -18,12 +19,15 @@ from newsreel.model.errors import (
     JournalNotFoundError,
     NewerFormatError,
     NotAllowedError,
+    UnavailableError,
     suggestion,
 )
-from newsreel.model.fragment import Fragment
+from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.gaps import gap_error, intersect, pruned_ranges, subtract
+from newsreel.model.spec import JournalSpec
 from newsreel.model.table import Stamp
 from newsreel.model.values import Chunk, ClusterView, Head
+from newsreel.records.seeker import Query, Seeker
 from newsreel.store import notes
 from newsreel.store.base import Blob
 from newsreel.store.fragments import signed
@@ -54,6 +58,7 @@ class _Journal(Listing):
         super().__init__(note.spec.name)
         self.note = note
         self._url = url
+        self.seeker = Seeker(_Source(self))
 
     @property
     def head(self) -> int:
@@ -93,6 +98,44 @@ class _Journal(Listing):
         return await asyncio.to_thread(function)
 
 
+class _Source:
+    """The journal as the source of its index."""
+
+    may_write = False
+
+    def __init__(self, journal: _Journal) -> None:
+        self.listing = journal
+        self.name = journal.note.spec.name
+
+    @property
+    def stores(self) -> tuple[str, ...]:
+        return self.listing._stores()
+
+    @property
+    def spec(self) -> JournalSpec:
+        return self.listing.note.spec
+
+    @property
+    def gaps(self) -> Sequence[Gap]:
+        return self.listing.note.gaps
+
+    def held(self, offset: int) -> None:
+        return None
+
+    def first_unstored_time(self) -> int:
+        return LAST_OFFSET
+
+    def require_settled(self, offset: int) -> None:
+        if self.listing.may_fill(offset) and self.listing.index.end_before(offset):
+            raise UnavailableError(
+                f"the store has later files of {self.name!r}, but not yet that of offset "
+                f"{offset}, so their records cannot be counted. Try again in a minute."
+            )
+
+    async def run(self, function: Callable[[], T], *, writes: bool = False) -> T:
+        return await asyncio.to_thread(function)
+
+
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url = normalise(url.strip())
@@ -118,6 +161,8 @@ class Bucket:
                 return cast(T, Head(found.head, append_state.registers if append_state else {}))
             case wire.ListFragments():
                 return cast(T, await self._fragments(call))
+            case wire.Seek() | wire.ListMarks() | wire.ReadTimes():
+                return cast(T, await self._seek(call))
         return cast(T, await asyncio.to_thread(self._answer, call))
 
     async def read(
@@ -146,7 +191,9 @@ class Bucket:
                     known_end = index.end
                     await asyncio.to_thread(self._tables.check, note, table)
                 try:
-                    async with contextlib.aclosing(read_stored(files, offset, stop)) as chunks:
+                    part = await journal.seeker.read_part(files[0], offset, stop)
+                    chunks = read_pieces(part, offset) if part else read_stored(files, offset, stop)
+                    async with contextlib.aclosing(chunks):
                         async for chunk in chunks:
                             offset = chunk.end
                             yield chunk
@@ -187,6 +234,12 @@ class Bucket:
         if not (followed and await journal.is_at_rest()):
             await journal.follow()
         return journal
+
+    async def _seek(self, call: Query) -> object:
+        # Times are asked for only of bytes that were read, and so listed.
+        known = self._journals.get(call.journal) if isinstance(call, wire.ReadTimes) else None
+        journal = known or await self._look(call.journal)
+        return await journal.seeker.answer(call, lambda: asyncio.sleep(0, journal.head))
 
     async def _fragments(self, call: wire.ListFragments) -> tuple[list[Fragment], bool]:
         journal = await self._look(call.journal)

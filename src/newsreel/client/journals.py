@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from newsreel.client.bucket import Bucket, names_a_store
 from newsreel.client.content import Content, FileRange, take_content
 from newsreel.client.reader import read_through_brokers
 from newsreel.client.router import Router
+from newsreel.client.timing import with_times
 from newsreel.client.writer import Writer
 from newsreel.model.environment import SYSTEM, Environment
 from newsreel.model.epoch import PRUNED
@@ -43,6 +44,8 @@ from newsreel.model.values import (
     Journal,
     Restored,
 )
+from newsreel.records.marks import Mark
+from newsreel.records.seeker import Query
 from newsreel.store.urls import normalise
 from newsreel.wire import messages as wire
 from newsreel.wire.auth.credentials import Credentials
@@ -220,6 +223,7 @@ class JournalClient:
         follow: bool,
         skip_gaps: bool,
         table: Stamp | None,
+        timed: bool = False,
     ) -> AsyncGenerator[Chunk]:
         check_journal_name(name)
         at = 0 if offset is None else offset
@@ -238,7 +242,7 @@ class JournalClient:
         while at < stop:
             try:
                 async with contextlib.aclosing(
-                    self._chunks(name, at, stop, bounded, table)
+                    self._chunks(name, at, stop, bounded, table, timed)
                 ) as chunks:
                     async for chunk in chunks:
                         at = chunk.end
@@ -383,14 +387,26 @@ class JournalClient:
         check_journal_name(name)
         return await self._source.call(call, result_type, name)
 
+    async def _ask_until_counted(self, call: Query, result_type: type[T]) -> T:
+        optional = cast(type[T | None], result_type | None)
+        while (answer := await self._ask(call.journal, call, optional)) is None:
+            log.info("The records of %r are being counted.", call.journal)
+        return answer
+
     def _chunks(
-        self, name: str, offset: int, end: int, wait: bool, table: Stamp | None
+        self, name: str, offset: int, end: int, wait: bool, table: Stamp | None, timed: bool
     ) -> AsyncGenerator[Chunk]:
         if isinstance(self._source, Bucket):
-            return self._source.read(name, offset, end, wait=wait, table=table)
-        return read_through_brokers(
-            self._source, self._zone, name, offset, end, wait=wait, table=table
-        )
+            chunks = self._source.read(name, offset, end, wait=wait, table=table)
+        else:
+            chunks = read_through_brokers(
+                self._source, self._zone, name, offset, end, wait=wait, table=table, timed=timed
+            )
+
+        def ask(offset: int) -> Awaitable[tuple[bytes, int]]:
+            return self._ask_until_counted(wire.ReadTimes(0, name, offset, end), tuple[bytes, int])
+
+        return with_times(chunks, ask) if timed else chunks
 
     async def _last_readable(self, name: str, offset: int) -> tuple[int, HeadUnknownError | None]:
         try:
@@ -512,9 +528,38 @@ def read_known(
     end: int | None = None,
     follow: bool = False,
     skip_gaps: bool = False,
+    timed: bool = False,
 ) -> AsyncGenerator[Chunk]:
     """As `read`, but once the journal's table has changed it raises TableChangedError.
 
     So every byte that it gives was appended under that version of the table, or an earlier one.
+    If it is `timed`, each chunk is a TimedChunk.
     """
-    return client._read(name, offset, end, follow, skip_gaps, table)
+    return client._read(name, offset, end, follow, skip_gaps, table, timed)
+
+
+async def seek(
+    client: JournalClient,
+    name: str,
+    *,
+    offset: int | None = None,
+    number: int | None = None,
+    time: int | None = None,
+) -> Mark:
+    """The head, or the place of one of these. It is never before the first unpruned offset.
+
+    That of an `offset` is where its frame begins; of a `time`, in microseconds, before the first
+    frame of that time or later; of a `number`, before the frame that commits that record.
+    """
+    targets = (one and max(0, min(one, LAST_OFFSET)) for one in (offset, number, time))
+    return await client._ask_until_counted(wire.Seek(0, name, *targets), Mark)
+
+
+async def marks(client: JournalClient, name: str, begin: int, end: int) -> list[Mark]:
+    """The places between two offsets that need no reading to find: about one a MiB or a file."""
+    found: list[Mark] = []
+    while begin < end:
+        call = wire.ListMarks(0, name, begin, end)
+        page, begin = await client._ask_until_counted(call, tuple[list[Mark], int])
+        found += page
+    return found

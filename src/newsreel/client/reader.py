@@ -14,7 +14,9 @@ from newsreel.client.stored import read_stored
 from newsreel.model.errors import DiskError, InvalidInputError, NewsreelError, StoreError
 from newsreel.model.fragment import Fragment
 from newsreel.model.table import Stamp
+from newsreel.model.times import Times
 from newsreel.model.values import Chunk
+from newsreel.records.marks import TimedChunk
 from newsreel.wire import messages as wire
 from newsreel.wire.errors import MovedError
 from newsreel.wire.link import Link
@@ -37,6 +39,7 @@ async def read_through_brokers(
     *,
     wait: bool,
     table: Stamp | None = None,
+    timed: bool = False,
 ) -> AsyncGenerator[Chunk]:
     """Without `wait`, it may stop short of `end`, at whatever its broker knows to be committed."""
     attempts = Attempts(router, journal, learn=False)
@@ -48,7 +51,7 @@ async def read_through_brokers(
             link = await attempts.link()
             opened_at = router.env.monotonic()
             call = wire.Read(
-                0, journal, offset, end, wait, _FIRST_WINDOW_BYTES, near, delegate, table
+                0, journal, offset, end, wait, _FIRST_WINDOW_BYTES, near, delegate, table, timed
             )
             async with contextlib.aclosing(_stream(link, call, stored)) as chunks:
                 async for chunk in chunks:
@@ -108,6 +111,9 @@ async def _stream(link: Link, call: wire.Read, stored: list[Fragment]) -> AsyncG
                 growth = min(window, _MAX_WINDOW_BYTES - window)
                 link.send(wire.Credit(call.id, consumed + growth))
                 window, consumed = window + growth, 0
-            yield Chunk(answer.offset, answer.data)
+            if answer.times:
+                yield TimedChunk(answer.offset, answer.data, Times.unpack(answer.times))
+            else:
+                yield Chunk(answer.offset, answer.data)
     finally:
         link.cancel(call.id)

@@ -35,6 +35,13 @@ class _Budget:
 _budget = _Budget()
 
 
+async def read_pieces(pieces: Iterator[bytes], offset: int) -> AsyncGenerator[Chunk]:
+    """What a blocking read gives from `offset` on."""
+    while piece := await asyncio.to_thread(next, pieces, b""):
+        yield Chunk(offset, piece)
+        offset += len(piece)
+
+
 async def read_stored(fragments: list[Fragment], offset: int, end: int) -> AsyncGenerator[Chunk]:
     """The bytes from `offset` to `end`, which the fragments must cover."""
     # Only a client that reads history pays for importing the codecs and stores.

@@ -21,12 +21,14 @@ class AppendSnapshot(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     `position` counts the requests decided so far. Each writer, least recent first, has the
     position of its last request. `forgotten` is that of the last writer dropped for room.
+    `time` is that of the last append, in microseconds.
     """
 
     position: int = 0
     forgotten: int = 0
     registers: Labels = {}
     writers: tuple[tuple[int, int, tuple[Outcome, ...]], ...] = ()
+    time: int = 0
 
 
 class FilePlan(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -51,6 +53,8 @@ class TailCopy(msgspec.Struct, frozen=True):
 
     sha1: str
     plan: FilePlan
+    # Packed `Times`.
+    times: bytes = b""
 
 
 class Span(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

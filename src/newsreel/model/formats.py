@@ -38,6 +38,8 @@ WRITE_AHEAD_LOG = Format("a write-ahead log", 1)
 COORDINATOR_LOG = Format("a coordinator's log", 1)
 
 # Messages and ingest
+# Of its layout, and of the rule by which records are counted.
+INDEX = Format("a fragment's index", 1)
 AVRO_FRAME = Format("an Avro frame", 1)
 POSITION = Format("a subscription's position", 2)
 INGEST_LEDGER = Format("an ingest ledger", 2)

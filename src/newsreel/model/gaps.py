@@ -37,6 +37,10 @@ def pruned_ranges(gaps: Iterable[Gap]) -> list[Range]:
     return [(gap.begin, gap.end) for gap in gaps if gap.reason == PRUNED]
 
 
+def first_unpruned(gaps: Iterable[Gap]) -> int:
+    return max((end for begin, end in pruned_ranges(gaps) if not begin), default=0)
+
+
 def may_have_bytes(record: EpochRecord) -> bool:
     """An open journal may always have some beyond all that was pruned."""
     unpruned = record.start and subtract([(0, record.start)], pruned_ranges(record.gaps))

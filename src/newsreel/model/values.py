@@ -2,8 +2,9 @@
 
 import msgspec
 
-from newsreel.model.epoch import PRUNED, Gap
+from newsreel.model.epoch import Gap
 from newsreel.model.fragment import Codec
+from newsreel.model.gaps import first_unpruned
 from newsreel.model.labels import Labels
 from newsreel.model.spec import JournalSpec
 from newsreel.model.table import TableRecord
@@ -71,9 +72,7 @@ class Journal(msgspec.Struct, frozen=True):
     @property
     def first(self) -> int:
         """The first offset that has not been pruned."""
-        return max(
-            (gap.end for gap in self.gaps if gap.reason == PRUNED and not gap.begin), default=0
-        )
+        return first_unpruned(self.gaps)
 
     @property
     def name(self) -> str:

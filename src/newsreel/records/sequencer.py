@@ -3,6 +3,9 @@
 Messages go in with their UUIDs' fields and come out in commit order, each once. What a message
 is does not matter here. An open transaction that was dropped from memory comes out as a
 `Replay`, which tells the caller what to read again.
+
+Records' numbers rest on these rules, so the outcome depends on nothing but the messages: not on
+how they are batched, on where a reader began, or on when it reads.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,18 +16,17 @@ import msgspec
 
 from newsreel.formats.uuids import ACK_TXN, CLOCKS_PER_SECOND, CONTINUE_TXN
 
-DAY = 86400 * CLOCKS_PER_SECOND
-IDLE_HORIZON = DAY
-# Longer, because an open transaction may be one whose writer has committed and will send the
-# ACK when it restarts.
-OPEN_HORIZON = 30 * DAY
-# `thin` keeps so many idle producers, and any more that wrote within its shorter horizon.
+# Of idle producers, and of those with a transaction open, so many of the latest are remembered.
+# So is any that is within its horizon: an idle one of the very latest, an open one of those many.
 FEW_PRODUCERS = 1024
-CROWDED_HORIZON = 600 * CLOCKS_PER_SECOND
+IDLE_HORIZON = 600 * CLOCKS_PER_SECOND
+OPEN_HORIZON = 30 * 86400 * CLOCKS_PER_SECOND
+_FORGET_EVERY = 256
 # An open transaction notes where so many of others' stretches lie within it, if they are so long.
 MAX_SKIPS = 4096
 LEAST_SKIP_BYTES = 16 << 10
 _UNKNOWN_END = 1 << 63
+_UNKNOWN_COUNT = -1 << 62
 
 
 class Stamps(NamedTuple):
@@ -39,7 +41,8 @@ class Stamps(NamedTuple):
 
 class Replay(msgspec.Struct, tag="replay", omit_defaults=True):
     """Committed messages to read again: the producer's, from `begin` to `end`, whose clocks
-    rise above `after` and do not pass `through`. None of them lies in the ranges `skips`."""
+    rise above `after` and do not pass `through`. None of them lies in the ranges `skips`.
+    `count` is how many there were when it was made, or -1 if only reading them can tell."""
 
     producer: int
     begin: int
@@ -47,6 +50,7 @@ class Replay(msgspec.Struct, tag="replay", omit_defaults=True):
     after: int
     through: int
     skips: tuple[tuple[int, int], ...] = ()
+    count: int = -1
 
     def pick(self, stamps: Stamps, items: Iterable[Any]) -> list[Any]:
         """Those of the next messages that belong. The caller then moves `begin` past them."""
@@ -60,12 +64,16 @@ class Replay(msgspec.Struct, tag="replay", omit_defaults=True):
 
 
 class ProducerState(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """`begin` is where its open transaction starts, or -1 if it has none."""
+    """`begin` is where its open transaction starts, or -1 if it has none.
+
+    `count` is how many messages that has, or -1 in what release 0.1.0 saved.
+    """
 
     producer: int
     acked: int
     high: int
     begin: int
+    count: int = -1
 
 
 class _Span(msgspec.Struct, gc=False):
@@ -76,6 +84,7 @@ class _Span(msgspec.Struct, gc=False):
     high: int
     size: int
     held: list[Any] | None
+    count: int
     skips: list[tuple[int, int]] | None = None
 
     def skip_to(self, offset: int) -> None:
@@ -85,7 +94,8 @@ class _Span(msgspec.Struct, gc=False):
 
     def replay(self, producer: int, ack_offset: int, after: int, through: int) -> Replay:
         end = min(self.end, ack_offset)
-        return Replay(producer, self.begin, end, after, through, tuple(self.skips or ()))
+        count = max(self.count, -1) if self.high <= through else -1
+        return Replay(producer, self.begin, end, after, through, tuple(self.skips or ()), count)
 
 
 Committed: TypeAlias = list[list[Any] | Replay]
@@ -98,7 +108,9 @@ class Sequencer:
         for state in states:
             self._acked[state.producer] = state.acked
             if state.begin >= 0:
-                self._spans[state.producer] = _Span(state.begin, _UNKNOWN_END, state.high, 0, None)
+                count = _UNKNOWN_COUNT if state.count < 0 else state.count
+                span = _Span(state.begin, _UNKNOWN_END, state.high, 0, None, count)
+                self._spans[state.producer] = span
 
     def __len__(self) -> int:
         """How many producers it remembers."""
@@ -122,20 +134,25 @@ class Sequencer:
             elif flag == CONTINUE_TXN:
                 span = spans.get(producer)
                 if span is None:
-                    if clock > acked.setdefault(producer, clock - 1):
-                        spans[producer] = _Span(offset, offset + size, clock, size, [clock, item])
+                    if producer not in acked:
+                        self._meet(producer, clock - 1)
+                    if clock > acked[producer]:
+                        held = [clock, item]
+                        spans[producer] = _Span(offset, offset + size, clock, size, held, 1)
                 elif clock > span.high:
                     if offset - span.end >= LEAST_SKIP_BYTES:
                         span.skip_to(offset)
                     span.end = offset + size
                     span.high = clock
                     span.size += size
+                    span.count += 1
                     if span.held is not None:
                         span.held += (clock, item)
             elif flag == ACK_TXN:
                 span = spans.pop(producer, None)
                 if span is None:
-                    pass
+                    if producer not in acked:
+                        self._meet(producer, clock)
                 elif span.held is not None:
                     # Every held clock is above `acked`, so a rollback keeps none of them.
                     ready += span.held[1::2] if span.high <= clock else _through(span.held, clock)
@@ -143,7 +160,9 @@ class Sequencer:
                     ready = []
                     committed += (span.replay(producer, offset, acked[producer], clock), ready)
                 acked[producer] = clock
-            elif clock > acked.get(producer, 0):
+            elif clock > (last := acked.get(producer, -1)):
+                if last < 0:
+                    self._meet(producer, clock)
                 acked[producer] = clock
                 if spans:
                     spans.pop(producer, None)
@@ -158,13 +177,15 @@ class Sequencer:
             self.feed(stamps, items)  # It begins with duplicates, or has no clock.
             return
         if span is None:
-            self._acked.setdefault(producer, first - 1)
-            span = self._spans[producer] = _Span(offset, offset, first, 0, [])
+            if producer not in self._acked:
+                self._meet(producer, first - 1)
+            span = self._spans[producer] = _Span(offset, offset, first, 0, [], 0)
         elif offset - span.end >= LEAST_SKIP_BYTES:
             span.skip_to(offset)
         span.end = stamps.offsets[-1] + stamps.sizes[-1]
         span.high = stamps.clocks[-1]
         span.size += sum(stamps.sizes)
+        span.count += len(items)
         if span.held is not None:
             pairs: list[Any] = [None] * (2 * len(items))
             pairs[::2], pairs[1::2] = stamps.clocks, items
@@ -191,32 +212,31 @@ class Sequencer:
     def spilled_begins(self) -> Iterator[int]:
         yield from (span.begin for span in self._spans.values() if span.held is None)
 
-    def forget(self, now: int) -> None:
-        """Forget producers long silent. `now` keeps one wrong clock from ageing all the others."""
-        latest = min(now, max(self._acked.values(), default=0))
-        cutoff, spans = latest - IDLE_HORIZON, self._spans
-        for producer in [p for p, acked in self._acked.items() if acked < cutoff]:
-            if producer not in spans or spans[producer].high < latest - OPEN_HORIZON:
-                del self._acked[producer]
-                spans.pop(producer, None)
+    def _meet(self, producer: int, acked: int) -> None:
+        if len(self._acked) > FEW_PRODUCERS and not len(self._acked) % _FORGET_EVERY:
+            self._forget()
+        self._acked[producer] = acked
 
-    def thin(self, now: int) -> None:
-        """Forget most of a crowd of idle producers, for a reader that saves its position often.
-
-        They are remembered only to recognise a retry's duplicates, which come soon or never.
-        """
+    def _forget(self) -> None:
+        """An idle producer is remembered to recognise a retry's duplicates, which come soon or
+        never. An open transaction may be one whose writer will send the ACK when it restarts."""
         acked, spans = self._acked, self._spans
-        if len(acked) - len(spans) > FEW_PRODUCERS:
-            clocks = sorted(clock for producer, clock in acked.items() if producer not in spans)
-            cutoff = min(clocks[-FEW_PRODUCERS], min(now, clocks[-1]) - CROWDED_HORIZON)
-            self._acked = {p: clock for p, clock in acked.items() if clock >= cutoff or p in spans}
+        idle = {producer: clock for producer, clock in acked.items() if producer not in spans}
+        if len(clocks := sorted(idle.values())) > FEW_PRODUCERS:
+            cutoff = min(clocks[-FEW_PRODUCERS], clocks[-1] - IDLE_HORIZON)
+            for producer in [one for one, clock in idle.items() if clock < cutoff]:
+                del acked[producer]
+        if len(clocks := sorted(span.high for span in spans.values())) > FEW_PRODUCERS:
+            cutoff = clocks[-FEW_PRODUCERS] - OPEN_HORIZON
+            for producer in [one for one, span in spans.items() if span.high < cutoff]:
+                del acked[producer], spans[producer]
 
     def states(self) -> list[ProducerState]:
         """All that a new sequencer needs to carry on from here."""
         return [
-            ProducerState(producer, acked, span.high, span.begin)
+            ProducerState(producer, acked, span.high, span.begin, max(span.count, -1))
             if (span := self._spans.get(producer))
-            else ProducerState(producer, acked, acked, -1)
+            else ProducerState(producer, acked, acked, -1, 0)
             for producer, acked in self._acked.items()
         ]
 

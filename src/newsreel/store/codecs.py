@@ -4,16 +4,20 @@ Memory is bounded however well the data compresses. Each library is imported on 
 works without the GIL.
 """
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from newsreel.model.errors import DamagedDataError
 from newsreel.model.fragment import Codec
 from newsreel.store.base import PIECE_BYTES, Buffer, in_blocks
 
-__all__ = ["compress", "decompress"]
+__all__ = ["compress", "decompress", "decompress_from"]
+
+# Compression starts afresh after so much content, so that a reader can start there too.
+BLOCK_BYTES = 4 * PIECE_BYTES
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _SNAPPY_IDENTIFIER = b"\xff\x06\x00\x00sNaPpY"
@@ -22,28 +26,55 @@ _SNAPPY_HEADER_BYTES = 4
 _ZSTD_WINDOW_LOG = 20
 
 
-class _Compressor(Protocol):
-    def compress(self, data: bytes, /) -> bytes: ...
-    def flush(self) -> bytes: ...
+def compress(
+    codec: Codec, pieces: Iterable[Buffer], on_block: Callable[[], None] = lambda: None
+) -> Iterator[bytes]:
+    """The file that holds these bytes. It does not depend on how they were cut into pieces.
+
+    `on_block` is called between the bytes of each block and those of the next.
+    """
+    start, add, end_block, end = _compressor(codec)
+    if start:
+        yield start
+    for number, piece in enumerate(in_blocks(pieces)):
+        if number and not number * PIECE_BYTES % BLOCK_BYTES:
+            yield from filter(None, [end_block()])
+            on_block()
+        yield from filter(None, [add(piece)])
+    yield from filter(None, [end()])
 
 
-def compress(codec: Codec, pieces: Iterable[Buffer]) -> Iterator[bytes]:
-    """The file that holds these bytes. It does not depend on how they were cut into pieces."""
-    blocks = in_blocks(pieces)
+def _compressor(
+    codec: Codec,
+) -> tuple[bytes, Callable[[bytes], bytes], Callable[[], bytes], Callable[[], bytes]]:
     match codec:
         case Codec.NONE:
-            return blocks
+            return b"", bytes, bytes, bytes
         case Codec.GZIP | Codec.GZIP_OFFLOAD_DECOMPRESSION:
             from isal import isal_zlib
 
-            return _compressed(isal_zlib.compressobj(wbits=16 + isal_zlib.MAX_WBITS), blocks)
+            # It stays one member, since some readers stop after the first.
+            gzip = isal_zlib.compressobj(wbits=16 + isal_zlib.MAX_WBITS)
+            return b"", gzip.compress, lambda: gzip.flush(isal_zlib.Z_FULL_FLUSH), gzip.flush
         case Codec.ZSTANDARD:
-            zstd = _zstd()
-            parameter = zstd.CompressionParameter
+            parameter = _zstd().CompressionParameter
             options = {parameter.checksum_flag: 1, parameter.window_log: _ZSTD_WINDOW_LOG}
-            return _compressed(zstd.ZstdCompressor(options=options), blocks)
+            zstd = _zstd().ZstdCompressor(options=options)
+            return b"", zstd.compress, zstd.flush, zstd.flush
         case Codec.SNAPPY:
-            return _snappy_compressed(blocks)
+            return _SNAPPY_IDENTIFIER, _snappy_compressed, bytes, bytes
+
+
+def decompress_from(codec: Codec, pieces: Iterable[bytes], *, is_start: bool) -> Iterator[bytes]:
+    """As `decompress`, from where a block begins. The caller must stop at the content's end."""
+    if not is_start and codec == Codec.GZIP:
+        from isal import igzip_lib
+
+        inflate = functools.partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_DEFLATE)
+        return _members(inflate, igzip_lib.IsalError, pieces)
+    if not is_start and codec == Codec.SNAPPY:
+        pieces = itertools.chain([_SNAPPY_IDENTIFIER], pieces)
+    return decompress(codec, pieces)
 
 
 def decompress(codec: Codec, pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -76,11 +107,6 @@ def _zstd() -> Any:
     return zstd
 
 
-def _compressed(compressor: _Compressor, blocks: Iterable[bytes]) -> Iterator[bytes]:
-    yield from filter(None, map(compressor.compress, blocks))
-    yield compressor.flush()
-
-
 def _members(
     new_decompressor: Callable[[], Any], failure: Any, pieces: Iterable[bytes]
 ) -> Iterator[bytes]:
@@ -109,12 +135,10 @@ def _gunzipped_if_need_be(blocks: Iterator[bytes]) -> Iterator[bytes]:
     yield from decompress(codec, itertools.chain([first], blocks))
 
 
-def _snappy_compressed(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def _snappy_compressed(piece: bytes) -> bytes:
     import cramjam
 
-    yield _SNAPPY_IDENTIFIER
-    for block in blocks:
-        yield bytes(cramjam.snappy.compress(block)).removeprefix(_SNAPPY_IDENTIFIER)
+    return bytes(cramjam.snappy.compress(piece)).removeprefix(_SNAPPY_IDENTIFIER)
 
 
 def _snappy_decompressed(pieces: Iterable[bytes]) -> Iterator[bytes]:

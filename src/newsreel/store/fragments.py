@@ -14,8 +14,8 @@ from newsreel.model.names import check_journal_name
 from newsreel.store.address import parse_address
 from newsreel.store.base import Buffer, Pieces, SignedUrl
 from newsreel.store.checked import Download, checked_read, scan
-from newsreel.store.codecs import compress
 from newsreel.store.layout import Window
+from newsreel.store.seekable import Blocks, compress_in_blocks
 from newsreel.store.urls import normalise, open_store
 
 # What S3 and GCS list in one request.
@@ -110,10 +110,12 @@ def write_fragment(
     postfix: str,
     content: Callable[[], Iterable[Buffer]],
     sums: Sums | None = None,
+    before_landing: Callable[[str, int, Blocks], None] = lambda *_: None,
 ) -> Fragment:
     """Store the journal's bytes from `begin` to `end`. Doing so again is harmless.
 
     Without `sums`, `content` is called twice: the file's name holds the SHA-1 of what is in it.
+    `before_landing` is given that, the file's size and its blocks while it is not yet to be seen.
     """
     check_journal_name(journal)
     if not 0 <= begin < end:
@@ -126,11 +128,15 @@ def write_fragment(
     path = parse_address(store.url).rewrite(
         fragment_path(journal, postfix, begin, end, sha1, codec)
     )
-    blob = store.put(
-        path,
-        compress(codec, _unchanged(content(), sums, refusal)),
-        gzip_encoded=codec == Codec.GZIP_OFFLOAD_DECOMPRESSION,
-    )
+
+    def stored() -> Iterator[bytes]:
+        blocks, size = Blocks([], []), 0
+        for piece in compress_in_blocks(codec, _unchanged(content(), sums, refusal), blocks):
+            size += len(piece)
+            yield piece
+        before_landing(sha1, size, blocks)
+
+    blob = store.put(path, stored(), gzip_encoded=codec == Codec.GZIP_OFFLOAD_DECOMPRESSION)
     return Fragment(journal, begin, end, sha1, codec, store.url, path, blob.size, blob.mod_time)
 
 

@@ -72,6 +72,11 @@ class FragmentIndex:
         place = bisect_right(self._begins, offset)
         return self._at(place) if place < len(self) else None
 
+    def end_before(self, offset: int) -> int:
+        """Where the last fragment ends that lies before `offset`; 0 if none does."""
+        place = bisect_right(self._ends, offset)
+        return self._ends[place - 1] if place else 0
+
     def missing(self, begin: int, end: int) -> list[tuple[int, int]]:
         """The ranges between `begin` and `end` that no fragment covers."""
         gaps = []

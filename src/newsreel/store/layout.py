@@ -57,7 +57,7 @@ class Layout:
             folders[_folder(self._template, self._journal, offset, offset + 1, moment)] = None
             if len(folders) > _MOST_FOLDERS:
                 return []
-        return [_in_folder(folder, offset, LAST_OFFSET) for folder in folders]
+        return [in_folder(folder, offset, LAST_OFFSET) for folder in folders]
 
     def after(self, last: Fragment, none_until: float, now: float) -> list[Window]:
         """Where the files lie that follow `last`, of which none was stored before `none_until`.
@@ -100,10 +100,10 @@ def exactly(journal: str, files: Iterable[tuple[int, int, str, float]]) -> list[
     for begin, end, template, time in files:
         folder = _folder(template, journal, begin, end, time)
         spans[folder] = spans.get(folder, (begin, end))[0], end
-    return [_in_folder(folder, *span) for folder, span in spans.items()]
+    return [in_folder(folder, *span) for folder, span in spans.items()]
 
 
-def _in_folder(folder: str, begin: int, end: int) -> Window:
+def in_folder(folder: str, begin: int, end: int) -> Window:
     return Window(f"{folder}{begin:016x}", f"{folder}{end:016x}")
 
 
@@ -123,6 +123,11 @@ def _path_in_journal(file: Fragment) -> str:
     if not file.path.startswith(folder):
         folder = parse_address(file.store).rewrite(folder)
     return file.path.removeprefix(folder)
+
+
+def folder_in_journal(file: Fragment) -> str:
+    path = _path_in_journal(file)
+    return path[: path.rfind("/") + 1]
 
 
 def _shape(path: str) -> str:

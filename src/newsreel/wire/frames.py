@@ -53,11 +53,14 @@ class FrameWriter:
         if not (data.readonly and _JOINED_BYTES < len(data) < MAX_FRAME_BYTES // 2):
             self.write(encode_frame(message))
             return
-        start = encode_frame(Data(message.id, message.offset, b"")).removesuffix(_EMPTY_BYTES)
+        start = encode_frame(Data(message.id, message.offset, b"")).removesuffix(2 * _EMPTY_BYTES)
         start += _LONG_BYTES.pack(0xC6, len(data))
-        _LENGTH.pack_into(start, 0, len(start) - _LENGTH.size + len(data))
+        end = msgspec.msgpack.encode(message.times)
+        _LENGTH.pack_into(start, 0, len(start) - _LENGTH.size + len(data) + len(end))
         self.write(start)
         self.write(data)
+        self.write(end)
+        self.flush()
 
     def write(self, frame: bytes | bytearray | memoryview) -> None:
         later = self._later

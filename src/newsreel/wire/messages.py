@@ -231,6 +231,7 @@ class Read(Call, tag=30):
 
     With `delegate`, the Result may instead list stored fragments for the client to go on with.
     With `table`, it fails rather than send a byte that a later version of the table may govern.
+    If it is `timed`, bytes from a spool come with their times.
     """
 
     journal: str
@@ -241,12 +242,44 @@ class Read(Call, tag=30):
     zone: str = ""
     delegate: bool = False
     table: Stamp | None = None
+    timed: bool = False
 
 
 class Data(Message, tag=31):
     id: int
     offset: int
     data: bytes
+    times: bytes = b""
+
+
+class Seek(Call, tag=35):
+    """The Mark of one of these, or else of the head. While history is being counted, the answer
+    to this call and the next two is None, and they are to be made again."""
+
+    journal: str
+    offset: Natural | None = None
+    number: Natural | None = None
+    time: int | None = None
+
+    @property
+    def is_for_head(self) -> bool:
+        return self.offset is None and self.number is None and self.time is None
+
+
+class ListMarks(Call, tag=36):
+    """Some of the marks between two offsets, and the offset from which to ask for more."""
+
+    journal: str
+    offset: Natural
+    end: Natural
+
+
+class ReadTimes(Call, tag=37):
+    """Packed times from an offset that has been read, and how far they hold."""
+
+    journal: str
+    offset: Natural
+    end: Natural
 
 
 class Credit(Message, tag=32):
@@ -356,6 +389,7 @@ class Fetch(Call, tag=52):
     epoch: str
     offset: Natural
     end: Natural
+    timed: bool = False
 
 
 class Confirm(Call, tag=53):
@@ -435,6 +469,9 @@ ToBroker = (
     | Stage
     | Read
     | Credit
+    | Seek
+    | ListMarks
+    | ReadTimes
     | Stat
     | ListFragments
     | Flush

@@ -13,13 +13,15 @@ from newsreel.broker.replication.takeover_driver import TakeoverDriver
 from newsreel.broker.spool import disk_health, group_commit, recovery, wal
 from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.storage import calls as store_calls
-from newsreel.store import notes, tails
+from newsreel.broker.storage import tails
+from newsreel.records import index
+from newsreel.store import notes
 from tests.harness.simulation.history import Proposal
 
 # As small as the client's first batch allows, so that modest appends are staged and sent in parts.
 INLINE_BYTES = 1024
 _PACKAGES = ("newsreel.broker.", "newsreel.client.", "newsreel.cluster.", "newsreel.wire.")
-_PACKAGES += ("newsreel.store.listing",)
+_PACKAGES += ("newsreel.store.listing", "newsreel.records.")
 _ABSENT = object()
 
 
@@ -68,7 +70,7 @@ def simulated(world, max_writers):
                 put(module, name, value)
         put(notes, "open_store", lambda url: store)
         put(tails, "open_store", lambda url: store)
-        put(tails, "write_fragment", store.write_fragment)
+        put(index, "open_store", lambda url: store)
         put(store_calls.Threads, "run", _run_in_thread)
         put(disk_health, "PROBE_BYTES", 64 << 10)
         put(append_state, "MAX_WRITERS", max_writers)
@@ -146,7 +148,7 @@ def _count_paths(scheduler, watch):
         span = f"{handover.start}..{handover.end}"
         note(f"{kind} hand-over", f"joins {handover.epoch} with {span} from {handover.witness!r}")
 
-    def sequenced(record, primary, requests, plan):
+    def sequenced(record, primary, requests, plan, now):
         decided = {(one.writer, one.sequence) for one in record.decisions}
         for _, request in requests:
             remembered = [one[0] for one in primary.replica.append_state.outcomes(request.writer)]

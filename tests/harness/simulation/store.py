@@ -27,7 +27,18 @@ class MemoryStore:
         self._check_reachable()
         yield self.files[fragment][offset - fragment.begin : end - fragment.begin]
 
-    def write_fragment(self, store_url, journal, begin, end, codec, postfix, content, sums=None):
+    def write_fragment(
+        self,
+        store_url,
+        journal,
+        begin,
+        end,
+        codec,
+        postfix,
+        content,
+        sums=None,
+        before_landing=lambda *_: None,
+    ):
         self._check_reachable()
         if self._weather.uploads_fail:
             raise StoreError("the store takes no files.")
@@ -36,6 +47,7 @@ class MemoryStore:
             raise DamagedDataError("the content has the wrong length.")
         sha1 = hashlib.sha1(data).hexdigest()
         assert sums is None or sums.sha1 == sha1
+        before_landing(sha1, len(data), None)
         path = fragment_path(journal, postfix, begin, end, sha1, codec)
         fragment = Fragment(journal, begin, end, sha1, codec, store_url, path, len(data))
         if self._scheduler.chance(self._weather.doubt_rate):
@@ -51,11 +63,15 @@ class MemoryStore:
         self._check_reachable()
         if path not in self.notes:
             raise BlobNotFoundError(f"the store has no {path}.")
-        return [self.notes[path]]
+        yield self.notes[path]
 
-    def list(self, folder):
+    def list(self, folder, after=""):
         self._check_reachable()
-        return [Blob(path, 0, 0) for path in sorted(self.notes) if path.startswith(folder)]
+        return [
+            Blob(path, 0, 0)
+            for path in sorted(self.notes)
+            if path.startswith(folder) and path > after
+        ]
 
     def put(self, path, pieces):
         self._check_reachable()

@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Iterator
+from typing import cast
 
 from newsreel.broker.journal import JournalState
 from newsreel.broker.replication.append_queue import Requester
 from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.storage.calls import Work
+from newsreel.broker.storage.tails import write_tail
 from newsreel.model.epoch import FilePlan, Handover, Span, TailCopy
 from newsreel.model.errors import DamagedDataError, StoreError, UnavailableError
 from newsreel.store.base import Buffer
-from newsreel.store.tails import write_tail
 from newsreel.store.urls import local_folder
 from newsreel.wire import messages as wire
+
+# A piece of a tail, with its packed times unless either broker is of release 0.1.0.
+Piece = bytes | tuple[bytes, bytes]
 
 
 async def join_epoch(journal: JournalState, handover: Handover, plan: FilePlan) -> None:
@@ -28,13 +32,16 @@ async def join_epoch(journal: JournalState, handover: Handover, plan: FilePlan) 
     acknowledger = journal.add_spool(spool)
     try:
         while not spool.replica.fenced and spool.replica.end < handover.end:
-            call = wire.Fetch(0, journal.name, handover.parent, spool.replica.written, handover.end)
+            offset = spool.replica.written
+            call = wire.Fetch(0, journal.name, handover.parent, offset, handover.end, timed=True)
             if handover.witness == context.id:
                 piece = fetch(journal, call)
             else:
-                piece = await (await context.peers.link_to(handover.witness)).call(call, bytes)
+                link = await context.peers.link_to(handover.witness)
+                piece = await link.call(call, cast(type[Piece], Piece))
             if not spool.replica.fenced:
-                spool.take_tail(piece, plan, handover.end)
+                data, times = (piece, b"") if isinstance(piece, bytes) else piece
+                spool.take_tail(data, plan, handover.end, times)
         if not spool.replica.fenced:
             acknowledger.request()
         while not spool.replica.fenced and spool.acked_index < 0:
@@ -54,12 +61,13 @@ def withdraw(journal: JournalState, epoch: str) -> None:
         journal.remove_spool(spool)
 
 
-def fetch(journal: JournalState, call: wire.Fetch) -> bytes:
+def fetch(journal: JournalState, call: wire.Fetch) -> Piece:
     spool = journal.spools.get(call.epoch)
     if spool is None or call.offset >= call.end:
         raise journal.overtaken()
     end = min(call.end, call.offset + wire.MAX_INLINE_BYTES)
-    return bytes(journal.read_spool(spool, call.offset, end))
+    data = bytes(journal.read_spool(spool, call.offset, end))
+    return (data, spool.times(call.offset, call.offset + len(data)).pack()) if call.timed else data
 
 
 async def copy_tail(journal: JournalState, span: Span) -> TailCopy:
@@ -74,7 +82,8 @@ async def copy_tail(journal: JournalState, span: Span) -> TailCopy:
             yield from file.pieces(begin, end)
 
     store = journal.context.stores(journal.name)[0]
-    write = functools.partial(write_tail, store, span, first.plan, content)
+    times = spool.times(span.begin, span.end)
+    write = functools.partial(write_tail, store, span, first.plan, content, times)
     try:
         return await journal.context.in_store(Work.UPLOAD, [store], write)
     except (DamagedDataError, FileNotFoundError) as error:

@@ -24,6 +24,7 @@ from newsreel.model.registers import MAX_REGISTER_BYTES
 from newsreel.model.spec import Flags, JournalSpec
 from newsreel.model.table import TableRecord
 from newsreel.model.table_changes import awaits_keys
+from newsreel.model.times import MICROS
 from newsreel.model.values import Head
 from newsreel.wire import messages as wire
 from newsreel.wire.errors import InDoubtError
@@ -333,7 +334,7 @@ class Primary:
     def _sequence(self, count: int) -> int:
         requests = [self._queue.take() for _ in range(count)]
         plan = self.spool.replica.plan or self._journal.new_plan()
-        record = self.state.sequence(requests, plan)
+        record = self.state.sequence(requests, plan, int(self._env.time() * MICROS))
         if record.data and not self.timed_end:
             self.timed_end, self.timed_since = self.spool.replica.end, self.last_append_at
         self._replicate(record)

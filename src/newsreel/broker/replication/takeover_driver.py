@@ -20,9 +20,9 @@ from newsreel.broker.replication.core.takeover import (
 )
 from newsreel.broker.replication.primary import Primary
 from newsreel.broker.storage.calls import Work
+from newsreel.broker.storage.tails import delete_tail
 from newsreel.model.epoch import EpochRecord, TailCopy, Testimony
 from newsreel.model.errors import HeadUnknownError, NewsreelError, UnavailableError
-from newsreel.store.tails import delete_tail
 from newsreel.wire import messages as wire
 from newsreel.wire.link import Link
 

@@ -60,6 +60,8 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
             return await (await broker.find(call.journal)).settled_head(call.settled)
         case wire.Stat():
             return await (await broker.find(call.journal)).head()
+        case wire.Seek() | wire.ListMarks() | wire.ReadTimes():
+            return await (await broker.find(call.journal)).seek(call)
         case wire.ListFragments():
             seconds = min(call.sign_seconds, rights.sign_seconds)
             journal = await broker.find(call.journal)

@@ -22,7 +22,7 @@ from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.gaps import gap_error, intersect, pruned_ranges
 from newsreel.model.spec import Flags, JournalSpec
 from newsreel.model.table import table_changed, taking_back
-from newsreel.store.base import Buffer
+from newsreel.store.base import Buffer, Pieces
 from newsreel.store.fragments import read_fragment, signed
 from newsreel.wire import messages as wire
 from newsreel.wire.errors import MovedError
@@ -75,11 +75,11 @@ class ReadStream:
         self._credit += size
         self._credited.fire()
 
-    def offer(self, offset: int, data: Buffer) -> None:
+    def offer(self, offset: int, data: Buffer, spool: Spool) -> None:
         room = min(self._credit, self._request.end - offset - 1)
         fits = offset == self._offset and 0 < len(data) <= room and self._outlet.writable
         if fits and self._knows_table() and not self._turns.is_over(_PUSH_SECONDS):
-            self._send(data)
+            self._send(data, spool)
         else:
             self._journal.tails.pop(self, None)
             self.nudge()
@@ -97,19 +97,20 @@ class ReadStream:
             check_readable(journal.context.require_spec(journal.name))
             if intersect(pruned_ranges(journal.record.gaps), (self._offset, self._offset + 1)):
                 raise gap_error(journal.name, journal.record.gaps, self._offset, LAST_OFFSET)
-            if local := self._local_copy():
-                spool, end = local
+            if local := journal.source.local_copy(self._offset):
+                spool, _, end = local
                 size = max(_MIN_CHUNK_BYTES, min(self._credit, _MAX_CHUNK_BYTES))
                 end = min(end, self._request.end, self._offset + size)
-                self._send(journal.read_spool(spool, self._offset, end))
+                self._send(journal.read_spool(spool, self._offset, end), spool)
                 await asyncio.sleep(0)
             elif fragment := journal.listing.index.find(self._offset):
-                files = await self._files_to_delegate()
+                part = await journal.seeker.read_part(fragment, self._offset, self._request.end)
+                files = [] if part else await self._files_to_delegate()
                 if self._request.table:
                     await self._learn_table_up_to(files[-1].end if files else fragment.end)
                 if files:
                     return files
-                await self._send_stored(fragment)
+                await self._send_stored(fragment, part)
             elif not self._at_tail():
                 await self._look_further()
             elif self._request.wait:
@@ -150,9 +151,11 @@ class ReadStream:
         if record and record.is_taking_back:
             raise taking_back(record.name)
 
-    def _send(self, data: Buffer) -> None:
+    def _send(self, data: Buffer, spool: Spool | None = None) -> None:
+        request, offset = self._request, self._offset
+        times = spool.times(offset, offset + len(data)).pack() if spool and request.timed else b""
         # Any buffer is encoded as bytes are.
-        self._outlet.send(wire.Data(self._request.id, self._offset, data))  # type: ignore[arg-type]
+        self._outlet.send(wire.Data(request.id, offset, data, times))  # type: ignore[arg-type]
         self._offset += len(data)
         self._credit -= len(data)
         self._journal.context.counters.read_bytes += len(data)
@@ -176,18 +179,6 @@ class ReadStream:
                     f"zone {zone!r} has a replica.", url=context.env.random.choice(near)
                 )
 
-    def _local_copy(self) -> tuple[Spool, int] | None:
-        """A spool that has the next byte, and how far it is known to be committed."""
-        offset = self._offset
-        for spool in self._journal.spools.values():
-            end = spool.replica.known if spool.intact else 0
-            for span in self._journal.own_spans():
-                if span.epoch == spool.epoch and span.begin <= offset:
-                    end = max(end, span.end)
-            if offset < end and spool.file_at(offset) is not None:
-                return spool, end
-        return None
-
     async def _files_to_delegate(self) -> list[Fragment]:
         journal, request = self._journal, self._request
         index = journal.listing.index
@@ -207,9 +198,9 @@ class ReadStream:
             return await journal.context.in_store(Work.READ, stores, lambda: signed(files, seconds))
         return files
 
-    async def _send_stored(self, fragment: Fragment) -> None:
+    async def _send_stored(self, fragment: Fragment, part: Pieces | None) -> None:
         journal = self._journal
-        pieces = read_fragment(fragment, self._offset, min(fragment.end, self._request.end))
+        pieces = part or read_fragment(fragment, self._offset, min(fragment.end, self._request.end))
         try:
             while piece := await journal.context.in_store(
                 Work.READ, [fragment.store], functools.partial(next, pieces, b"")

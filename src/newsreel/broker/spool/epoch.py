@@ -8,6 +8,7 @@ from newsreel.broker.replication.core.replica import Replica
 from newsreel.broker.spool.file import MARK_AT, FileHeader, Flag, Mark, SpoolFile
 from newsreel.broker.spool.wal import WriteAheadLog
 from newsreel.model.epoch import FilePlan, Handover, Testimony
+from newsreel.model.times import Times
 from newsreel.store.base import Buffer
 
 _MAX_KEPT_BYTES = 32 << 10
@@ -79,11 +80,11 @@ class Spool:
         if self.sync or (not record.data and record.begin == file.begin):
             self._log.note(file.name, position, sealed)
 
-    def take_tail(self, data: bytes, plan: FilePlan, tail_end: int) -> None:
+    def take_tail(self, data: bytes, plan: FilePlan, tail_end: int, times: bytes = b"") -> None:
         """Add a piece of the handed-over tail. Only the last is sure to end between appends."""
         replica = self.replica
         kind = Kind.WHOLE if replica.written + len(data) == tail_end else Kind.PART
-        record = Record(kind, 0, replica.written, data, (), None if replica.plan else plan)
+        record = Record(kind, 0, replica.written, data, (), None if replica.plan else plan, times)
         self.append(record, records.encode(record))
         replica.apply(record)
 
@@ -183,6 +184,14 @@ class Spool:
         return next(
             (file for file in reversed(self.files) if file.begin <= offset < file.end), None
         )
+
+    def times(self, begin: int, end: int) -> Times:
+        """Of bytes that it has."""
+        files = [file for file in self.files if file.begin < end and begin < file.end]
+        times = files[0].times.between(begin, end)
+        for file in files[1:]:
+            times.extend(file.times.between(file.begin, end))
+        return times
 
     def drop_stored(self, end: int) -> None:
         """Delete the finished files that the store now has, which is all up to `end`."""

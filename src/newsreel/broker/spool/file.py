@@ -21,6 +21,7 @@ from newsreel.broker.spool.disk import Disk, File
 from newsreel.model.epoch import AppendSnapshot, FilePlan
 from newsreel.model.errors import DamagedDataError
 from newsreel.model.formats import SPOOL
+from newsreel.model.times import MICROS, Times
 from newsreel.store.base import Buffer
 
 # The version follows, and then its complement, so that damage cannot pass for a newer format.
@@ -101,6 +102,7 @@ class SpoolFile:
         self.begin = self.end = begin
         self.size = size
         self.plan: FilePlan | None = None
+        self.times = Times()
         self._disk = disk
         self._handle: File | None = None
         self._reserved = size
@@ -243,8 +245,18 @@ class SpoolFile:
         self.size += size
         if record.plan is not None:
             self.plan = record.plan
-        if record.kind == Kind.WHOLE:
-            self.end = record.begin + len(record.data)
+        if record.times:
+            self.times.extend(Times.unpack(record.times))
+        if record.kind == Kind.WHOLE and (end := record.begin + len(record.data)) > self.end:
+            if not record.times:
+                self.times.add(self.end, self._time_of(record))
+            self.end = end
+
+    def _time_of(self, record: Record) -> int:
+        """Release 0.1.0 kept only that of a file's first append."""
+        if record.decisions and record.decisions[-1].time:
+            return record.decisions[-1].time
+        return int(self.plan.first_append_time * MICROS) if self.plan else 0
 
 
 def check_version(disk: Disk, name: str) -> None:

@@ -24,6 +24,7 @@ class Work(enum.Enum):
     NOTE = enum.auto()
     UPLOAD = enum.auto()
     READ = enum.auto()
+    INDEX = enum.auto()
     UPKEEP = enum.auto()
     CHECK = enum.auto()
 

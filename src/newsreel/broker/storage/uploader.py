@@ -12,11 +12,12 @@ from newsreel.broker.scheduling import Chore
 from newsreel.broker.spool.epoch import Spool
 from newsreel.broker.spool.file import SpoolFile
 from newsreel.broker.storage.calls import Work
+from newsreel.broker.storage.tails import delete_tail, store_tail
 from newsreel.model.epoch import EpochRecord, Span
 from newsreel.model.errors import DamagedDataError, NewsreelError, UnavailableError
 from newsreel.model.fragment import Fragment
-from newsreel.store.fragments import Sums, sum_up, write_fragment
-from newsreel.store.tails import delete_tail, store_tail
+from newsreel.records.writing import write_indexed
+from newsreel.store.fragments import Sums, sum_up
 from newsreel.wire import messages as wire
 
 log = logging.getLogger(__name__)
@@ -265,15 +266,23 @@ class Uploader:
         postfix = file.plan.postfix(journal.name, begin, end)
         self._context.require_readable(journal.name)
         store = self._context.stores(journal.name)[0]
+        indexer = journal.seeker.indexer
+        summing = self._sum_up(
+            [file] if not sums and (file.begin, file.end) == (begin, end) else []
+        )
+        counted, summed = await asyncio.gather(indexer.for_upload(begin, end), summing)
+        place = store, journal.name, begin, end, file.plan.codec, postfix
+        times = file.times.between(begin, end)
         write = functools.partial(
-            write_fragment, store, journal.name, begin, end, file.plan.codec, postfix, content, sums
+            write_indexed, *place, content, sums or summed.get(file), times, counted
         )
         await self._context.noted_tables.ensure(store, journal.name, Work.UPLOAD)
         try:
-            fragment = await self._context.in_store(Work.UPLOAD, [store], write)
+            fragment, header, body = await self._context.in_store(Work.UPLOAD, [store], write)
         except (DamagedDataError, FileNotFoundError) as error:
             journal.found_damaged(spool, error)
             raise UnavailableError(f"its spool is damaged: {error}") from error
         journal.listing.add(fragment)
+        indexer.stored(header, body)
         self._context.counters.fragments_stored += 1
         return fragment

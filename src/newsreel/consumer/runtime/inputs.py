@@ -94,8 +94,6 @@ class Inputs(CommittedReader):
 
     def positions(self) -> dict[str, JournalPosition]:
         """Sources that the spec has dropped keep theirs, in case they come back."""
-        for cursor in self._cursors.values():
-            cursor.thin_producers()
         own = {name: cursor.position() for name, cursor in self._cursors.items()}
         self._read_through.update((name, at.offset) for name, at in own.items() if not at.owed)
         return self._saved | own

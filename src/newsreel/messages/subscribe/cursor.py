@@ -3,18 +3,16 @@
 import collections
 import contextlib
 import copy
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from newsreel.formats.undecoded import Undecoded, unfinished_error
-from newsreel.formats.uuids import clock_at
 from newsreel.messages.position import JournalPosition, Reread
 from newsreel.messages.subscribe.blocks import Block, Blocks
 from newsreel.messages.subscribe.feed import Feed
 from newsreel.messages.subscribe.rereading import Rereader
 from newsreel.model.values import Chunk
-from newsreel.records.sequencer import FEW_PRODUCERS, Replay, Sequencer
+from newsreel.records.sequencer import Replay, Sequencer
 
 # Values decoded from this much are still in the processor's cache when they are handed over.
 _PIECE_BYTES = 48 << 10
@@ -71,7 +69,6 @@ class Cursor:
         self._plain = False
         self._last_drained = -1
         self._tidied_at = start.offset
-        self._forget_at = FEW_PRODUCERS
 
     @property
     def offset(self) -> int:
@@ -142,12 +139,7 @@ class Cursor:
         offset = self.offset
         if self._plain and owed and isinstance(owed[0], Reread):
             offset, owed = owed[0].offsets[0], []
-        self._sequencer.forget(clock_at(time.time_ns()))
         return JournalPosition(offset, self._sequencer.states(), owed)
-
-    def thin_producers(self) -> None:
-        """Keep positions small where each batch has a producer of its own, as Spark's have."""
-        self._sequencer.thin(clock_at(time.time_ns()))
 
     def _deliver(self) -> Generator[Any]:
         while self._owed and isinstance(items := self._owed[0], list):
@@ -214,6 +206,3 @@ class Cursor:
             sequencer.spill(self._buffer_bytes // 2)
             self.blocks.keep_only(self._needed)
             self._tidied_at = self.offset
-        if len(sequencer) > self._forget_at:
-            sequencer.forget(clock_at(time.time_ns()))
-            self._forget_at = max(FEW_PRODUCERS, 2 * len(sequencer))

@@ -1,6 +1,7 @@
 """A journal's registers and its memory of writers. Every replica applies the same decisions."""
 
 import msgspec
+from msgspec.structs import replace
 
 from newsreel.model.epoch import AppendSnapshot, Outcome
 from newsreel.model.labels import Labels
@@ -24,6 +25,7 @@ class Decision(msgspec.Struct, array_like=True, gc=False):
     """One decided request. Refusals are decisions too, or a late copy could still be accepted.
 
     `first` says that the writer awaits no earlier answer. `registers` are the new ones, if any.
+    `time` is in microseconds, and is 0 from a primary of release 0.1.0.
     """
 
     writer: int
@@ -32,6 +34,7 @@ class Decision(msgspec.Struct, array_like=True, gc=False):
     begin: int
     end: int
     registers: Labels | None = None
+    time: int = 0
 
 
 class AppendState:
@@ -39,6 +42,7 @@ class AppendState:
         self.position = state.position
         self.forgotten = state.forgotten
         self.registers = state.registers
+        self.time = state.time
         self._writers = {writer: (at, outcomes) for writer, at, outcomes in state.writers}
 
     def outcomes(self, writer: int) -> tuple[Outcome, ...]:
@@ -48,6 +52,7 @@ class AppendState:
 
     def apply(self, decision: Decision) -> None:
         self.position += 1
+        self.time = decision.time or self.time
         if decision.registers is not None:
             self.registers = decision.registers
         known = self._writers.pop(decision.writer, None)
@@ -60,10 +65,10 @@ class AppendState:
 
     def snapshot(self) -> AppendSnapshot:
         writers = tuple((writer, *known) for writer, known in self._writers.items())
-        return AppendSnapshot(self.position, self.forgotten, self.registers, writers)
+        return AppendSnapshot(self.position, self.forgotten, self.registers, writers, self.time)
 
 
 def shrink_for_keyspace(state: AppendSnapshot) -> AppendSnapshot:
     dropped = state.writers[:-MAX_WRITERS_WHEN_CLOSED]
     forgotten = dropped[-1][1] if dropped else state.forgotten
-    return AppendSnapshot(state.position, forgotten, state.registers, state.writers[len(dropped) :])
+    return replace(state, forgotten=forgotten, writers=state.writers[len(dropped) :])

@@ -63,14 +63,21 @@ class CommitState(Generic[Ticket]):
         everywhere = min(self._held.values())
         return [member for member, index in self._held.items() if index == everywhere]
 
-    def sequence(self, requests: Sequence[tuple[Ticket, Append]], plan: FilePlan) -> Record:
-        """Decide requests in order. Any parts sent before belong to the first of them."""
+    def sequence(
+        self, requests: Sequence[tuple[Ticket, Append]], plan: FilePlan, now: int = 0
+    ) -> Record:
+        """Decide requests in order. Any parts sent before belong to the first of them.
+
+        They get the time `now`, unless an earlier append had a later one.
+        """
         replica, append_state = self.replica, self.replica.append_state
         head, written = replica.end, replica.written
         decisions, contents, answers = [], [], []
+        now = max(now, append_state.time)
         for ticket, request in requests:
             decision = self._decide(request, head, written + len(request.data))
             if isinstance(decision, Decision):
+                decision.time = now
                 append_state.apply(decision)
                 decisions.append(decision)
                 if decision.begin >= 0:

@@ -29,7 +29,8 @@ class Kind(enum.IntEnum):
 class Record(msgspec.Struct, gc=False):
     """`index` counts an epoch's records from 1; those of its handed-over tail all have 0.
 
-    The first record with data in a fragment carries the fragment's `plan`.
+    The first record with data in a fragment carries the fragment's `plan`. A piece of the tail
+    has packed `times`, where other records have the time in their decisions.
     """
 
     kind: int
@@ -38,10 +39,17 @@ class Record(msgspec.Struct, gc=False):
     data: Buffer = b""
     decisions: Sequence[Decision] = ()
     plan: FilePlan | None = None
+    times: bytes = b""
+
+
+class _Details(msgspec.Struct, array_like=True, gc=False):
+    decisions: list[Decision]
+    plan: FilePlan | None
+    times: bytes = b""
 
 
 _encode_details = msgspec.msgpack.Encoder().encode
-_decode_details = msgspec.msgpack.Decoder(tuple[list[Decision], FilePlan | None]).decode
+_decode_details = msgspec.msgpack.Decoder(_Details).decode
 
 
 def seal(kind: int, index: int, begin: int, details: bytes, data: Buffer = b"") -> bytearray:
@@ -69,13 +77,16 @@ def sealed_size(header: bytes) -> int:
 
 
 def encode(record: Record) -> bytearray:
-    details = _encode_details((record.decisions, record.plan))
+    # Followers of release 0.1.0 take no third part, and are sent no tail in records.
+    parts = (record.decisions, record.plan)
+    details = _encode_details((*parts, record.times) if record.times else parts)
     return seal(record.kind, record.index, record.begin, details, record.data)
 
 
 def decode(sealed: Buffer) -> Record:
     kind, index, begin, details, data, _ = unseal(memoryview(sealed), 0)
-    return Record(kind, index, begin, data, *_decode_details(details))
+    parts = _decode_details(details)
+    return Record(kind, index, begin, data, parts.decisions, parts.plan, parts.times)
 
 
 def data_in(sealed: bytes) -> Iterator[tuple[int, memoryview, int]]:

@@ -181,6 +181,11 @@ def reset(current: EpochRecord, epoch: str, highest_seen: int) -> EpochRecord:
         members=(),
         start=start,
         # Every writer is forgotten, so a retry from before the reset learns that it is in doubt.
-        append_state=AppendSnapshot(position=start, forgotten=start, registers={RESET: str(start)}),
+        append_state=AppendSnapshot(
+            position=start,
+            forgotten=start,
+            registers={RESET: str(start)},
+            time=current.append_state.time,
+        ),
         gaps=(*current.gaps, Gap(current.start, start, LOST, current.id)),
     )

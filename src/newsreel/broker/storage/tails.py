@@ -12,15 +12,17 @@ from newsreel.model.epoch import FilePlan, Span, TailCopy
 from newsreel.model.errors import BlobNotFoundError
 from newsreel.model.fragment import Fragment, content_name
 from newsreel.model.names import RESERVED_FOLDER
+from newsreel.model.times import Times
+from newsreel.records.writing import write_indexed
 from newsreel.store.base import Buffer
-from newsreel.store.fragments import sum_up, write_fragment
+from newsreel.store.fragments import sum_up
 from newsreel.store.urls import open_store
 
 
 def write_tail(
-    store: str, span: Span, plan: FilePlan, content: Callable[[], Iterable[Buffer]]
+    store: str, span: Span, plan: FilePlan, content: Callable[[], Iterable[Buffer]], times: Times
 ) -> TailCopy:
-    copy = TailCopy(sum_up(content()).sha1, plan)
+    copy = TailCopy(sum_up(content()).sha1, plan, times.pack())
     open_store(store).put(_path(span, copy), map(bytes, content()))
     return copy
 
@@ -34,16 +36,9 @@ def store_tail(stores: Sequence[str], journal: str, span: Span) -> Fragment | No
         content = functools.partial(open_store(store).get, _path(span, copy))
         with contextlib.suppress(BlobNotFoundError):
             if (sums := sum_up(content())).sha1 == copy.sha1:
-                return write_fragment(
-                    stores[0],
-                    journal,
-                    span.begin,
-                    span.end,
-                    copy.plan.codec,
-                    postfix,
-                    content,
-                    sums,
-                )
+                place = journal, span.begin, span.end, copy.plan.codec, postfix
+                times = Times.unpack(copy.times)
+                return write_indexed(stores[0], *place, content, sums, times)[0]
     return None
 
 

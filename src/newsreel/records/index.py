@@ -1,0 +1,197 @@
+"""The index that each fragment has under `.newsreel/`: its format, and its place in a store.
+
+It is named by the offset at which the fragment ends. Its header has the count there, and steps
+back to earlier indexes, so a search needs no listing. Its body has the times, and a count and a
+way into the file for about each MiB. Every call on a store blocks.
+"""
+
+import contextlib
+import itertools
+import operator
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from newsreel.model.errors import ArchivedError, BlobNotFoundError, DamagedDataError
+from newsreel.model.formats import INDEX
+from newsreel.model.fragment import Codec
+from newsreel.model.names import RESERVED_FOLDER
+from newsreel.model.times import Times
+from newsreel.records.counter import Tally
+from newsreel.store.codecs import compress, decompress
+from newsreel.store.parallel import in_parallel
+from newsreel.store.seekable import Blocks
+from newsreel.store.urls import open_store
+
+T = TypeVar("T")
+
+# The version, its complement, and the size of the header. Header and body are zstd of MessagePack.
+_START = struct.Struct("<6sBBI")
+_MAGIC = b"NINDEX"
+# A header has up to so many steps of one file each, as many of this many files, and so on.
+_FAN_OUT = 32
+TIMES_PER_PAGE = 16384
+
+
+class Step(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The end of the journal's file with this `ordinal`, and the number and time reached there."""
+
+    ordinal: int
+    end: int
+    number: int
+    time: int
+
+
+class Reached(msgspec.Struct, frozen=True, array_like=True):
+    """The state after a file, whose own step is the last. `reading` names the framing."""
+
+    reading: str
+    tally: Tally = Tally()
+    steps: list[Step] = []
+
+    @property
+    def time(self) -> int:
+        return self.steps[-1].time if self.steps else 0
+
+    def then(self, tally: Tally, time: int) -> "Reached":
+        ordinal = self.steps[-1].ordinal + 1 if self.steps else 1
+        kept = [step for step in self.steps if ordinal - step.ordinal <= _reach(step.ordinal)]
+        own = Step(ordinal, tally.end, tally.number, max(time, self.time))
+        return Reached(self.reading, tally, [*kept, own])
+
+
+def _reach(ordinal: int) -> int:
+    """For how many files a step to this one is kept."""
+    return _FAN_OUT * (1 if ordinal % _FAN_OUT else _reach(ordinal // _FAN_OUT))
+
+
+class Header(msgspec.Struct, frozen=True, array_like=True):
+    """It has not `reached` anything if the count before it was not at hand when it was written.
+
+    `folder` is the file's, within its journal's. `time_before` is that of the byte before `begin`.
+    """
+
+    begin: int
+    end: int
+    folder: str
+    sha1: str
+    stored_size: int
+    first_time: int
+    time_before: int = 0
+    reached: Reached | None = None
+
+
+class TimesPage(msgspec.Struct, frozen=True, array_like=True):
+    """`steps` is zlib of packed Times, each less the one before it. The first are zeros."""
+
+    offset: int
+    time: int
+    steps: bytes
+
+    def times(self) -> Times:
+        steps = Times.unpack(zlib.decompress(self.steps))
+        steps.offsets[0], steps.micros[0] = self.offset, self.time
+        return Times(itertools.accumulate(steps.offsets), itertools.accumulate(steps.micros))
+
+
+class Body(msgspec.Struct, frozen=True, array_like=True):
+    """The first of `tallies` is at the file's start. Only files that we wrote have `blocks`."""
+
+    times: list[TimesPage]
+    blocks: Blocks | None
+    tallies: list[Tally]
+
+
+def times_pages(times: Times) -> list[TimesPage]:
+    def steps(values: Sequence[int]) -> Iterable[int]:
+        return itertools.chain([0], map(operator.sub, values[1:], values))
+
+    pages = []
+    for first in range(0, len(times), TIMES_PER_PAGE):
+        offsets, micros = (
+            one[first : first + TIMES_PER_PAGE] for one in (times.offsets, times.micros)
+        )
+        packed = zlib.compress(Times(steps(offsets), steps(micros)).pack(), 1)
+        pages.append(TimesPage(offsets[0], micros[0], packed))
+    return pages
+
+
+def write_index(store: str, journal: str, header: Header, body: Body) -> None:
+    packed = _pack(header)
+    start = _START.pack(_MAGIC, INDEX.version, INDEX.version ^ 0xFF, len(packed))
+    open_store(store).put(_path(journal, header.end), [start + packed + _pack(body)])
+
+
+def read_header(stores: Iterable[str], journal: str, end: int) -> Header | None:
+    """None if no store has it whole. It is then made again from its file, with one time for all."""
+    found = _read(stores, journal, end, with_body=False)
+    return found and found[0]
+
+
+def read_index(stores: Iterable[str], journal: str, end: int) -> tuple[Header, Body] | None:
+    found = _read(stores, journal, end, with_body=True)
+    return (found[0], found[1]) if found and found[1] else None
+
+
+def next_header(store: str, journal: str, offset: int) -> Header | None:
+    """That of the first file beyond this offset that has an index."""
+    end = next(_ends(store, journal, offset), None)
+    return None if end is None else read_header([store], journal, end)
+
+
+def delete_indexes(store: str, journal: str, before: int) -> None:
+    ends = list(itertools.takewhile(before.__gt__, _ends(store, journal, 0)))
+    in_parallel(lambda end: open_store(store).delete(_path(journal, end)), ends, 8)
+
+
+def _ends(store: str, journal: str, after: int) -> Iterator[int]:
+    folder = _path(journal, 0)[:-16]
+    for blob in open_store(store).list(folder, _path(journal, after)):
+        with contextlib.suppress(ValueError):
+            yield int(blob.path.removeprefix(folder), 16)
+
+
+def _read(
+    stores: Iterable[str], journal: str, end: int, *, with_body: bool
+) -> tuple[Header, Body | None] | None:
+    path = _path(journal, end)
+    for store in stores:
+        with (
+            contextlib.suppress(BlobNotFoundError, ArchivedError, DamagedDataError),
+            contextlib.closing(open_store(store).get(path)) as pieces,
+        ):
+            data = _take(pieces, b"", _START.size)
+            magic, version, complement, size = _START.unpack_from(data)
+            if (magic, complement) != (_MAGIC, version ^ 0xFF):
+                continue
+            INDEX.check(version, f"{path} in {store}")
+            data = _take(pieces, data[_START.size :], size)
+            header = _unpack([data[:size]], Header)
+            return header, _unpack([data[size:], *pieces], Body) if with_body else None
+    return None
+
+
+def _take(pieces: Iterator[bytes], data: bytes, size: int) -> bytes:
+    while len(data) < size:
+        if not (piece := next(pieces, b"")):
+            raise DamagedDataError("an index is cut short")
+        data += piece
+    return data
+
+
+def _pack(value: Header | Body) -> bytes:
+    return b"".join(compress(Codec.ZSTANDARD, [msgspec.msgpack.encode(value)]))
+
+
+def _unpack(pieces: list[bytes], type: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(b"".join(decompress(Codec.ZSTANDARD, pieces)), type=type)
+    except msgspec.DecodeError as error:
+        raise DamagedDataError(f"an index is malformed: {error}") from None
+
+
+def _path(journal: str, end: int) -> str:
+    return f"{RESERVED_FOLDER}/index/{journal}/{end:016x}"

@@ -1,0 +1,195 @@
+"""Finds the place in a journal of an offset, a record's number or a time."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from newsreel.model.errors import UnavailableError
+from newsreel.model.fragment import Fragment
+from newsreel.model.gaps import first_unpruned, gap_error
+from newsreel.model.times import Times
+from newsreel.records.counter import Tally
+from newsreel.records.index import TIMES_PER_PAGE, Step
+from newsreel.records.indexer import Indexer
+from newsreel.records.marks import Mark
+from newsreel.records.segments import Read, Segment, Source, blocks_of, page_at, read_file
+from newsreel.store.base import Pieces
+from newsreel.store.codecs import BLOCK_BYTES
+from newsreel.wire import messages as wire
+
+Query = wire.Seek | wire.ListMarks | wire.ReadTimes
+
+_FILES_AT_ONCE = 16
+# A smaller file is as quickly read whole.
+_LEAST_SEEKABLE_BYTES = 2 * BLOCK_BYTES
+_PATIENCE_SECONDS = 2.0
+
+
+class Seeker:
+    def __init__(self, source: Source) -> None:
+        self.indexer = Indexer(source)
+        self._source = source
+        self._slow: dict[bytes, asyncio.Task[object]] = {}
+
+    async def answer(self, call: Query, find_head: Callable[[], Awaitable[int]]) -> object:
+        """None while history is being counted. That goes on, and the caller is to ask again."""
+        key = msgspec.msgpack.encode(replace(call, id=0))
+        earlier = self._slow.get(key)
+        task = earlier or asyncio.create_task(self._answer(call, find_head))
+        task.add_done_callback(functools.partial(self._finished, key))
+        while True:
+            before = self.indexer.progress
+            if (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
+                answer = task.result()
+                # An earlier call's head may be out of date.
+                return None if earlier else answer
+            if self.indexer.progress > before:
+                self._slow[key] = task
+                return None
+
+    async def _answer(self, call: Query, find_head: Callable[[], Awaitable[int]]) -> object:
+        if isinstance(call, wire.ReadTimes):
+            return await self.times(call.offset, call.end)
+        if isinstance(call, wire.ListMarks):
+            return await self.marks(await find_head(), call.offset, call.end)
+        return await self.seek(await find_head(), call.offset, call.number, call.time)
+
+    def _finished(self, key: bytes, task: asyncio.Task[object]) -> None:
+        if self._slow.get(key) is task:
+            del self._slow[key]
+        if not task.cancelled():
+            task.exception()  # Nobody may be left to look at it.
+
+    async def seek(
+        self,
+        head: int,
+        offset: int | None = None,
+        number: int | None = None,
+        time: int | None = None,
+    ) -> Mark:
+        """With no target, the head. It is never before the first offset that is not pruned."""
+        first = first_unpruned(self._source.gaps)
+        if offset is not None:
+            offset = max(first, offset)
+
+        def is_beyond(step: Step) -> bool:
+            if step.end <= first or (number is not None and step.number <= number):
+                return False
+            return (offset is None or step.end > offset) and (time is None or step.time >= time)
+
+        has_target = (offset, number, time) != (None, None, None)
+        if has_target and (end := await self._search(head, is_beyond)):
+            segment = await self.indexer.segment(end)
+            if time is not None and not segment.is_gap:
+                offset = segment.offset_at(time)
+            return self._mark(segment, await self._tally_in(segment, offset, number))
+        reached = await self.indexer.reached(head)
+        return self._mark_of(reached.tally, 0, reached.time)
+
+    async def marks(self, head: int, begin: int, end: int) -> tuple[list[Mark], int]:
+        """Those of the segment that has `begin`, and where the next segment begins."""
+        begin = max(begin, first_unpruned(self._source.gaps))
+        if not (found := await self._search(head, lambda step: step.end > begin)):
+            return [], end
+        segment = await self.indexer.segment(found)
+        tallies = (tally for tally in segment.tallies if begin <= tally.end < end)
+        return [self._mark(segment, tally) for tally in tallies], segment.end
+
+    async def times(self, offset: int, end: int) -> tuple[bytes, int]:
+        """Packed Times from an offset, and how far they hold, which may be short of `end`."""
+        source = self._source
+        if held := source.held(offset):
+            return _at_most_a_page(held.times, offset, min(end, held.end))
+        file = await self.indexer.file_at(offset)
+        if file is None:
+            raise gap_error(source.name, source.gaps, offset, end)
+        files = [file]
+        for later in source.listing.index.page(file.end, _FILES_AT_ONCE - 1, end):
+            if later.begin <= files[-1].end < offset + BLOCK_BYTES:
+                files.append(later)
+        times, reached = Times(), offset
+        indexes = await asyncio.gather(*(self.indexer.load(one.end) for one in files))
+        for one, found in zip(files, indexes, strict=True):
+            pages = (found and found[1].times) or (await self.indexer.segment(one.end)).times
+            if isinstance(pages, Times) or not pages:
+                break
+            page, limit = page_at(pages, reached)
+            times.extend(page.between(reached, reached := min(limit, one.end)))
+            if reached < one.end or len(times) >= TIMES_PER_PAGE:
+                break
+        if not times:
+            raise UnavailableError(f"the file {file.path!r} cannot be indexed now.")
+        return times.pack(), reached
+
+    async def read_part(self, file: Fragment, offset: int, end: int) -> Pieces | None:
+        """A part of a large file, without the rest. None if the whole file is to be read."""
+        is_part = offset > file.begin or end < file.end
+        if is_part and file.end - file.begin >= _LEAST_SEEKABLE_BYTES:
+            found = await self.indexer.load(file.end)
+            if found and (blocks := blocks_of(file, found[0], found[1].blocks)):
+                return read_file(file, blocks, offset, min(end, file.end))
+        return None
+
+    async def _search(self, head: int, is_beyond: Callable[[Step], bool]) -> int:
+        """The end of the first segment that goes beyond the target, or 0."""
+        end = 0
+        steps = (await self.indexer.reached(head)).steps
+        while (step := next(filter(is_beyond, steps), None)) and not 0 < end <= step.end:
+            end, place = step.end, steps.index(step)
+            if step.ordinal == (steps[place - 1].ordinal if place else 0) + 1:
+                break
+            steps = (await self.indexer.reached(end)).steps
+        return end
+
+    async def _tally_in(self, segment: Segment, offset: int | None, number: int | None) -> Tally:
+        def is_past(tally: Tally) -> bool:
+            if number is not None:
+                return tally.number > number
+            return offset is not None and tally.end > offset
+
+        tallies = [*segment.tallies, segment.reached.tally]
+        place = next((place for place, one in enumerate(tallies) if is_past(one)), len(tallies))
+        if place in (0, len(tallies)) or offset == tallies[place - 1].end:
+            return tallies[max(0, place - 1)]
+        low, high = tallies[place - 1], tallies[place].end
+        if (read := await self.indexer.reader(segment)) is None:
+            return segment.reached.tally
+        if number is None:
+            assert offset is not None
+            return (await self.indexer.count(low, offset, read))[-1]
+        if high - low.end <= 4 * BLOCK_BYTES:
+            data = await self._source.run(functools.partial(b"".join, read(low.end, high)))
+            read = _from_memory(low.end, data)
+        # Up to the last byte before the one that commits that record.
+        while high - low.end > 1:
+            middle = (await self.indexer.count(low, (low.end + high) // 2, read))[-1]
+            low, high = (low, middle.end) if is_past(middle) else (middle, high)
+        return low
+
+    def _mark(self, segment: Segment, tally: Tally) -> Mark:
+        if segment.is_gap:
+            return self._mark_of(tally, 0, segment.time_before)
+        is_within = tally.offset > segment.begin
+        last_time = segment.time_at(tally.offset - 1) if is_within else segment.time_before
+        return self._mark_of(tally, segment.time_at(tally.end), last_time)
+
+    def _mark_of(self, tally: Tally, time: int, last_time: int) -> Mark:
+        offset = max(tally.offset, first_unpruned(self._source.gaps))
+        number = None if self.indexer.framing is None else tally.number
+        return Mark(offset, number, tally.count, time, last_time, tally.producers)
+
+
+def _from_memory(offset: int, data: bytes) -> Read:
+    def read(begin: int, end: int) -> Iterator[bytes]:
+        yield data[begin - offset : end - offset]
+
+    return read
+
+
+def _at_most_a_page(times: Times, begin: int, end: int) -> tuple[bytes, int]:
+    if len(part := times.between(begin, end)) > TIMES_PER_PAGE:
+        part = part.between(begin, end := part.offsets[TIMES_PER_PAGE])
+    return part.pack(), end
