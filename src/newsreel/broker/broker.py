@@ -15,6 +15,7 @@ from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.catalog.views import Views
 from newsreel.broker.context import Context, Settings
 from newsreel.broker.coordination.coordinators import Coordinators, Kind
+from newsreel.broker.groups.coordinator import GROUPS
 from newsreel.broker.hosted_journal import HostedJournal
 from newsreel.broker.journal import spans_to_settle
 from newsreel.broker.replication.stalls import Stalls
@@ -33,7 +34,7 @@ from newsreel.wire.link import Link
 
 log = logging.getLogger(__name__)
 
-COORDINATORS: tuple[Kind[Any], ...] = ()
+COORDINATORS: tuple[Kind[Any], ...] = (GROUPS,)
 
 _TICK_SECONDS = 1.0
 _KEYSPACE_CHECK_SECONDS = 2.0

@@ -90,6 +90,7 @@ class JournalClient:
         self._writers: dict[str, Writer] = {}
         self._tidy_at = _FIRST_TIDY
         self._closed = False
+        self._farewells: dict[Callable[[], Awaitable[None]], None] = {}
         self.url = self._source.url
 
     async def __aenter__(self) -> Self:
@@ -103,6 +104,7 @@ class JournalClient:
         self._closed = True
         writers, self._writers = self._writers, {}
         try:
+            await asyncio.gather(*(farewell() for farewell in list(self._farewells)))
             await asyncio.gather(*(writer.close() for writer in writers.values()))
         finally:
             await self._source.close()
@@ -442,6 +444,11 @@ class JournalClient:
 def source_of(client: JournalClient) -> Router | Bucket:
     """What carries its calls: the brokers, or a store that is read without them."""
     return client._source
+
+
+def farewells_of(client: JournalClient) -> dict[Callable[[], Awaitable[None]], None]:
+    """What it awaits as it closes, while it can still reach the brokers."""
+    return client._farewells
 
 
 def credentials_of(client: JournalClient) -> Credentials:

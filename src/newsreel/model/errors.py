@@ -77,8 +77,18 @@ class TableNotFoundError(NewsreelError, LookupError):
     """No journal carries this table's label, or matches this selector."""
 
 
+class GroupNotFoundError(NewsreelError, LookupError):
+    """No group of this name has progress in a journal that the caller may read."""
+
+
 class ConflictError(NewsreelError):
-    """A spec changed since the revision that the caller expected."""
+    """A spec changed since the revision that the caller expected, or a group is in use."""
+
+
+class PartitionsLostError(ConflictError):
+    """A group's member could not commit in these `journals`, whose messages will come again."""
+
+    journals: Sequence[str] = ()
 
 
 class TableChangedError(ConflictError):

@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from newsreel.model.coordination import LOGS_PER_KIND
 from newsreel.model.epoch import FilePlan, Handover, Span
 from newsreel.model.fragment import Fragment
+from newsreel.model.groups import MAX_ID_LENGTH, Heartbeat, Progress
 from newsreel.model.registers import Conditions
 from newsreel.model.selector import Selector
 from newsreel.model.spec import MAX_SPEC_BYTES
@@ -368,6 +370,34 @@ class Shrink(Call, tag=49):
     """Take the brokers that are live now for all that the cluster has."""
 
 
+# Groups.
+
+
+class GroupHeartbeat(Call, tag=70):
+    group: str
+    beat: Heartbeat
+
+
+class ListGroups(Call, tag=71):
+    """A page of those in the coordinators' log of this number, or else only `group`."""
+
+    log: Annotated[int, msgspec.Meta(ge=0, lt=LOGS_PER_KIND)]
+    after: str
+    group: str = ""
+
+
+class RewindGroup(Call, tag=72):
+    """`request` tells a repeat from another rewind."""
+
+    group: str
+    request: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)]
+    places: dict[str, Progress]
+
+
+class DeleteGroup(Call, tag=73):
+    group: str
+
+
 # Between brokers.
 
 
@@ -483,6 +513,10 @@ ToBroker = (
     | CheckStore
     | ConsumerKeys
     | Shrink
+    | GroupHeartbeat
+    | ListGroups
+    | RewindGroup
+    | DeleteGroup
     | CopyTail
     | Fence
     | Hand

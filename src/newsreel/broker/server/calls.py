@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from newsreel.broker.broker import Broker
 from newsreel.broker.catalog.restoring import refuse_to_reset, restore
+from newsreel.broker.groups.coordinator import answer_for_groups
 from newsreel.broker.replication import follower
 from newsreel.broker.scheduling import in_turns
 from newsreel.broker.server.activity import report_activity
@@ -89,6 +90,8 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
             return await serve_consumer_keys(
                 context.mirror, call.request, call.writes, rights.reaches_application, leases
             )
+        case wire.GroupHeartbeat() | wire.ListGroups() | wire.RewindGroup() | wire.DeleteGroup():
+            return await answer_for_groups(broker.coordinators, rights, call)
         # A deleted journal has no spec, and its epoch must still be closed.
         case wire.Fence():
             testimony = broker.journal(call.journal).fence(call.epoch, "it was taken over")

@@ -50,6 +50,10 @@ _NEEDS: dict[type[wire.Message], Capability] = {
     wire.CheckStores: LIST | READ,
     wire.CheckStore: READ,
     wire.ConsumerKeys: LIST,
+    wire.GroupHeartbeat: READ,
+    wire.ListGroups: READ,
+    wire.RewindGroup: READ,
+    wire.DeleteGroup: READ,
 }
 # These reach beyond any set of journals.
 _NEED_EVERY_JOURNAL: set[type[wire.Message]] = {wire.Restore, wire.Shrink}

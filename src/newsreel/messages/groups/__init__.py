@@ -1,0 +1,1 @@
+"""Subscriptions that share their journals with the other members of a group."""
