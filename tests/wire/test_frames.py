@@ -179,4 +179,4 @@ async def test_data_makes_the_same_frame_and_is_copied_if_it_could_change(size, 
     sink.write = received.append
     writer.write_data(message)
     assert b"".join(received) == encode_frame(message)
-    assert len(received) == (2 if kind is bytes and size > 64 << 10 else 1)
+    assert len(received) == (3 if kind is bytes and size > 64 << 10 else 1)
