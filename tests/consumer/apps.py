@@ -56,6 +56,8 @@ class Served(Count):
     hot_standbys = int(os.environ.get("STANDBYS", "0"))
 
     def after(self, shard, message):
+        if "needs" in message.value:
+            Path(message.value["needs"]).read_bytes()
         if "stall" in message.value and not (mark := Path(message.value["mark"])).exists():
             mark.touch()
             seconds = message.value["seconds"]

@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import itertools
+import json
 import os
 import threading
+import time
 
 import pytest
 
@@ -13,6 +15,7 @@ from newsreel.client.blocking import inner
 from newsreel.cluster.keyspace.etcd.config import EtcdConfig
 from newsreel.consumer.coordination.catalog import list_shards
 from newsreel.consumer.coordination.keys import keys_through, open_keys
+from newsreel.consumer.spec import ShardChange
 from newsreel.testing import BrokerProcess, ConsumerProcess, wait_until
 from tests.consumer.apps import in_order, running_counts
 from tests.consumer.conftest import Setup
@@ -166,6 +169,39 @@ def test_a_blocked_handler_keeps_the_lease_and_one_that_holds_the_gil_is_fenced(
     release.write_bytes(b"")
     fleet.settled(standbys=1)
     assert setup.committed() == running_counts("aa")
+
+
+def test_a_failure_outlives_its_process_until_the_shard_commits_past_it(fleet, tmp_path, cli):
+    setup, began = fleet.setup, time.time()
+    bad = json.dumps({"key": "a", "needs": str(tmp_path / "needed")}).encode() + b"\n"
+    for journal in setup.table(partitions=2).journal_names:
+        offset = setup.client.append(journal, b'{"key":"a"}\n' * 3).end
+        setup.client.append(journal, bad)
+    [process] = fleet.start("a")
+    wait_until(lambda: [shard.state for shard in fleet.shards()] == ["failed"] * 2)
+    failure = fleet.shards()[0].failure
+    process.kill()
+    wait_until(lambda: not any(shard.replicas for shard in fleet.shards()))
+
+    assert (failure.journal, failure.offset) == (setup.journal, offset)
+    assert began < failure.time < time.time()
+    assert (fleet.shards()[0].state, fleet.shards()[0].failure) == ("failed", failure)
+    assert f"at offset {offset}: FileNotFoundError" in cli("shards", "list", setup.shard)
+    listed = json.loads(cli("shards", "list", setup.shard, "-o", "jsonl"))["failure"]
+    assert (listed["journal"], listed["offset"]) == (setup.journal, offset)
+
+    other = fleet.shards()[1].spec
+    setup.apply(ShardChange(other.id, None))
+    setup.apply(ShardChange(other.id, other))
+    assert (fleet.shards()[1].state, fleet.shards()[1].failure) == ("unassigned", None)
+
+    process.start()
+    wait_until(lambda: any(one.failure for one in fleet.shards()[0].replicas))
+    assert fleet.shards()[0].failure == failure
+    (tmp_path / "needed").touch()
+    wait_until(lambda: all(one.state == "running" and not one.failure for one in fleet.shards()))
+    process.terminate()
+    assert [(one.state, one.failure) for one in fleet.shards()] == [("unassigned", None)] * 2
 
 
 def test_a_consumer_outlives_the_broker_that_holds_its_keys(tmp_path):

@@ -20,10 +20,11 @@ from newsreel.cli.shards.access import (
 )
 from newsreel.cli.shards.specs import as_yaml
 from newsreel.cluster.keyspace.etcd.config import EtcdConfig
-from newsreel.model.units import format_size
+from newsreel.model.units import format_size, format_time
 
 if TYPE_CHECKING:
     from newsreel.consumer.coordination.catalog import ShardStatus
+    from newsreel.consumer.coordination.records import Failure
 
 
 @etcd_options
@@ -71,12 +72,23 @@ def _as_json(shard: "ShardStatus") -> dict[str, Any]:
         "id": shard.id,
         "state": shard.state,
         "error": shard.failure and str(shard.failure),
+        "failure": shard.failure and _failure_json(shard.failure),
         "lag_bytes": shard.lag_bytes,
         "read_through": shard.read_through,
         "primary": shard.replicas[0].member.id if shard.has_primary else None,
         "replicas": replicas,
         "spec": shard.spec,
         "revision": shard.revision,
+    }
+
+
+def _failure_json(failure: "Failure") -> dict[str, Any]:
+    return {
+        "error": failure.error,
+        "time": format_time(failure.time) if failure.time else None,
+        "journal": failure.journal or None,
+        "offset": failure.offset if failure.journal else None,
+        "number": failure.number,
     }
 
 
@@ -88,4 +100,7 @@ def _row(shard: "ShardStatus") -> tuple[Any, ...]:
     ]
     lag = "?" if shard.lag_bytes is None else format_size(shard.lag_bytes)
     others = ",".join(standbys) or "-"
-    return shard.application, shard.id, shard.state, lag, primary, others, shard.failure or "-"
+    error = str(shard.failure or "-")
+    if shard.failure and shard.failure.time:
+        error = f"since {format_time(shard.failure.time)}: {error}"
+    return shard.application, shard.id, shard.state, lag, primary, others, error

@@ -73,6 +73,8 @@ def retry(
         rows = []
         for shard in chosen:
             outcome = "retrying" if shard.state == "failed" else f"{shard.state}, not failed"
+            if shard.state == "failed" and not shard.replicas:
+                outcome = "waits for a process"
             if rebuild:
                 access.run(start_over(access.log(shard)))
                 outcome = _rebuilding(access, shard)

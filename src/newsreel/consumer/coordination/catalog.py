@@ -37,8 +37,10 @@ from newsreel.model.values import Applied
 
 T = TypeVar("T")
 
-# A deletion takes three operations.
+# A deletion takes three operations. What does no harm if it is left behind goes afterwards.
 CHANGES_PER_TRANSACTION = MAX_TRANSACTION_OPERATIONS // 3
+_GO_WITH_A_SHARD = (records.SPECS, records.FAILURES)
+_GO_AFTER_IT = (records.PROGRESS, records.RETRIES)
 _HEAD_SECONDS = 5.0
 
 
@@ -59,6 +61,7 @@ class ShardStatus(msgspec.Struct):
 
     `state` is running, recovering, failed, disabled or unassigned. `read_through` is a second
     or so old. `lag_bytes` is None until `add_lag`, and if a source's head cannot be had.
+    `failure` stays, in any state, until the shard has committed past it.
     """
 
     application: str
@@ -110,6 +113,7 @@ def _statuses(application: str, entries: dict[str, Entry]) -> Iterable[ShardStat
     assignments = _table(entries, records.ASSIGNMENTS, Assignment)
     claims = _table(entries, records.CLAIMS, records.Claim)
     progress = _table(entries, records.PROGRESS, records.Progress)
+    failures = _table(entries, records.FAILURES, Failure)
     reports: dict[str, dict[str, records.ReplicaRecord]] = collections.defaultdict(dict)
     for name, record in _table(entries, records.REPLICAS, records.ReplicaRecord).items():
         id, member = records.split_replica_name(name)
@@ -124,7 +128,7 @@ def _statuses(application: str, entries: dict[str, Entry]) -> Iterable[ShardStat
             for name in dict.fromkeys(route)
             if name in members
         ]
-        state, failure = _state(spec, replicas, bool(holder))
+        state, failure = _state(spec, replicas, bool(holder), failures.get(id))
         read = progress[id].read_through if id in progress else {}
         entry = entries[records.SPECS + id]
         revisions = (entry.revision, entry.create_revision)
@@ -134,15 +138,15 @@ def _statuses(application: str, entries: dict[str, Entry]) -> Iterable[ShardStat
 
 
 def _state(
-    spec: ShardSpec, replicas: list[ReplicaStatus], has_primary: bool
+    spec: ShardSpec, replicas: list[ReplicaStatus], has_primary: bool, kept: Failure | None
 ) -> tuple[str, Failure | None]:
     leading = has_primary and replicas[0].role is Role.PRIMARY
     failure = next((one.failure for one in replicas[: 1 if leading else None] if one.failure), None)
     if failure:
-        return "failed", failure
-    if leading:
-        return "running", None
-    return "recovering" if replicas else "disabled" if spec.disable else "unassigned", None
+        return "failed", kept if kept and kept.repeats(failure) else failure
+    if replicas:
+        return "running" if leading else "recovering", kept
+    return "disabled" if spec.disable else "failed" if kept else "unassigned", kept
 
 
 async def add_lag(client: JournalClient, shards: Sequence[ShardStatus]) -> None:
@@ -215,6 +219,8 @@ async def apply_shards(
                 "were made. List the shards, and apply again."
             )
         revisions.update((change.id, revision) for change in part)
+        if left := [key + one.id for one in part if one.spec is None for key in _GO_AFTER_IT]:
+            await own.transact({}, [Delete(key) for key in left])
     return [Applied(id, outcome, revisions[id]) for id, outcome in outcomes.items()]
 
 
@@ -241,7 +247,7 @@ def _outcome(application: str, change: ShardChange, old: ShardSpec | None, revis
 def _operations(change: ShardChange) -> list[Put | Delete]:
     if change.spec is not None:
         return [Put(records.SPECS + change.id, envelope.encode(change.spec))]
-    return [Delete(one + change.id) for one in (records.SPECS, records.PROGRESS, records.RETRIES)]
+    return [Delete(one + change.id) for one in _GO_WITH_A_SHARD]
 
 
 async def _check_sources(

@@ -21,6 +21,8 @@ CLAIMS = "primaries/"
 REPLICAS = "replicas/"
 PROGRESS = "progress/"
 RETRIES = "retries/"
+# A shard's last failure, until it has committed past that.
+FAILURES = "failures/"
 
 # Marks the shards that were made for a source journal, not applied by anyone.
 DEFAULT_LABEL = "newsreel/default-shard"
@@ -56,16 +58,25 @@ class Role(enum.StrEnum):
 
 
 class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Why a shard stopped, in short. `journal` and `offset` are of the message at fault, if any."""
+    """Why a shard stopped, in short, and at what `time` it first did so, in unix seconds.
+
+    `journal`, `offset` and `number` are of the record at fault, if any.
+    """
 
     error: str
     journal: str = ""
     offset: int = 0
+    number: int | None = None
+    time: float = 0.0
 
     def __str__(self) -> str:
-        return (
-            f"{self.journal} at offset {self.offset}: {self.error}" if self.journal else self.error
-        )
+        if not self.journal:
+            return self.error
+        record = "" if self.number is None else f" record {self.number}"
+        return f"{self.journal}{record} at offset {self.offset}: {self.error}"
+
+    def repeats(self, other: "Failure") -> bool:
+        return (self.error, self.journal, self.offset) == (other.error, other.journal, other.offset)
 
 
 class ReplicaRecord(msgspec.Struct, frozen=True, omit_defaults=True):

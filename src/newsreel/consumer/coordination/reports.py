@@ -1,4 +1,4 @@
-"""What a process tells the others through the keyspace: its claims, roles and progress."""
+"""What a process tells the others through the keyspace: claims, roles, failures and progress."""
 
 import asyncio
 import collections
@@ -11,7 +11,7 @@ from newsreel.cluster.keyspace.base import MAX_TRANSACTION_OPERATIONS, Delete, P
 from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Membership
 from newsreel.consumer.coordination import records
-from newsreel.consumer.coordination.records import Claim, Progress, ReplicaRecord
+from newsreel.consumer.coordination.records import Claim, Failure, Progress, ReplicaRecord
 from newsreel.consumer.runtime.local_shard import LocalShard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.model import envelope
@@ -38,11 +38,15 @@ class Reports:
         self._claims = mirror.key_range(records.CLAIMS, Claim)
         self._records = mirror.key_range(records.REPLICAS, ReplicaRecord)
         self._progress = mirror.key_range(records.PROGRESS, Progress)
+        self._failures = mirror.key_range(records.FAILURES, Failure)
         self._reporters: dict[str, set[str]] = collections.defaultdict(set)
         self._wanted: dict[str, tuple[ReplicaRecord, bool]] = {}
         self._unwritten: dict[str, None] = {}
         self._unwritten_progress: dict[str, Progress] = {}
+        # The revisions of failures that are over, as their shards may end before these are deleted.
+        self._passed: dict[str, int] = {}
         self._woken = asyncio.Event()
+        self._writing = asyncio.Lock()
         self._records.on_change(self._index)
 
     def on_change(self, callback: Callable[[str], object]) -> None:
@@ -73,6 +77,10 @@ class Reports:
         self._woken.set()
 
     def note_progress(self, local: LocalShard) -> None:
+        if (kept := self._failures.get(local.id)) and local.has_passed(kept.value):
+            self._passed[local.id] = kept.revision
+            self._unwritten[local.id] = None
+            self._woken.set()
         row = self._progress.get(local.id)
         if local.read_through and (row is None or row.value.read_through != local.read_through):
             self._unwritten_progress[local.id] = Progress(local.read_through)
@@ -85,7 +93,8 @@ class Reports:
                 self._woken.clear()
                 while self._unwritten:
                     try:
-                        await self._write_some()
+                        async with self._writing:
+                            await self._write_some()
                     except (UnavailableError, DiskError) as error:
                         log.debug("cannot report on shards yet: %s", error)
                         await asyncio.sleep(_RETRY_SECONDS)
@@ -95,6 +104,9 @@ class Reports:
             async with asyncio.timeout(_FINISH_SECONDS):
                 while self._unwritten_progress:
                     await self._write_progress()
+                async with self._writing:
+                    while self._unwritten:
+                        await self._write_some()
 
     def _index(self, name: str) -> None:
         id, member = records.split_replica_name(name)
@@ -109,12 +121,13 @@ class Reports:
         lease = self._membership.lease
         if not lease:
             raise UnavailableError("this process has no lease.")
-        ids = list(itertools.islice(self._unwritten, MAX_TRANSACTION_OPERATIONS // 2))
+        ids = list(itertools.islice(self._unwritten, MAX_TRANSACTION_OPERATIONS // 3))
         expect: dict[str, int] = {}
         operations: list[Put | Delete] = []
         for id in ids:
             del self._unwritten[id]
             operations += self._operations(id, lease, expect)
+            operations += self._failure_operations(id, expect)
         if not operations:
             return
         written = False
@@ -144,6 +157,36 @@ class Reports:
             return operations
         expect[key] = self._claims.revision(id)
         return operations
+
+    def _failure_operations(self, id: str, expect: dict[str, int]) -> list[Put | Delete]:
+        """The failure of whoever leads is the shard's, and is kept with no lease."""
+        key, kept, local = (
+            self._failures.key(id),
+            self._failures.get(id),
+            self._local_shards.get(id),
+        )
+        failure = self._wanted[id][0].failure if id in self._wanted else None
+        if kept is None or self._passed.get(id) != kept.revision:
+            self._passed.pop(id, None)
+        operation: Put | Delete
+        if failure and not (kept and failure.repeats(kept.value)):
+            is_standby = local is not None and not local.leads
+            if is_standby or id not in self._specs or self.holder(id) not in (None, self._me):
+                return []
+            operation = Put(key, envelope.encode(failure))
+            # Neither a deposed primary nor a deleted shard leaves one.
+            expect[self._claims.key(id)] = self._claims.revision(id)
+            expect[self._specs.key(id)] = self._specs.revision(id)
+        elif (
+            kept
+            and not failure
+            and (id in self._passed or (local and local.has_passed(kept.value)))
+        ):
+            operation = Delete(key)
+        else:
+            return []
+        expect[key] = self._failures.revision(id)
+        return [operation]
 
     async def _keep_progress_written(self) -> None:
         while True:

@@ -6,10 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from newsreel.consumer.coordination.records import Failure
 from newsreel.model.errors import NewsreelError
 
 MAX_ERROR_CHARACTERS = 500
+# A failure that names no message counts as over when the shard has run for so long.
+HEALED_SECONDS = 1.0
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 60.0
 _FAILURES_UNTIL_STUCK = 4
@@ -60,6 +64,9 @@ class BackOff:
         # A shard that fails just after each recovery must not start from the shortest pause.
         if now > self.until + _LONGEST_PAUSE_SECONDS:
             self._pause = _FIRST_PAUSE_SECONDS
+        if failure is not None:
+            last = self.failure
+            failure = last if last and failure.repeats(last) else replace(failure, time=time.time())
         self.failure, self.until = failure, now + self._pause
         self.count += 1
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)

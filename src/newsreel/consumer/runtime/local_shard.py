@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import math
 import secrets
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -13,7 +15,7 @@ from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.records import CLAIMS, Claim, Failure, Role
 from newsreel.consumer.recovery import RecoveryLog
 from newsreel.consumer.runtime.context import ProcessContext
-from newsreel.consumer.runtime.failures import BackOff, describe, trace
+from newsreel.consumer.runtime.failures import HEALED_SECONDS, BackOff, describe, trace
 from newsreel.consumer.runtime.outputs import OutdatedOutputError
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters, Goal, moved
 from newsreel.consumer.runtime.shard_loop import Mailbox, ShardLoop
@@ -57,6 +59,7 @@ class LocalShard:
         self._mailbox = Mailbox(spec)
         self._mailbox.lead = lead
         self._state: ShardStore | None = None
+        self._primary_since = math.inf
         self._stop_timer: asyncio.TimerHandle | None = None
         threading.Thread(target=self._run, name=f"shard {spec.id}", daemon=True).start()
 
@@ -87,6 +90,15 @@ class LocalShard:
     @property
     def counters(self) -> Counters:
         return self.committed.counters
+
+    def has_passed(self, failure: Failure) -> bool:
+        """Whether a failure is over, which may have been another process's."""
+        if self.role is not Role.PRIMARY or self.failure is not None:
+            return False
+        is_past = self.committed.checkpoint.is_past(failure, self.spec)
+        if is_past is None:
+            return time.monotonic() >= self._primary_since + HEALED_SECONDS
+        return is_past
 
     def lead(self) -> None:
         self._mailbox.lead, self.role = True, Role.RECOVERING
@@ -254,6 +266,7 @@ class LocalShard:
         if claim is None or records.decode(claim, Claim).member != process.member:
             raise FencedError("this process has lost its claim to the shard.")
         checkpoint = Checkpoint.decode(state.promote(), self.id)
+        self._primary_since = time.monotonic()
         transactions = Transactions(process, state, checkpoint, self.committed, mailbox.wake.set)
         ShardLoop(
             process,

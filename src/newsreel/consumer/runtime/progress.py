@@ -7,7 +7,9 @@ from typing import ClassVar, NamedTuple
 
 import msgspec
 
+from newsreel.consumer.coordination.records import Failure
 from newsreel.consumer.runtime.key_shares import KeyShare, unsifted
+from newsreel.consumer.spec import ShardSpec
 from newsreel.messages.position import JournalPosition
 from newsreel.messages.publish.acks import Partitioning
 from newsreel.model import envelope
@@ -39,6 +41,12 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     def _record_version(self) -> int:
         # Version 1 would go on with every row of the shard's own sources.
         return CHECKPOINT.version if unsifted(self.shares) else 1
+
+    def is_past(self, failure: Failure, spec: ShardSpec) -> bool | None:
+        """None if the failure is at no record that the shard is to read."""
+        if failure.journal not in (*spec.journals, *unsifted(self.shares)):
+            return None
+        return self.read_through.get(failure.journal, 0) > failure.offset
 
     def encode(self) -> bytes:
         return envelope.encode(self)
@@ -85,7 +93,7 @@ class Committed:
     def __init__(self, shard: str) -> None:
         self.read_through: dict[str, int] = {}
         self.publish_at: dict[str, int] = {}
-        self.shares: dict[str, KeyShare] = {}
+        self.checkpoint = Checkpoint()
         self.counters = Counters()
         self._shard = shard
         self._advanced = asyncio.Event()
@@ -105,7 +113,7 @@ class Committed:
         """What is left of these, which may not have been committed at all yet."""
         latest = dict(shares)
         for table, share in shares.items():
-            if (done := self.shares.get(table)) and done.deal == share.deal:
+            if (done := self.checkpoint.shares.get(table)) and done.deal == share.deal:
                 latest[table] = done
         return unsifted(latest)
 

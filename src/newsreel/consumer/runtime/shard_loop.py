@@ -12,9 +12,15 @@ from typing import Any
 
 from newsreel.consumer.coordination.records import Failure
 from newsreel.consumer.runtime.context import ProcessContext
-from newsreel.consumer.runtime.failures import BackOff, Poison, PoisonSearch, describe, trace
+from newsreel.consumer.runtime.failures import (
+    HEALED_SECONDS,
+    BackOff,
+    Poison,
+    PoisonSearch,
+    describe,
+    trace,
+)
 from newsreel.consumer.runtime.inputs import BadMessageError, Inputs
-from newsreel.consumer.runtime.key_shares import unsifted
 from newsreel.consumer.runtime.progress import moved
 from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
@@ -30,8 +36,6 @@ log = logging.getLogger(__name__)
 # Input with no message in it (ACKs, duplicates, an open transaction) is often followed by some
 # at once, and a commit for it alone would be in their way.
 _QUIET_SECONDS = 0.05
-# A failure that names no message counts as over when the shard has run for so long.
-_HEALED_SECONDS = 1.0
 
 Question = tuple[Callable[[Any, Shard], Any], Future[Any]]
 
@@ -187,10 +191,10 @@ class ShardLoop:
         failure, transactions = self._back_off.failure, self._transactions
         if failure is None:
             return None
-        if failure.journal in (*self._spec.journals, *unsifted(transactions.checkpoint.shares)):
-            if transactions.checkpoint.read_through.get(failure.journal, 0) <= failure.offset:
-                return None
-        elif (left := self._started + _HEALED_SECONDS - time.monotonic()) > 0:
+        is_past = transactions.checkpoint.is_past(failure, self._spec)
+        if is_past is False:
+            return None
+        if is_past is None and (left := self._started + HEALED_SECONDS - time.monotonic()) > 0:
             return left
         if transactions.previous.done():
             self._back_off.failure = None

@@ -204,7 +204,7 @@ class Transactions:
         ends = await append_acks(self._process.client, *acks)
         counters.committing_seconds = time.monotonic() - since
         self._committed.counters.add(counters)
-        self._committed.shares = checkpoint.shares
+        self._committed.checkpoint = checkpoint
         self._committed.advance(checkpoint.read_through, ends)
 
 

@@ -129,7 +129,9 @@ class _Shards:
             for id in request.shards:
                 shard = shards.get(id)
                 _check_reach(claims, id, shard.spec if shard else None, None)
-                if shard and (shard.failure or (shard.has_primary and not request.only_failed)):
+                if shard and (
+                    shard.state == "failed" or (shard.has_primary and not request.only_failed)
+                ):
                     chosen[id] = shard
             if not request.dry_run:
                 restart = not request.only_failed
