@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from newsreel.formats.avro import avro_header
     from newsreel.formats.errors import BadRecordError, RecordError
     from newsreel.formats.framing import Framing, register_framing
+    from newsreel.formats.headers import Headers
     from newsreel.messages.blocking import Publisher, Subscription
     from newsreel.messages.subscribe.subscriber import Message, Position
     from newsreel.model.epoch import Gap
@@ -81,6 +82,7 @@ __all__ = [
     "GapError",
     "Head",
     "HeadUnknownError",
+    "Headers",
     "InsufficientBrokersError",
     "InvalidInputError",
     "InvalidSpecError",
@@ -123,6 +125,7 @@ _LAZY_NAMES = {
     "formats.avro": ("avro_header",),
     "formats.errors": ("BadRecordError", "RecordError"),
     "formats.framing": ("Framing", "register_framing"),
+    "formats.headers": ("Headers",),
     "messages.subscribe.subscriber": ("Message", "Position"),
     "model.epoch": ("Gap",),
     "model.fragment": ("Codec", "Fragment"),

@@ -150,7 +150,7 @@ def test_rows_follow_random_changes(content_type, seed):
         some = chance.sample(list(schema), chance.randint(0, len(schema)))
         assert to_arrow(framing, data, columns=some).equals(in_arrow.select(some))
         for reader in (framing, framing._exactly()):
-            _, values, found, _ = reader._decode_all(data)
+            _, values, found, *_ = reader._decode_all(data)
             stamps = (found[16 * at : 16 * at + 16] or None for at in range(len(values)))
             pairs = zip(values, stamps, strict=True)
             values = [fit(value) for value, uuid in pairs if not uuids.is_acknowledgement(uuid)]

@@ -173,7 +173,7 @@ def test_any_table_survives_every_way_in_and_out(table, stamped):
             assert comparable(schema, decoded.take()) == expected, (name, data)
             assert decoded.clocks.tolist() == [uuids.parse(u)[1] if u else 0 for u in each]
             assert decode(framing, data, columns=[]).clocks.tolist() == decoded.clocks.tolist()
-            sizes, values, found, _ = framing._decode_all(data)
+            sizes, values, found, *_ = framing._decode_all(data)
             assert [0, *itertools.accumulate(sizes)] == [*decoded.offsets, len(data)]
             assert found == b"".join(filter(None, each))
             again = decode(framing, b"".join(map(framing.encode, values)))

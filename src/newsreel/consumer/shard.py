@@ -8,6 +8,7 @@ from typing import Any
 
 from newsreel.consumer.runtime.outputs import Outputs
 from newsreel.consumer.spec import ShardSpec
+from newsreel.formats.headers import HeadersLike
 from newsreel.formats.json.values import dumps
 from newsreel.messages.subscribe.blocks import Message
 from newsreel.model.errors import InvalidInputError, LimitExceededError, NewsreelError
@@ -59,12 +60,14 @@ class Shard:
                 "in place, as with shard.db.clear()."
             )
 
-    def publish(self, selector: str, value: Any, key: Any = None) -> None:
+    def publish(
+        self, selector: str, value: Any, key: Any = None, headers: HeadersLike | None = None
+    ) -> None:
         """Publish a record with this transaction. Those with equal keys go to one journal.
 
         If `selector` is `table=NAME` and there is no such table, it is made.
         """
-        self._outputs.publish(selector, value, key)
+        self._outputs.publish(selector, value, key, headers)
 
     def publish_batch(self, selector: str, batch: Any, key: str | None = None) -> None:
         """Publish the rows of an Arrow batch or table. `key` names the column of their keys."""
@@ -132,7 +135,7 @@ class Shard:
         # A table that its owner made need not have this column, since `record` spells the same.
         if any(spec.schema and "record_bytes" not in spec.schema for spec in specs):
             row.pop("record_bytes", None)
-        self._outputs.publish(self._dead_letters, row, self.id)
+        self._outputs.publish(self._dead_letters, row, self.id, keep_key=False)
         self._set_aside += 1
 
     def _check_writable(self) -> None:

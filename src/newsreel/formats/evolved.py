@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from newsreel.formats import uuids
+from newsreel.formats.envelope import Envelope
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import (
     CSV,
@@ -25,7 +26,7 @@ from newsreel.formats.json.values import dumps, loads
 from newsreel.formats.values import as_fields
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import Schema, parse_type
-from newsreel.model.table import UUID_KEY, TableRecord
+from newsreel.model.table import ENVELOPE_KEY, UUID_KEY, TableRecord
 
 _COLUMN_IN_REASON = re.compile(r"(?<=column ')[^'.]+")
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -97,7 +98,8 @@ class EvolvedFraming(Framing):
         self._blanks = dict.fromkeys(slot.stored[0] for slot in kept if slot.name is None)
         self._to_stored = {name: slot.stored[0] for name, slot in self.live.items()}
         if is_json:
-            self._to_stored[uuid_key] = uuid_key  # The framing says when that is allowed.
+            # The framing says when these are allowed.
+            self._to_stored = {ENVELOPE_KEY: ENVELOPE_KEY, **self._to_stored, uuid_key: uuid_key}
         # Where a name was used again, what rows hold under the bare name is not that column's.
         self._to_name: dict[str, str | None] = dict.fromkeys(self.live)
         self._to_name |= {stored: slot.name for slot in slots for stored in slot.stored}
@@ -161,12 +163,21 @@ class EvolvedFraming(Framing):
     def _typed(self, value: Any) -> Any:
         return self._named._typed(value)
 
+    def _seal(self, envelope: bytes) -> bytes:
+        return self.writer._seal(envelope)
+
+    def _enclose(self, frame: bytes, sealed: bytes) -> bytes | None:
+        return self.writer._enclose(frame, sealed)
+
     def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
+        return self._open(frame)[:2]
+
+    def _open(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
         try:
-            value, uuid = self.reader.decode(frame)
+            value, uuid, envelope = self.reader._open(frame)
         except RecordError as error:
             raise RecordError(self.reworded(str(error))) from None
-        return self._renamed(value), uuid
+        return self._renamed(value), uuid, envelope
 
     def _renamed(self, value: Any) -> Any:
         fields = value if value.__class__ is dict else as_fields(value)
@@ -185,9 +196,9 @@ class EvolvedFraming(Framing):
         return stored == next(held, None)
 
     def _decode_all(self, data: bytes) -> Decoded:
-        sizes, values, found, clean = self.reader._decode_all(data)
+        sizes, values, found, clean, envelopes = self.reader._decode_all(data)
         if clean and not self.type:
-            return Decoded(sizes, list(map(self._renamed, values)), found, True)
+            return Decoded(sizes, list(map(self._renamed, values)), found, True, envelopes)
         for index, (value, end) in enumerate(zip(values, accumulate(sizes), strict=True)):
             if isinstance(value, Unreadable):
                 values[index] = value._replace(reason=self.reworded(value.reason))
@@ -200,7 +211,7 @@ class EvolvedFraming(Framing):
                     except PARSE_ERRORS as error:
                         frame = data[end - sizes[index] : end]
                         values[index], clean = Unreadable(str(error), frame), False
-        return Decoded(sizes, values, found, clean)
+        return Decoded(sizes, values, found, clean, envelopes)
 
 
 def stored_lines(record: TableRecord, data: bytes) -> bytes:

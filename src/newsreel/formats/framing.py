@@ -12,6 +12,7 @@ import msgspec
 
 from newsreel import extras
 from newsreel.formats import uuids
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope
 from newsreel.formats.errors import RecordError
 from newsreel.formats.values import fitter, is_protobuf
 from newsreel.model.errors import InvalidInputError, suggestion
@@ -48,13 +49,14 @@ class Decoded(NamedTuple):
     """The whole frames at the start of some bytes.
 
     `uuids` has 16 bytes a frame, or is empty if no frame has one. `clean` promises that no
-    value is NOTHING or Unreadable.
+    value is NOTHING or Unreadable. `envelopes` has one for each frame, or is empty if none has any.
     """
 
     sizes: list[int]
     values: list[Any]
     uuids: bytes
     clean: bool
+    envelopes: Sequence[Envelope] = ()
 
 
 class Framing(abc.ABC):
@@ -129,13 +131,26 @@ class Framing(abc.ABC):
         """
         return None
 
+    def _seal(self, envelope: bytes) -> bytes:
+        """An envelope's JSON in the form that `_enclose` takes. It may be used many times."""
+        return envelope
+
+    def _enclose(self, frame: bytes, sealed: bytes) -> bytes | None:
+        """The frame with an envelope in it, or None if it has no place for one."""
+        return None
+
+    def _open(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
+        """As `decode`, with the frame's envelope."""
+        return *self.decode(frame), NO_ENVELOPE
+
     def _decode_all(self, data: bytes) -> Decoded:
         """A built-in framing overrides this if it can decode many frames at once faster."""
         frames = [data[begin:end] for begin, end in pairwise([0, *self.split(data)])]
-        values, found, clean = [], [], True
+        values, found, envelopes, clean = [], [], [], True
         for frame in frames:
+            envelope = NO_ENVELOPE
             try:
-                value, uuid = self.decode(frame)
+                value, uuid, envelope = self._open(frame)
                 if self.type and value is not NOTHING and not uuids.is_acknowledgement(uuid):
                     value = self._typed(value)
                 clean = clean and value is not NOTHING
@@ -143,8 +158,11 @@ class Framing(abc.ABC):
                 value, uuid, clean = Unreadable(str(error), frame), self.uuid_of(frame), False
             values.append(value)
             found.append(uuid or uuids.NIL)
-        stamped = found.count(uuids.NIL) < len(found)
-        return Decoded(list(map(len, frames)), values, b"".join(found) if stamped else b"", clean)
+            envelopes.append(envelope)
+        stamps = b"".join(found) if found.count(uuids.NIL) < len(found) else b""
+        if envelopes.count(NO_ENVELOPE) == len(envelopes):
+            envelopes = []
+        return Decoded(list(map(len, frames)), values, stamps, clean, envelopes)
 
     def _typed(self, value: Any) -> Any:
         """A decoded value as the class that the reader asked for."""

@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple, Self
 
 from newsreel.formats import uuids
+from newsreel.formats.envelope import NO_ENVELOPE
 from newsreel.formats.errors import BadRecordError, bad_record
 from newsreel.formats.framing import (
     MAX_RECORD_BYTES,
@@ -109,11 +110,12 @@ class Undecoded(NamedTuple):
 
 def decode_frames(framing: Framing, data: bytes, final: bool, check_types: bool) -> Decoded:
     """If it is `final`, the bytes after the last whole frame count as one more."""
-    sizes, values, found, clean = framing._decode_all(data)
+    sizes, values, found, clean, envelopes = framing._decode_all(data)
     if check_types and mark_misfits(framing._row, values, sizes, data):
         clean = False
     if final and (tail := data[sum(sizes) :]):
         reason = framing._unfinished(tail)
         values.append(Unreadable(reason, tail) if reason else NOTHING)
         sizes, found, clean = [*sizes, len(tail)], found and found + uuids.NIL, False
-    return Decoded(sizes, values, found, clean)
+        envelopes = envelopes and [*envelopes, NO_ENVELOPE]
+    return Decoded(sizes, values, found, clean, envelopes)

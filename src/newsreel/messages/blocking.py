@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.formats.errors import RecordError
+from newsreel.formats.headers import HeadersLike
 from newsreel.messages.inference import infer_if_needed
 from newsreel.messages.options import PublishOptions, SubscribeOptions
 from newsreel.messages.position import Position
@@ -53,9 +54,10 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def publish(self, value: Any, key: Any = None) -> None:
+    def publish(self, value: Any, key: Any = None, headers: HeadersLike | None = None) -> None:
         """Queue one record. Records with equal keys go to one journal, in order.
 
+        Subscribers get the key and `headers`, a dict or a list of pairs, with the value.
         It raises RecordError for a value that does not fit, and the error of any earlier
         append that failed.
         """
@@ -63,10 +65,10 @@ class Publisher:
         if outbox.added_bytes - outbox.settled_bytes > core.buffer_bytes:
             self._wait_for_room()
         try:
-            core.add(value, key)
+            core.add(value, key, headers)
         except RecordError:
             self.refresh()
-            core.add_again(core.add, value, key)
+            core.add_again(core.add, value, key, headers)
 
     def publish_batch(self, batch: Any, key: str | None = None) -> None:
         """Queue the rows of an Arrow batch or table, or none if one does not fit.

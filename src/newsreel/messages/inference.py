@@ -9,10 +9,12 @@ import msgspec
 
 from newsreel.client.blocking import inner
 from newsreel.client.tables import Table
+from newsreel.formats.envelope import from_json
 from newsreel.formats.framing import JSON_LINES, MAX_RECORD_BYTES, PARSE_ERRORS
 from newsreel.formats.json.inference import SchemaInference, with_marked_not_finite
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import Schema
+from newsreel.model.table import ENVELOPE_KEY
 from newsreel.model.values import Chunk
 
 if TYPE_CHECKING:
@@ -59,6 +61,11 @@ class InferredSchema:
         objects = list(filter(None, map(_object_of, lines)))
         for one in objects:
             one.pop(self._uuid_key, None)
+            if ENVELOPE_KEY in one:
+                # One that is no envelope was stored as data by release 0.1.0.
+                with contextlib.suppress(*PARSE_ERRORS):
+                    from_json(bytes(one[ENVELOPE_KEY]))
+                    del one[ENVELOPE_KEY]
         self._inference.add(objects)
         return any(objects)
 

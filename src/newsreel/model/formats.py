@@ -41,6 +41,8 @@ COORDINATOR_LOG = Format("a coordinator's log", 1)
 # Of its layout, and of the rule by which records are counted.
 INDEX = Format("a fragment's index", 1)
 AVRO_FRAME = Format("an Avro frame", 1)
+# A record's key and headers.
+ENVELOPE = Format("an envelope", 1)
 POSITION = Format("a subscription's position", 2)
 INGEST_LEDGER = Format("an ingest ledger", 2)
 

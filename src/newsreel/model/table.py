@@ -16,6 +16,8 @@ from newsreel.model.spec import JournalSpec
 MAX_RECORD_BYTES = 448 << 10
 
 UUID_KEY = "_uuid"
+# The member of a JSON line that holds its key and headers.
+ENVELOPE_KEY = "_newsreel"
 UUID_KEY_LABEL = "uuid-key"
 KEY_COLUMN = "key-column"
 # Its values are columns. With an empty value, the table is its one latest row.

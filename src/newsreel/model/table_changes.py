@@ -1,7 +1,7 @@
 """From one version of a table's record to the next. Each change is judged here, once."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import msgspec
@@ -22,6 +22,7 @@ from newsreel.model.schema import (
 )
 from newsreel.model.spec import JournalSpec
 from newsreel.model.table import (
+    ENVELOPE_KEY,
     KEY_COLUMN,
     LATEST_PER,
     TABLE_LABELS,
@@ -254,8 +255,18 @@ def check_key(record: TableRecord) -> None:
         _refuse(record.name, "labels", f"the key {key!r} is not a column.{suggestion(key, schema)}")
 
 
+def check_not_reserved(names: Iterable[str]) -> None:
+    """For new columns. Some engines match a line's members to columns whatever their case."""
+    for name in names:
+        if isinstance(name, str) and name.lower() == ENVELOPE_KEY:
+            raise InvalidInputError(
+                f"the name {name!r} is kept for a record's key and headers. Choose another."
+            )
+
+
 def _check_alteration(record: TableRecord, change: Alteration) -> None:
     table, schema = record.name, record.schema or {}
+    check_not_reserved([*change.add, *change.rename.values()])
     for name in (*change.widen, *change.rename, *change.drop):
         if name not in schema:
             hint = suggestion(name, schema) or f" See them with `newsreel tables show {table}`."

@@ -15,6 +15,7 @@ from newsreel.model.errors import ConflictError, InvalidInputError
 from newsreel.model.labels import CONTENT_TYPE, TABLE
 from newsreel.model.schema import Schema, check_schema
 from newsreel.model.spec import Change, JournalSpec
+from newsreel.model.table_changes import check_not_reserved
 from newsreel.store.bookkeeping import is_our_folder
 from newsreel.tables.altering import ATTEMPTS, extend
 from newsreel.tables.names import builds_of, check_partitions, check_table_name, journal_name
@@ -41,6 +42,7 @@ def table_specs(
         content_type or all_labels.get(CONTENT_TYPE, JSON_LINES)
     )
     schema = None if schema is None else check_schema(schema)
+    check_not_reserved(schema or ())
     check_key(key, schema)
     first = JournalSpec(journal_name(name, 0), all_labels, schema=schema, **spec_fields)
     framing_for(first)  # Refuses a schema that this framing cannot carry.

@@ -54,7 +54,7 @@ def test_each_journal_gets_its_rows_in_order_with_rising_clocks(
     producer = uuids.Producer() if stamped else None
     found, expected, clocks = {}, {}, {}
     for journal, data, keys in batches.encode_partitions(partitions, table, "city", producer):
-        sizes, values, stamps, _ = partitions.framings[journal]._decode_all(data)
+        sizes, values, stamps, *_ = partitions.framings[journal]._decode_all(data)
         assert keys.each() == [value["city"].encode() for value in values]
         assert sum(sizes) == len(data) <= 500
         assert len(stamps) == 16 * len(values) * stamped

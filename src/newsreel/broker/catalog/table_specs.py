@@ -15,6 +15,7 @@ from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.table import MAX_RECORD_BYTES, TRANSACTIONAL_LABEL, TableRecord, tables_named
 from newsreel.model.table_changes import (
     check_key,
+    check_not_reserved,
     depends_on_rows,
     from_specs,
     repartitioned,
@@ -194,7 +195,9 @@ def _record_after(
             return None
         raise
     check_key(made)
-    return replace(made, inherited=has_rows(context, made))
+    if not (inherited := has_rows(context, made)):
+        check_not_reserved(made.schema or ())
+    return replace(made, inherited=inherited)
 
 
 def _needs_scan(old: TableRecord, new: TableRecord) -> InvalidSpecError:

@@ -7,7 +7,10 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
+
 from newsreel.formats import uuids
+from newsreel.formats.envelope import spelled_headers, spelled_key
 from newsreel.formats.errors import BadRecordError, RecordError
 from newsreel.formats.framing import CSV, JSON_LINES, NOTHING, Framing, Unreadable, strict_reader
 from newsreel.formats.json.values import dumps
@@ -34,8 +37,9 @@ def publish_all(
     """Publish each record as it arrives, so that the input may be endless. Returns their number."""
     count = 0
     try:
-        for value in _records(source, framing):
-            publisher.publish(value, None if key is None else _key(value, key))
+        for message in _records(source, framing):
+            given = message.key if key is None else _key(message.value, key)
+            publisher.publish(message.value, given, message.headers or None)
             count += 1
     except RecordError as error:
         publisher.flush()
@@ -47,7 +51,7 @@ def publish_all(
     return count
 
 
-def _records(source: IO[bytes], framing: Framing) -> Iterator[Any]:
+def _records(source: IO[bytes], framing: Framing) -> Iterator[Message]:
     assembler = Assembler(MessageBlocks("the input", strict_reader(framing), None), 0)
     for chunk in _chunks(source, framing):
         block = assembler.add(chunk)
@@ -60,7 +64,7 @@ def _records(source: IO[bytes], framing: Framing) -> Iterator[Any]:
                     "Copy a journal with `journals read --records`."
                 )
             if message.value is not NOTHING:
-                yield message.value
+                yield message
 
 
 def _chunks(source: IO[bytes], framing: Framing) -> Iterator[Chunk | None]:
@@ -122,7 +126,15 @@ def _next_batch(subscription: Subscription, follow: bool) -> list[Message] | Non
 
 
 def _line(message: Message, with_offsets: bool) -> bytes:
-    return dumps(message if with_offsets else message.value) + b"\n"
+    if not with_offsets:
+        return dumps(message.value) + b"\n"
+    shown = msgspec.structs.asdict(message)
+    key, headers = shown.pop("key"), shown.pop("headers")
+    if key is not None:
+        shown["key"] = spelled_key(key)
+    if headers:
+        shown["headers"] = spelled_headers(headers.items())
+    return dumps(shown) + b"\n"
 
 
 class _Saver:

@@ -106,7 +106,9 @@ class Outputs:
         if self._version != self._directory.version:
             self._forget_routes()
 
-    def publish(self, selector: str, value: Any, key: Any = None) -> None:
+    def publish(
+        self, selector: str, value: Any, key: Any = None, headers: Any = None, keep_key: bool = True
+    ) -> None:
         if self._previous is None:
             raise _outside_a_transaction()
         route = self._routes.get(selector) or self._find(selector)
@@ -116,10 +118,13 @@ class Outputs:
             only = route.only if key is None or route.ignores_keys else None
             drafts = only or self._drafts[route.partitions.choose(value, key)[0]]
             self._draft_bytes += drafts.add(value)
+            kept = key if keep_key and not route.partitions.rows_hold_keys else None
+            if kept is not None or headers is not None:
+                self._draft_bytes += drafts.enclose(kept, headers)
         except RecordError as error:
             if not self._has_changed(selector):
                 raise route.partitions.explained(error) from None
-            self.publish(selector, value, key)
+            self.publish(selector, value, key, headers, keep_key)
         if self._draft_bytes > _DRAFT_BYTES:
             self._send_drafts()
 

@@ -16,6 +16,7 @@ from newsreel.formats.arrow.buffers import (
     offsets_and_bytes,
     slices,
 )
+from newsreel.formats.arrow.envelopes import check_envelopes
 from newsreel.formats.arrow.text import from_text, to_text
 from newsreel.formats.arrow.types import arrow_type, cast_exactly
 from newsreel.formats.json.columns_in import from_json_text
@@ -118,6 +119,10 @@ class Cursors:
 
     def sized(self, rows: Numbers) -> Array:
         return keep_where(rows, slices(self._raw, *self.spans(rows)))
+
+    def skip_envelopes(self, rows: Numbers) -> None:
+        if rows.any():
+            check_envelopes(self.sized(rows))
 
     def skip(self, kind: DataType, rows: Numbers) -> None:
         if kind.kind in FLOATS:

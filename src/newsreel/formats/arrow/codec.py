@@ -22,6 +22,7 @@ from newsreel.formats.arrow.buffers import (
     join_frames,
     offsets_and_bytes,
 )
+from newsreel.formats.arrow.envelopes import sealed_keys
 from newsreel.formats.arrow.types import (
     arrow_type,
     conform_fields,
@@ -50,6 +51,7 @@ from newsreel.formats.uuids import ACK_TXN, NIL, is_acknowledgement
 from newsreel.formats.values import fitter
 from newsreel.model.errors import InvalidInputError, NewerFormatError, suggestion
 from newsreel.model.schema import DataType, Schema, row_type
+from newsreel.model.table import ENVELOPE_KEY
 from newsreel.store.base import in_blocks
 
 __all__ = [
@@ -137,8 +139,13 @@ def encode_batch(framing: Framing, batch: Any, uuids: Numbers | None = None) -> 
     return join_frames(encode_frames(framing, batch, uuids))
 
 
-def encode_frames(framing: Framing, batch: Any, uuids: Numbers | None = None) -> Array:
-    """A large binary array with one frame a row. Raises RecordError if any does not fit."""
+def encode_frames(
+    framing: Framing, batch: Any, uuids: Numbers | None = None, keys: Array | None = None
+) -> Array:
+    """A large binary array with one frame a row. Raises RecordError if any does not fit.
+
+    `keys` go in envelopes, if the framing has a place for those.
+    """
     if not batch.num_rows:
         return pa.array([], BYTES)
     schema = framing.schema or from_arrow_schema(batch.schema)
@@ -154,8 +161,13 @@ def encode_frames(framing: Framing, batch: Any, uuids: Numbers | None = None) ->
             given[name] if name in given else pa.nulls(batch.num_rows, arrow_type(kind))
             for name, kind in row.fields
         ]
+    if isinstance(framing, JsonFraming):
+        framing.check_no_envelope(framing.schema)
     writer = _bulk_path(_WRITERS, framing)
-    frames = (writer.write_frames if writer else _write_each)(framing, row, columns, uuids)
+    sealed = (
+        None if keys is None or framing.uuid_key == ENVELOPE_KEY else sealed_keys(framing, keys)
+    )
+    frames = (writer.write_frames if writer else _write_each)(framing, row, columns, uuids, sealed)
     longest = int(np.diff(offsets_and_bytes(frames)[0]).max())
     if longest > MAX_RECORD_BYTES:
         raise record_too_large(longest)
@@ -171,13 +183,21 @@ def identities(rows: Any, columns: Sequence[str]) -> Any:
 
 
 def _write_each(
-    framing: Framing, row: DataType, columns: list[Array], uuids: Numbers | None
+    framing: Framing,
+    row: DataType,
+    columns: list[Array],
+    uuids: Numbers | None,
+    sealed: Array | None,
 ) -> Array:
     lines = columns_out.write_frames(JsonFraming(), row, columns, None).to_pylist()
     fit, exact = fitter(row, writing=True), row.holds("decimal", "json")
     stamps = [None] * len(lines) if uuids is None else [uuid.tobytes() for uuid in uuids]
     values = (fit(loads(line, exact)) for line in lines)
-    return pa.array(list(map(framing.encode, values, stamps)), BYTES)
+    frames = list(map(framing.encode, values, stamps))
+    if sealed is not None:
+        pairs = zip(frames, sealed.to_pylist(), strict=True)
+        frames = [(one and framing._enclose(frame, one)) or frame for frame, one in pairs]
+    return pa.array(frames, BYTES)
 
 
 def _bulk_path(modules: dict[str, str], framing: Framing) -> Any:

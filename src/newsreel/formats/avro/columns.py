@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from newsreel.formats.arrow.binary import Cursors, find_all, sized, write_values
 from newsreel.formats.arrow.buffers import (
@@ -15,15 +16,23 @@ from newsreel.formats.arrow.buffers import (
     offsets_and_bytes,
 )
 from newsreel.formats.arrow.types import arrow_type
-from newsreel.formats.avro.rows import NOT_NULL, NULL, ONE_RECORD, SYNC
+from newsreel.formats.avro.rows import ENVELOPED, NOT_NULL, NULL, ONE_RECORD, SYNC
 from newsreel.formats.framing import Framing
+from newsreel.formats.uuids import NIL
 from newsreel.model.schema import DataType
 
 
 def write_frames(
-    framing: Framing, row: DataType, columns: list[Array], uuids: Numbers | None
+    framing: Framing,
+    row: DataType,
+    columns: list[Array],
+    uuids: Numbers | None,
+    sealed: Array | None = None,
 ) -> Array:
     parts = [NULL] if uuids is None else [NOT_NULL, from_matrix(uuids)]
+    if sealed is not None:
+        pairs = concat(ENVELOPED, NIL if uuids is None else parts[1], sealed, kind=BYTES)
+        parts = [pc.coalesce(pairs, concat(*parts, kind=BYTES))]
     for (name, kind), column in zip(row.fields, columns, strict=True):
         is_decimal = kind.kind == "decimal"
         values = _write_decimals(column) if is_decimal else write_values(column, name, kind, True)
@@ -50,14 +59,16 @@ def read_frames(
     cursors = _records(frames)
     if (cursors.at == cursors.ends).any():
         raise ValueError("an empty record")
-    stamped = _present(cursors)
+    enveloped = cursors.accept(ENVELOPED, cursors.all)
+    stamped = enveloped | _present(cursors, ~enveloped)
     uuids = cursors.fixed(16, stamped) if stamped.any() else None
+    cursors.skip_envelopes(enveloped)
     columns: dict[str, Array] = {}
     names = dict(wanted.fields)
     for name, kind in framing._row.fields:
         if len(columns) == len(names):
             break
-        present = _present(cursors)
+        present = _present(cursors, cursors.all)
         if name not in names:
             cursors.skip(kind, present)
         elif kind.kind == "decimal":
@@ -78,11 +89,11 @@ def _records(frames: Array) -> Cursors:
     return cursors
 
 
-def _present(cursors: Cursors) -> Numbers:
+def _present(cursors: Cursors, rows: Numbers) -> Numbers:
     """Read a union's branch. A row that has ended is from before this column was added."""
-    ended = cursors.at == cursors.ends
-    present = cursors.accept(NOT_NULL, cursors.all)
-    if not (ended | present | cursors.accept(NULL, ~present)).all():
+    passed = ~rows | (cursors.at == cursors.ends)
+    present = cursors.accept(NOT_NULL, rows)
+    if not (passed | present | cursors.accept(NULL, rows & ~present)).all():
         raise ValueError("not a branch of the union")
     return present
 

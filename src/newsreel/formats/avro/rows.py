@@ -2,6 +2,9 @@
 
 A journal has no beginning that every file shares, so it cannot hold the container's header.
 `header()` followed by any of the journal's files is a container that stock tools read.
+
+A record's first field is a union of null, its UUID, and a pair of its UUID and envelope. That is
+the one place that stays the same as columns are added.
 """
 
 import functools
@@ -13,8 +16,11 @@ from typing import Any
 
 import fastavro
 
+from newsreel.formats import uuids
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope, from_json
 from newsreel.formats.framing import AVRO, MAX_RECORD_BYTES, Framing, register_framing
 from newsreel.formats.json.values import loads, nested_to_text
+from newsreel.formats.varints import read_varint, varint
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.formats import AVRO_FRAME
 from newsreel.model.schema import DataType, Schema
@@ -25,6 +31,12 @@ _NAME = b"\xc3newsreel-avro"
 SYNC = _NAME + bytes([AVRO_FRAME.version - 1, AVRO_FRAME.version])
 ONE_RECORD = NOT_NULL = b"\x02"
 NULL = b"\x00"
+ENVELOPED = b"\x04"
+_PAIR = {
+    "type": "record",
+    "name": "Envelope",
+    "fields": [{"name": "uuid", "type": "Uuid"}, {"name": "envelope", "type": "string"}],
+}
 
 _SCALARS: dict[str, Any] = {
     "bigint": "long",
@@ -57,6 +69,7 @@ class AvroFraming(Framing):
         record: dict[str, Any] = _avro_type(
             DataType("struct", fields=(stamp, *self._row.fields)), itertools.count(), _legal_names
         )
+        record["fields"][0]["type"].append(_PAIR)
         return record
 
     def header(self) -> bytes:
@@ -98,16 +111,34 @@ class AvroFraming(Framing):
         """Block or not, it ends with a sync marker, which its last bytes may begin."""
         return NULL + data[1 - len(SYNC) :]
 
+    def _seal(self, envelope: bytes) -> bytes:
+        return varint(len(envelope) << 1) + envelope
+
+    def _enclose(self, frame: bytes, sealed: bytes) -> bytes:
+        begin, end = read_varint(frame, 1)[1], len(frame) - len(SYNC)
+        uuid = frame[begin + 1 : begin + 17] if frame[begin] else b""
+        columns = frame[begin + 1 + len(uuid) : end]
+        return _block(b"".join((ENVELOPED, uuid or uuids.NIL, sealed, columns)))
+
     def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
+        return self._open(frame)[:2]
+
+    def _open(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
         begin, end = _record_span(frame, 0)
         uuid = self.uuid_of(frame)
+        if frame[end:] == SYNC and frame.startswith(ENVELOPED, begin, end):
+            size, at = read_varint(frame, begin + 17)
+            if size & 1 or (stop := at + (size >> 1)) > end:
+                raise ValueError("it ends in the middle of its key and headers")
+            envelope = from_json(frame[at:stop])
+            return self._decode_columns(frame[stop:end]), uuid, envelope
         if frame[end:] != SYNC or begin == end or (uuid is None and frame[begin]):
             if frame[-len(SYNC) : -2] == _NAME and frame[-2] + 1 == frame[-1]:
                 AVRO_FRAME.check(frame[-1], "a record")
             raise ValueError(
                 f"{len(frame)} bytes lie here that are not an Avro block of one record"
             )
-        return self._decode_columns(frame[begin + (17 if uuid else 1) : end]), uuid
+        return self._decode_columns(frame[begin + (17 if uuid else 1) : end]), uuid, NO_ENVELOPE
 
     def _decode_columns(self, data: bytes) -> Any:
         # A row from before columns were added is short, and the padding reads as their nulls.
@@ -127,16 +158,13 @@ class AvroFraming(Framing):
 
     def uuid_of(self, frame: bytes) -> bytes | None:
         begin, end = _record_span(frame, 0)
-        stamped = frame[begin : begin + 1] == NOT_NULL and begin + 17 <= min(end, len(frame))
-        return frame[begin + 1 : begin + 17] if stamped else None
+        branch, uuid = frame[begin : begin + 1], frame[begin + 1 : begin + 17]
+        stamped = branch == NOT_NULL or (branch == ENVELOPED and uuid != uuids.NIL)
+        return uuid if stamped and begin + 17 <= min(end, len(frame)) else None
 
 
 def _block(record: bytes) -> bytes:
-    size, digits = len(record) << 1, bytearray()
-    while size > 0x7F:
-        digits.append(size & 0x7F | 0x80)
-        size >>= 7
-    return b"%s%s%c%s%s" % (ONE_RECORD, digits, size, record, SYNC)
+    return b"".join((ONE_RECORD, varint(len(record) << 1), record, SYNC))
 
 
 def _record_span(data: bytes, begin: int) -> tuple[int, int]:

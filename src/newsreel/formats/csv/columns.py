@@ -1,10 +1,15 @@
 """Arrow columns to CSV frames and back. Reading raises ValueError at anything unusual."""
 
+import base64
+import functools
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from newsreel.formats.arrow.binary import find_all
 from newsreel.formats.arrow.buffers import (
     BYTES,
     TEXT,
@@ -17,28 +22,36 @@ from newsreel.formats.arrow.buffers import (
     slices,
     whole,
 )
+from newsreel.formats.arrow.envelopes import check_envelopes
 from newsreel.formats.arrow.text import from_text, to_text
 from newsreel.formats.arrow.uuids import are_stamps, uuids_from_text, uuids_to_text
-from newsreel.formats.csv.rows import NEEDS_QUOTES
+from newsreel.formats.csv.rows import ENVELOPE_MARK, NEEDS_QUOTES
 from newsreel.formats.framing import Framing
 from newsreel.formats.json import columns_in
 from newsreel.formats.json.columns_out import json_text
 from newsreel.formats.values import NESTED
 from newsreel.model.schema import DataType
 
+_find_mark = re.compile(ENVELOPE_MARK).search
 _UUID_FIELD = r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}[,\r\n]"
 
 
 def write_frames(
-    framing: Framing, row: DataType, columns: list[Array], uuids: Numbers | None
+    framing: Framing,
+    row: DataType,
+    columns: list[Array],
+    uuids: Numbers | None,
+    sealed: Array | None = None,
 ) -> Array:
     fields = [_fields(column, *field) for column, field in zip(columns, row.fields, strict=True)]
     if uuids is not None:
         fields.insert(0, uuids_to_text(uuids))
+    ends = "\n" if sealed is None else sealed.view(TEXT).fill_null("\n")
     if len(fields) == 1:
-        return concat(fields[0].fill_null(","), "\n").view(BYTES)
+        lines = concat(fields[0].fill_null(""), ends)
+        return pc.if_else(pc.equal(lines, "\n"), pa.scalar(",\n", TEXT), lines).view(BYTES)
     lines = pc.binary_join_element_wise(*fields, pa.scalar(",", TEXT), null_handling="replace")
-    return concat(lines, "\n").view(BYTES)
+    return concat(lines, ends).view(BYTES)
 
 
 def _fields(column: Array, name: str, kind: DataType) -> Array:
@@ -67,7 +80,7 @@ def split_frames(framing: Framing, data: bytes) -> Numbers:
 def read_frames(
     framing: Framing, wanted: DataType, frames: Array
 ) -> tuple[list[Array], Numbers | None]:
-    frames, uuids = _without_uuids(frames)
+    frames, uuids = _without_uuids(_without_envelopes(frames))
     bounds, raw = offsets_and_bytes(frames)
     if np.isin(raw[bounds[:-1]], list(b"\r\n")).any() or _any_starts_with(frames, "\ufeff"):
         raise ValueError("a blank line or a byte order mark")
@@ -95,6 +108,22 @@ def read_frames(
 
 def _any_starts_with(frames: Array, prefix: str) -> bool:
     return bool(pc.any(pc.starts_with(frames, prefix)).as_py())
+
+
+def _without_envelopes(frames: Array) -> Array:
+    bounds, raw = offsets_and_bytes(frames)
+    if not _find_mark(raw.data):
+        return frames
+    marks = find_all(raw, ENVELOPE_MARK)
+    rows = np.searchsorted(bounds, marks, "right") - 1
+    if (np.diff(rows) == 0).any():
+        raise ValueError("a value holds the mark of an envelope")
+    # Text that only holds the mark has a closing quote, which is not base64.
+    texts = slices(raw, marks + len(ENVELOPE_MARK), bounds[1:][rows] - 1)
+    check_envelopes(texts, functools.partial(base64.b64decode, validate=True))
+    ends = bounds[1:] - 1
+    ends[rows] = marks
+    return concat(slices(raw, bounds[:-1], ends), b"\n", kind=BYTES)
 
 
 def _without_uuids(frames: Array) -> tuple[Array, Numbers | None]:

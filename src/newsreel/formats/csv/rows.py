@@ -1,5 +1,9 @@
-"""CSV as Gazette writes it: RFC 4180 quoting, no header, and any UUID as the first field."""
+"""CSV as Gazette writes it: RFC 4180 quoting, no header, and any UUID as the first field.
 
+An envelope is one more field at the end.
+"""
+
+import base64
 import contextlib
 import decimal
 import re
@@ -9,6 +13,7 @@ from typing import Any
 import msgspec
 
 from newsreel.formats import uuids
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope, from_json
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import CSV, NOTHING, Framing, register_framing
 from newsreel.formats.json.values import nested_from_text, nested_to_text
@@ -18,6 +23,9 @@ from newsreel.model.schema import DataType
 # Fields that could pass for a UUID, a byte order mark or Postgres's end of data are quoted too.
 NEEDS_QUOTES = '[",\r\n]|^[ \t\ufeff]|^\\\\\\.$|^[0-9a-fA-F]{8}-[0-9a-fA-F-]{27}$'
 _needs_quotes = re.compile(NEEDS_QUOTES).search
+# Writers quote any text that begins with a space, so no value can pass for this.
+ENVELOPE_MARK = b", _newsreel:"
+_ENVELOPE = re.compile(rb'%s([^",\r\n]*)\r?\n' % ENVELOPE_MARK)
 _ANY_FIELD = rb'(?:"(?:[^"]++|"")*+"[^,\n]*+|[^,\n"][^,\n]*+|)'
 _ROW = re.compile(rb"%s(?:,%s)*+\n" % (_ANY_FIELD, _ANY_FIELD))
 _WHOLE_FIELDS = re.compile(rb"(?:%s,)*+" % _ANY_FIELD)
@@ -70,7 +78,32 @@ class CsvFraming(Framing):
             return b'"x' + quoted[1]
         return b"x" if begin < len(data) else b"x,"
 
+    def _seal(self, envelope: bytes) -> bytes:
+        return b"%s%s\n" % (ENVELOPE_MARK, base64.b64encode(envelope))
+
+    def _enclose(self, frame: bytes, sealed: bytes) -> bytes:
+        # The envelope's own comma keeps a lone null from being a blank line.
+        return sealed if frame == b",\n" and len(self._row.fields) == 1 else frame[:-1] + sealed
+
     def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
+        return self._open(frame)[:2]
+
+    def _open(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
+        if (at := frame.rfind(ENVELOPE_MARK)) >= 0 and (match := _ENVELOPE.fullmatch(frame, at)):
+            try:
+                envelope = from_json(base64.b64decode(match[1], validate=True))
+            except ValueError as error:
+                if self._is_strict:
+                    raise ValueError(
+                        "its last field is marked as a key and headers, so quote a value of your "
+                        f"own. Otherwise, {error}"
+                    ) from None
+            else:
+                row = frame[:at] or (b"," if self.schema else b'""')
+                return *self._decode_row(row + b"\n"), envelope
+        return *self._decode_row(frame), NO_ENVELOPE
+
+    def _decode_row(self, frame: bytes) -> tuple[Any, bytes | None]:
         line = frame.decode().removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
         if not line:
             return NOTHING, None
@@ -141,7 +174,9 @@ def _field(value: Any, nested: bool) -> str:
 
 
 def field_count(frame: bytes) -> int:
-    return len(_fields(frame.decode()))
+    """With any UUID, and without any envelope."""
+    has_envelope = _ENVELOPE.fullmatch(frame, max(0, frame.rfind(ENVELOPE_MARK))) is not None
+    return len(_fields(frame.decode())) - has_envelope
 
 
 def _fields(line: str) -> list[str | None]:

@@ -32,7 +32,11 @@ _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def write_frames(
-    framing: Framing, row: DataType, columns: list[Array], uuids: Numbers | None
+    framing: Framing,
+    row: DataType,
+    columns: list[Array],
+    uuids: Numbers | None,
+    sealed: Array | None = None,
 ) -> Array:
     """Each value of a column is spelled once, with its key, and lines are copied from those."""
     members: list[tuple[str, Array, Numbers | None]] = []
@@ -45,7 +49,13 @@ def write_frames(
     picks, pieces, first = np.empty((width, count), np.int64), [], 0
     for at, (name, texts, choices) in enumerate(members):
         closing = ["}\n"] if at == width - 1 else []
-        pieces.append(concat(f"{',' if at else '{'}{_quoted(name)}:", texts, *closing))
+        opening: list[Any] = ["," if at else "{", f"{_quoted(name)}:"]
+        if sealed is not None and at == (uuids is not None):
+            opening.insert(1, concat(sealed.view(TEXT), ",").fill_null(""))
+            texts, choices = texts if choices is None else texts.take(choices), None
+        else:
+            opening = ["".join(opening)]
+        pieces.append(concat(*opening, texts, *closing))
         picks[at] = np.arange(count) if choices is None else choices
         picks[at] += first
         first += len(texts)

@@ -1,12 +1,14 @@
-"""JSON lines: one value a line, with the UUID as an object's first key."""
+"""JSON lines: one value a line, with an object's UUID first and its envelope next."""
 
 import contextlib
+import dataclasses
 import datetime
 import decimal
 import functools
 import io
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, repeat
 from typing import Annotated, Any
 
@@ -14,6 +16,7 @@ import msgspec
 
 from newsreel.formats import uuids
 from newsreel.formats.digits import EXACT_INTEGERS
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope, KeyOnly, from_object
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import (
     JSON_LINES,
@@ -43,9 +46,19 @@ from newsreel.formats.values import (
     is_protobuf,
 )
 from newsreel.model.schema import DataType, Schema
-from newsreel.model.table import UUID_KEY
+from newsreel.model.table import ENVELOPE_KEY, UUID_KEY
 
-_NEWLINE = ord("\n")
+# In place of a UUID's key, for lines that no journal gets. They may have any member.
+NOT_STORED = "\0"
+ENVELOPE_NAME = dumps(ENVELOPE_KEY)
+
+_NEWLINE, _OPENING, _CLOSING = b"\n{}"
+_ABSENT: Any = msgspec.UNSET
+_decode_key_only = msgspec.json.Decoder(
+    msgspec.defstruct(
+        "Line", [("envelope", KeyOnly, NO_ENVELOPE)], rename={"envelope": ENVELOPE_KEY}
+    )
+).decode
 _NIL_TEXT = uuids.to_text(uuids.NIL)
 _CHECKED_AS: dict[str, Any] = {
     "boolean": bool,
@@ -72,18 +85,24 @@ class JsonFraming(Framing):
     ) -> None:
         super().__init__(schema, uuid_key, type)
         self._key = dumps(uuid_key)
+        self._stamp_opening = b'{%s:"' % self._key
         self._stamp = re.compile(rb'\s*\{\s*%s\s*:\s*"([0-9a-fA-F-]{36})"' % re.escape(self._key))
         self._checked = struct_of(self._row) if self.schema else None
+        # Release 0.1.0 allowed a column of that name. The slow check refuses to write it.
+        if ENVELOPE_KEY in (self.schema or ()):
+            self._checked = None
         self._watched = watches(self._row)
         self._decimals = {name: kind for name, kind in self._row.fields if kind.holds("decimal")}
         wanted = Any if is_protobuf(type) else type or Any
         self._decode = msgspec.json.Decoder(wanted).decode
+        self._skips_unknown = _is_record_class(wanted)
         # A record with a UUID is decoded before it is typed, and a float between would drop digits.
         self.exact = _holds_decimal(wanted)
 
     def encode(self, value: Any, uuid: bytes | None = None) -> bytes:
         if uuid is None:
-            if type(value) is dict and not self.schema and self.uuid_key not in value:
+            is_plain = type(value) is dict and not self.schema
+            if is_plain and self.uuid_key not in value and ENVELOPE_KEY not in value:
                 line = dumps(value)
                 if _NEWLINE not in line:
                     return line + b"\n"
@@ -116,17 +135,30 @@ class JsonFraming(Framing):
                         break
                 else:
                     return line
-        return dumps(self._fit_to_write(self._without_uuid(value)))
+        return dumps(self._fit_to_write(self._without_reserved(value)))
 
     def _encode_any(self, value: Any) -> bytes:
         line = dumps(value)
-        if self.uuid_key in value if type(value) is dict else may_hold(line, self._key):
-            line = dumps(self._without_uuid(value))
+        if type(value) is dict:
+            if self.uuid_key in value or ENVELOPE_KEY in value:
+                line = dumps(self._without_reserved(value))
+        elif may_hold(line, self._key) or may_hold(line, ENVELOPE_NAME):
+            # Raw JSON has no fields to look at.
+            self.check_no_envelope(loads(line))
+            line = dumps(self._without_reserved(value))
         # Only msgspec.Raw can bring a line break, and there it is white space.
         return line.replace(b"\n", b" ") if _NEWLINE in line else line
 
-    def _without_uuid(self, value: Any) -> Any:
+    def check_no_envelope(self, fields: Any) -> None:
+        is_stored = self.uuid_key not in (NOT_STORED, ENVELOPE_KEY)
+        if is_stored and isinstance(fields, Mapping) and ENVELOPE_KEY in fields:
+            raise RecordError(
+                f"the name {ENVELOPE_KEY!r} is kept for a record's key and headers. Rename it."
+            )
+
+    def _without_reserved(self, value: Any) -> Any:
         fields = as_fields(value)
+        self.check_no_envelope(fields)
         if fields is None or self.uuid_key not in fields:
             return value
         if fields[self.uuid_key]:
@@ -143,20 +175,50 @@ class JsonFraming(Framing):
     def abridge(self, data: bytes) -> bytes:
         return b"x"
 
+    def _seal(self, envelope: bytes) -> bytes:
+        return b"%s:%s" % (ENVELOPE_NAME, envelope)
+
+    def _enclose(self, frame: bytes, sealed: bytes) -> bytes | None:
+        if frame[0] != _OPENING or self.uuid_key == ENVELOPE_KEY:
+            return None
+        if frame.startswith(self._stamp_opening):
+            at = len(self._stamp_opening) + len(_NIL_TEXT) + 1
+            return b"%s,%s%s" % (frame[:at], sealed, frame[at:])
+        rest = frame[1:].lstrip()
+        return (b"{%s%s" if rest[0] == _CLOSING else b"{%s,%s") % (sealed, rest)
+
     def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
+        return self._open(frame)[:2]
+
+    def _open(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
         if frame.isspace():
-            return NOTHING, None
+            return NOTHING, None, NO_ENVELOPE
         value = loads(frame, self.exact)
         if self._is_strict:
             check_keys(frame, value)
         if not isinstance(value, dict):
-            return value, None
+            return value, None, NO_ENVELOPE
         if self._decimals and not self.exact:
             precise = loads(frame, exact=True)
             for name in self._decimals.keys() & value.keys():
                 value[name] = _with_decimals(self._decimals[name], value[name], precise[name])
         text = value.pop(self.uuid_key, None)
-        return value, None if text in (None, "") else uuids.from_text(text)
+        uuid = None if text in (None, "") else uuids.from_text(text)
+        return value, uuid, self._take_envelope(value) if ENVELOPE_KEY in value else NO_ENVELOPE
+
+    def _take_envelope(self, row: dict[str, Any]) -> Envelope:
+        """A member of that name that is no envelope was stored as data by release 0.1.0."""
+        try:
+            envelope = from_object(row[ENVELOPE_KEY])
+        except ValueError as error:
+            if self._is_strict:
+                raise ValueError(
+                    f"the name {ENVELOPE_KEY!r} is kept for a record's key and headers, so rename "
+                    f"a field of your own. Otherwise, {error}"
+                ) from None
+            return NO_ENVELOPE
+        del row[ENVELOPE_KEY]
+        return envelope
 
     def _typed(self, value: Any) -> Any:
         try:
@@ -193,26 +255,48 @@ class JsonFraming(Framing):
         """Every loop here runs in C. Raises at anything unusual."""
         lines, sizes = _lines(data)
         values = list(map(decode_exactly if self.exact else decode_any, lines))
-        try:
-            stamped = any(map(dict.__contains__, values, repeat(self.uuid_key)))
-        except TypeError:
-            stamped = may_hold(data, self._key)
-        if not stamped:
-            return Decoded(sizes, values, b"", True)
-        texts = list(map(dict.pop, values, repeat(self.uuid_key), repeat(_NIL_TEXT)))
-        return Decoded(sizes, values, uuids.from_texts(texts), True)
+        found, envelopes = b"", list[Any]()
+        if _any_has(values, self.uuid_key, data):
+            texts = list(map(dict.pop, values, repeat(self.uuid_key), repeat(_NIL_TEXT)))
+            found = uuids.from_texts(texts)
+        if _any_has(values, ENVELOPE_KEY, data):
+            members = list(map(dict.pop, values, repeat(ENVELOPE_KEY), repeat(_ABSENT)))
+            try:
+                envelopes = msgspec.convert(members, list[KeyOnly])
+            except msgspec.ValidationError:
+                envelopes = [NO_ENVELOPE if one is _ABSENT else from_object(one) for one in members]
+        return Decoded(sizes, values, found, True, envelopes)
 
     def _decode_typed(self, data: bytes) -> Decoded:
         if not may_hold(data, self._key):
             lines, sizes = _lines(data)
-            return Decoded(sizes, list(map(self._decode, lines)), b"", True)
+            if not may_hold(data, ENVELOPE_NAME):
+                return Decoded(sizes, list(map(self._decode, lines)), b"", True)
+            if self._skips_unknown:
+                with contextlib.suppress(msgspec.ValidationError):
+                    keys = list(map(operator.attrgetter("envelope"), map(_decode_key_only, lines)))
+                    return Decoded(sizes, list(map(self._decode, lines)), b"", True, keys)
         if self._decimals:
             return super()._decode_all(data)
-        sizes, values, found, _ = self._decode_plain(data)
+        sizes, values, found, _, envelopes = self._decode_plain(data)
         for index, value in enumerate(values):
             if value or not uuids.is_acknowledgement(found[16 * index : 16 * index + 16] or None):
                 values[index] = self._typed(value)
-        return Decoded(sizes, values, found, True)
+        return Decoded(sizes, values, found, True, envelopes)
+
+
+def _any_has(values: list[Any], key: str, data: bytes) -> bool:
+    try:
+        return any(map(dict.__contains__, values, repeat(key)))
+    except TypeError:
+        return may_hold(data, dumps(key))
+
+
+def _is_record_class(kind: Any) -> bool:
+    """Whether it names the members that it reads, and an envelope is none of them."""
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+        return ENVELOPE_KEY not in kind.__struct_encode_fields__
+    return dataclasses.is_dataclass(kind) and ENVELOPE_KEY not in kind.__dataclass_fields__
 
 
 def mark_misfits(row: DataType, values: list[Any], sizes: list[int], data: bytes) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from newsreel.formats import uuids
+from newsreel.formats.enclosing import Encloser
 from newsreel.formats.evolved import EvolvedFraming
 from newsreel.formats.framing import MAX_RECORD_BYTES, Framing, record_too_large
 from newsreel.formats.json.rows import JsonFraming
@@ -17,6 +18,7 @@ from newsreel.formats.json.values import (
     has_number_as_key,
     shifts_a_time,
 )
+from newsreel.model.table import ENVELOPE_KEY
 
 _SMALL_L, _NEWLINE = b"l\n"
 _STEP = uuids.TICK >> 4
@@ -33,11 +35,17 @@ class Drafts:
     def __init__(self, framing: Framing, producer: uuids.Producer) -> None:
         self.framing = framing
         self._producer = producer
+        self._encloser = Encloser(framing)
         self._drafts: list[bytes] = []
 
     def add(self, value: Any) -> int:
         """Returns about how many bytes it takes."""
         return self._keep(self.framing.encode(value, self._producer.next(uuids.CONTINUE_TXN)))
+
+    def enclose(self, key: Any, headers: Any) -> int:
+        """Give the last draft its envelope, or else take it back. Returns how much it grew."""
+        draft = self._drafts.pop()
+        return self._keep(self._encloser.enclose(draft, key, headers)) - len(draft)
 
     def take(self) -> bytes:
         drafts, self._drafts = self._drafts, []
@@ -66,7 +74,8 @@ class _JsonDrafts(Drafts):
         self._is_plain = not framing.schema
 
     def add(self, value: Any) -> int:
-        if self._is_plain and value.__class__ is dict and self._key not in value:
+        is_plain = self._is_plain and value.__class__ is dict
+        if is_plain and self._key not in value and ENVELOPE_KEY not in value:
             try:
                 line = encode_finite(value)
             except Exception:

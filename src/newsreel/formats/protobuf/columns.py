@@ -14,7 +14,7 @@ from newsreel.formats.arrow.buffers import (
 )
 from newsreel.formats.arrow.uuids import are_stamps
 from newsreel.formats.framing import Framing
-from newsreel.formats.protobuf.rows import FIRST_COLUMN, HEADER, MAGIC, UUID_TAG
+from newsreel.formats.protobuf.rows import ENVELOPE_TAG, FIRST_COLUMN, HEADER, MAGIC, UUID_TAG
 from newsreel.model.schema import DataType
 
 _WIRE_TYPES = {"double": 1, "float": 5, "boolean": 0, **dict.fromkeys(INTEGERS, 0)}
@@ -22,9 +22,15 @@ _SIZED = 2
 
 
 def write_frames(
-    framing: Framing, row: DataType, columns: list[Array], uuids: Numbers | None
+    framing: Framing,
+    row: DataType,
+    columns: list[Array],
+    uuids: Numbers | None,
+    sealed: Array | None = None,
 ) -> Array:
     parts = [] if uuids is None else [UUID_TAG, from_matrix(uuids)]
+    if sealed is not None:
+        parts.append(sealed.fill_null(b""))
     for index, ((name, kind), column) in enumerate(zip(row.fields, columns, strict=True)):
         field: list[Array] = [_tag(index, kind), write_values(column, name, kind, zigzag=False)]
         parts += [concat(*field, kind=BYTES).fill_null(b"")] if field[1].null_count else field
@@ -56,6 +62,7 @@ def read_frames(
     uuids = cursors.fixed(16, stamped) if stamped.any() else None
     if uuids is not None and not are_stamps(uuids[stamped]).all():
         raise ValueError("field 1 is not a producer's UUID")
+    cursors.skip_envelopes(cursors.accept(ENVELOPE_TAG, cursors.all))
     columns, names = {}, dict(wanted.fields)
     for index, (name, kind) in enumerate(framing._row.fields):
         present = cursors.accept(_tag(index, kind), cursors.all)

@@ -1,4 +1,7 @@
-"""Gazette's fixed Protobuf frames: a magic word, a length, and a message with the UUID first."""
+"""Gazette's fixed Protobuf frames: a magic word, a length, and a message with the UUID first.
+
+An envelope comes next, in the field with the highest number that there is.
+"""
 
 import datetime
 import functools
@@ -10,14 +13,18 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, un
 from google.protobuf.message import DecodeError
 
 from newsreel.formats import uuids
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope, from_json
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import MAX_RECORD_BYTES, PROTOBUF, Framing, register_framing
 from newsreel.formats.json.values import nested_from_text, nested_to_text
 from newsreel.formats.values import NESTED, is_protobuf
+from newsreel.formats.varints import read_varint, varint
 from newsreel.model.schema import DataType
 
 MAGIC = b"\x66\x33\x93\x36"
 UUID_TAG = b"\x0a\x10"
+ENVELOPE_FIELD = (1 << 29) - 1
+ENVELOPE_TAG = varint(ENVELOPE_FIELD << 3 | 2)
 HEADER = struct.Struct("<4sI")
 FIRST_COLUMN = 2
 
@@ -86,12 +93,32 @@ class ProtobufFraming(Framing):
         # It is no frame, and its last bytes may begin the next magic word.
         return bytes(HEADER.size) + data[1 - len(MAGIC) :]
 
+    def _seal(self, envelope: bytes) -> bytes:
+        return ENVELOPE_TAG + varint(len(envelope)) + envelope
+
+    def _enclose(self, frame: bytes, sealed: bytes) -> bytes:
+        at = HEADER.size + (18 if self.uuid_of(frame) else 0)
+        header = HEADER.pack(MAGIC, len(frame) - HEADER.size + len(sealed))
+        return b"".join((header, frame[HEADER.size : at], sealed, frame[at:]))
+
     def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
+        return self._open(frame)[:2]
+
+    def _open(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
         if frame[: HEADER.size] != HEADER.pack(MAGIC, max(0, len(frame) - HEADER.size)):
             raise ValueError(f"{len(frame)} bytes lie here that are not a Protobuf frame")
         uuid = self.uuid_of(frame)
         payload = frame[HEADER.size + (18 if uuid else 0) :]
-        return self._decode_row(payload) if self.schema else payload, uuid
+        envelope = NO_ENVELOPE
+        if payload.startswith(ENVELOPE_TAG):
+            try:
+                size, begin = read_varint(payload, len(ENVELOPE_TAG))
+                envelope = from_json(payload[begin : begin + size])
+                payload = payload[begin + size :]
+            except ValueError:
+                if self._is_strict:
+                    raise
+        return self._decode_row(payload) if self.schema else payload, uuid, envelope
 
     def _decode_row(self, payload: bytes) -> dict[str, Any]:
         message = _parse(self._row_class, payload)
@@ -158,6 +185,10 @@ def _serialise(value: Any, stamped: bool) -> bytes:
     if _starts_with_stamp(payload) or (stamped and first and first.name != "uuid"):
         raise RecordError(
             "field 1 belongs to transactions. Declare it as `bytes uuid = 1` and leave it empty."
+        )
+    if payload.startswith(ENVELOPE_TAG):
+        raise RecordError(
+            f"field {ENVELOPE_FIELD} is kept for a record's key and headers. Use another number."
         )
     return payload
 

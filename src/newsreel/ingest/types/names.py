@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from newsreel.model.errors import InvalidInputError
+from newsreel.model.table import ENVELOPE_KEY
 
 
 class Source(NamedTuple):
@@ -91,7 +92,7 @@ class _Match:
         self._bound = bound
         self._folded = [folded(one.label) for one in sources]
         self._names: dict[int, str] = {}
-        self._taken = {naming.reserved}
+        self._taken = {naming.reserved, ENVELOPE_KEY}
         self._headers = [self._labelled(header) for header in reversed(naming.headers)]
         # The labels that have filled each column, by its name in lower case.
         self._fillers: dict[str, set[str | None]] = {}

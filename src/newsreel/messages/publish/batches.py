@@ -59,9 +59,9 @@ def encode_partitions(
         rows = batch.slice(first, _ROWS_AT_A_TIME)
         for framing, grouped, counts in _split(partitions, rows, key):
             stamps = next_uuids(producer, grouped.num_rows, CONTINUE_TXN) if producer else None
-            frames, at = encode_frames(framing, grouped, stamps), 0
             # A copy, since the caller may fill the same memory again.
             keys = None if rows_tell or not key else pa.concat_arrays([whole(grouped.column(key))])
+            frames, at = encode_frames(framing, grouped, stamps, keys), 0
             for journal, count in counts.items():
                 for piece, size in _appends(frames[at : at + count]):
                     note = keys and Keys(functools.partial(hashed_keys, keys[at : at + size]))

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 from msgspec.structs import replace
 
 from newsreel.client.tables import framing_of
+from newsreel.formats.enclosing import Encloser
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
 from newsreel.formats.keys.label import check_mapping_agrees, recorded_key
@@ -58,8 +59,12 @@ class Partitions:
             shared[look] = shared.get(look) or framing_of(journal)
             self.targets.append((name, shared[look]))
         self.framings = dict(self.targets)
+        enclosers = {id(framing): Encloser(framing) for framing in shared.values()}
+        self.enclosers = {name: enclosers[id(framing)] for name, framing in self.targets}
         self.by_key: dict[str | int, tuple[str, Framing]] = {}
         self.rule = self._rule()
+        # Then no envelope repeats them.
+        self.rows_hold_keys = isinstance(self.rule, TableKey) and self.rule.kind is not None
         by_name = {target[0]: target for target in self.targets}
         self._ruled = list(map(by_name.get, self.rule.partitions)) if self.rule else []
         self.has_no_choice = len(self._ruled or self.targets) == 1

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from newsreel.client.journals import JournalClient
 from newsreel.formats.errors import RecordError
+from newsreel.formats.headers import HeadersLike
 from newsreel.messages.options import PublishOptions
 from newsreel.messages.publish.publishing import Publishing, rows_of
 
@@ -33,9 +34,12 @@ class Publisher:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def publish(self, value: Any, key: Any = None) -> None:
+    async def publish(
+        self, value: Any, key: Any = None, headers: HeadersLike | None = None
+    ) -> None:
         """Queue one record. Records with equal keys go to one journal, in order.
 
+        Subscribers get the key and `headers`, a dict or a list of pairs, with the value.
         It raises RecordError for a value that does not fit, and the error of any earlier
         append that failed.
         """
@@ -44,10 +48,10 @@ class Publisher:
             await self._wait_for_room()
         is_first = not outbox.awaits_turn
         try:
-            core.add(value, key)
+            core.add(value, key, headers)
         except RecordError:
             await core.refresh()
-            core.add_again(core.add, value, key)
+            core.add_again(core.add, value, key, headers)
         if is_first:
             # A lone record should not wait a turn for others that may never come.
             outbox.send_if_due()

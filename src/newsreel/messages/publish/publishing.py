@@ -81,12 +81,13 @@ class Publishing:
         if self._watcher is None and not self._closed:
             self._watcher = asyncio.create_task(self._watch())
 
-    def add(self, value: Any, key: Any) -> None:
+    def add(self, value: Any, key: Any, headers: Any = None) -> None:
         outbox = self.outbox
         if self._closed or outbox.error is not None:
             self._check_usable()
         partitions = self.partitions
         assert partitions is not None
+        kept = None if key is None or partitions.rows_hold_keys else key
         known = partitions.by_key.get(key) if type(key) is str else None
         if known is None:
             known = partitions.choose(value, key)
@@ -95,6 +96,8 @@ class Publishing:
         journal, framing = known
         if self._transaction is None and not _entered.get():
             frame = framing.encode(value)
+            if kept is not None or headers is not None:
+                frame = partitions.enclosers[journal].enclose(frame, kept, headers)
             if len(frame) > MAX_RECORD_BYTES:
                 raise record_too_large(len(frame))
             with outbox.lock:
@@ -104,6 +107,8 @@ class Publishing:
             transaction = self._own_transaction()
             uuid = self._producer.next(uuids.CONTINUE_TXN) if transaction else None
             frame = framing.encode(value, uuid)
+            if kept is not None or headers is not None:
+                frame = partitions.enclosers[journal].enclose(frame, kept, headers)
             if len(frame) > MAX_RECORD_BYTES:
                 raise record_too_large(len(frame))
             self._queue(partitions, ((journal, frame, key),), transaction)

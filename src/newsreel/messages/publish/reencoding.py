@@ -5,6 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from newsreel.client.tables import framing_of
+from newsreel.formats.enclosing import Encloser
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import (
     MAX_RECORD_BYTES,
@@ -47,25 +49,26 @@ class Reencoder:
         except PARSE_ERRORS:
             return frame
 
-    def row(self, frame: bytes) -> tuple[Any, bytes | None]:
-        """Its value under the new names, and its UUID. Raises RecordError.
-
-        It may have been published after the change, so it goes by its names if the table has them
-        all. Otherwise they are the old ones, and it follows their columns.
-        """
+    def row(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
+        """Its value under the new names, its UUID and its envelope. Raises RecordError."""
         try:
-            value, uuid = self._reader.decode(frame)
+            value, uuid, envelope = self._reader._open(frame)
         except PARSE_ERRORS as error:
             raise RecordError(str(error)) from None
+        return self._renamed(value), uuid, envelope
+
+    def _renamed(self, value: Any) -> Any:
+        """It may have been published after the change, so it goes by its names if the table has
+        them all. Otherwise they are the old ones, and it follows their columns."""
         if not self._fates or value.keys() <= self._schema.keys():
-            return value, uuid
+            return value
         given = {name: field for name, field in value.items() if field is not None}
         if given.keys() <= self._schema.keys():
-            return {name: field for name, field in value.items() if name in self._schema}, uuid
+            return {name: field for name, field in value.items() if name in self._schema}
         if dropped := [name for name in given if self._fates[name] is None]:
             raise RecordError(f"the column {dropped[0]!r} was dropped.")
         fates = self._fates
-        return {fates[name]: field for name, field in value.items() if fates[name]}, uuid
+        return {fates[name]: field for name, field in value.items() if fates[name]}
 
     def frames(self, frames: bytes) -> bytes:
         """For rows that stay in their journal. Raises RecordError."""
@@ -74,8 +77,10 @@ class Reencoder:
         return b"".join(checked(self._framing, *self.row(one)) for one in self.split(frames))
 
 
-def checked(framing: Framing, row: Any, uuid: bytes | None) -> bytes:
+def checked(framing: Framing, row: Any, uuid: bytes | None, envelope: Envelope) -> bytes:
     frame = framing.encode(row, uuid)
+    if envelope is not NO_ENVELOPE:
+        frame = Encloser(framing).enclose(frame, *envelope)
     if len(frame) > MAX_RECORD_BYTES:
         raise record_too_large(len(frame))
     return frame

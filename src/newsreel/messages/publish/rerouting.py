@@ -87,7 +87,7 @@ class Rerouter:
         new, (reencoder, old_rule) = self._partitions, self._reencoder(old)
         if old.table and old.table.id not in self._homes:
             raise RecordError(f"the table {old.table.name!r} was deleted, or made again.")
-        row = reencoder.row(frame)[0]
+        row, _, envelope = reencoder.row(frame)
         if new.rule is not None and new.rule.kind is not None:
             key = None
         elif key is None and old_rule is not None and new.rule is None:
@@ -98,7 +98,7 @@ class Rerouter:
             journal, framing = new.choose(row, key)
         if uuid is None and reencoder.changes_nothing and _id(new.listing[journal]) == _id(old):
             return journal, frame, key
-        return journal, checked(framing, row, uuid), key
+        return journal, checked(framing, row, uuid, envelope), key
 
     def _in_place(self, old: Journal, frames: bytes, transaction: Transaction) -> bytes | None:
         before = transaction.journals[old.name]

@@ -3,21 +3,25 @@
 import abc
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import msgspec
 
 from newsreel.formats import uuids
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope
 from newsreel.formats.errors import OnBad, bad_record, newer_record
 from newsreel.formats.framing import JSON_LINES, NOTHING, Framing, Unreadable
+from newsreel.formats.headers import NO_HEADERS, Headers
+from newsreel.formats.keys.row_keys import RowKeys
 from newsreel.formats.undecoded import Undecoded, decode_frames
 from newsreel.model.errors import NewerFormatError
 from newsreel.records.sequencer import Committed, Sequencer, Stamps
 
 # A shorter run of one transaction's rows is cheaper in the sequencer's plain loop.
 LONG_RUN = 64
+_KEY, _HEADERS = operator.attrgetter("key"), operator.attrgetter("headers")
 _UNCOMMITTED_RUN = re.compile(b"%s+" % (bytes([uuids.CONTINUE_TXN]) * LONG_RUN))
 
 
@@ -27,6 +31,8 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     value: Any
     journal: str
     offset: int
+    key: Any = None
+    headers: Headers = NO_HEADERS
 
 
 class Block(NamedTuple):
@@ -86,6 +92,8 @@ class Blocks(abc.ABC):
 
 
 class MessageBlocks(Blocks):
+    # Set for a journal whose rows hold their own keys.
+    row_keys: RowKeys | None = None
     _saw_unreadable = False
 
     @property
@@ -98,7 +106,7 @@ class MessageBlocks(Blocks):
     def decode(self, undecoded: Undecoded, final: bool) -> Block:
         offset = undecoded.offset
         try:
-            sizes, values, found, clean = decode_frames(
+            sizes, values, found, clean, envelopes = decode_frames(
                 self.framing, undecoded.data, final, self._checks_types
             )
         except NewerFormatError as error:
@@ -107,19 +115,43 @@ class MessageBlocks(Blocks):
             if found or large.uuid:
                 found = (large.uuid or uuids.NIL) + (found or uuids.NIL * len(sizes))
             values = [Unreadable(large.reason, large.start), *values]
+            envelopes = envelopes and [NO_ENVELOPE, *envelopes]
             sizes, offset, clean = [large.end - large.offset, *sizes], large.offset, False
         offsets = list(accumulate(sizes, initial=offset))
         end = offsets.pop()
         if self.sieve and (hidden := self.sieve(undecoded, final)):
             pairs = zip(offsets, values, strict=True)
             values, clean = [NOTHING if at in hidden else value for at, value in pairs], False
-        items = list(map(Message, values, repeat(self.journal), offsets))
+        carried = self._keys_and_headers(undecoded, final, values, offsets, envelopes)
+        items = list(map(Message, values, repeat(self.journal), offsets, *carried))
         self._saw_unreadable |= not clean
         readable = clean or Unreadable not in map(type, values)
         if not found:
             return Block(items, None, end, readable)
         stamps = Stamps(*uuids.parse_all(found), offsets, sizes)
         return Block(items, stamps, end, readable)
+
+    def _keys_and_headers(
+        self,
+        undecoded: Undecoded,
+        final: bool,
+        values: list[Any],
+        offsets: list[int],
+        envelopes: Sequence[Envelope],
+    ) -> list[Iterable[Any]]:
+        """Those of each value, as far as any has them."""
+
+        def again(framing: Framing) -> list[Any]:
+            rows = decode_frames(framing, undecoded.data, final, False).values
+            return [NOTHING] * (len(values) - len(rows)) + rows
+
+        given, headers = map(_KEY, envelopes), map(_HEADERS, envelopes)
+        if self.row_keys is None:
+            return [given, headers] if envelopes else []
+        own = self.row_keys.of(values, offsets, again if self.framing.type else None)
+        if not envelopes:
+            return [own]
+        return [[b if a is None else a for a, b in zip(given, own, strict=True)], headers]
 
     def offsets(self, items: Sequence[Any]) -> list[int]:
         return [message.offset for message in items]

@@ -10,12 +10,13 @@ from newsreel import extras
 from newsreel.client.tables import Table, framing_of
 from newsreel.formats.errors import OnBad
 from newsreel.formats.framing import Framing, exact_reader
+from newsreel.formats.keys.row_keys import RowKeys, key_spans
 from newsreel.formats.values import is_protobuf
 from newsreel.messages.inference import InferredSchema
 from newsreel.messages.subscribe.blocks import Blocks, MessageBlocks
 from newsreel.model.errors import TableChangedError
 from newsreel.model.labels import CONTENT_TYPE
-from newsreel.model.table import UUID_KEY_LABEL, TableRecord
+from newsreel.model.table import KEY_COLUMN, UUID_KEY_LABEL, TableRecord
 from newsreel.model.values import Chunk, Journal
 
 
@@ -89,7 +90,10 @@ class RowDecoder(Decoder):
         return self._framings[group_of(journal)]
 
     def blocks(self, journal: Journal) -> Blocks:
-        return MessageBlocks(journal.name, self.framing(journal), self._on_bad)
+        blocks = MessageBlocks(journal.name, self.framing(journal), self._on_bad)
+        if spans := key_spans(journal):
+            blocks.row_keys = RowKeys(spans, framing_of(journal) if self._type else blocks.framing)
+        return blocks
 
     def _changed(self, journal: Journal) -> None:
         framing = framing_of(journal, self._type)
@@ -141,9 +145,13 @@ def group_of(journal: Journal) -> tuple[bool, str]:
 
 
 def _form(journal: Journal) -> tuple[object, ...]:
-    """All that its framing depends on."""
+    """All that its framing and its rows' keys depend on."""
     spec, columns = journal.spec, journal.table.columns if journal.table else ()
-    return columns or spec.schema, spec.label(CONTENT_TYPE), spec.label(UUID_KEY_LABEL)
+    record, cuts = journal.table, None
+    if record and (record.key or any(cut.key for cut in record.cuts)):
+        cuts = record.layout, record.next_cut is None
+    labels = (spec.label(name) for name in (CONTENT_TYPE, UUID_KEY_LABEL, KEY_COLUMN))
+    return columns or spec.schema, cuts, *labels
 
 
 def _fields_of(type: Any) -> dict[str, bool]:

@@ -13,7 +13,7 @@ from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.tables import table_named
 from newsreel.formats.arrow.codec import encode_frames
 from newsreel.formats.errors import RecordError
-from newsreel.formats.json.rows import JsonFraming
+from newsreel.formats.json.rows import NOT_STORED, JsonFraming
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.labels import TABLE
 from newsreel.model.schema import Schema
@@ -107,7 +107,10 @@ def letters_of_rows(
 ) -> Iterator[Any]:
     """The same for a batch of rows. One that a query made has no journal or offset."""
     try:
-        texts = [line.rstrip() for line in encode_frames(JsonFraming(), rows).to_pylist()]
+        texts = [
+            line.rstrip()
+            for line in encode_frames(JsonFraming(uuid_key=NOT_STORED), rows).to_pylist()
+        ]
     except (RecordError, InvalidInputError):
         texts = [row_text(rows.slice(place, 1)).encode() for place in range(rows.num_rows)]
     return _letters(table, texts, reasons, places or [(None, None)] * len(texts))

@@ -12,10 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from newsreel.formats.arrow.envelopes import USUAL_ENVELOPE
 from newsreel.formats.framing import Framing
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.json.values import dumps
 from newsreel.model.schema import DataType, row_type
+from newsreel.model.table import ENVELOPE_KEY
 
 # Spark's parser has limits on the length of a value.
 _LONGEST_LINE = 1 << 20
@@ -65,10 +67,12 @@ def is_plainly_spelled(framing: Framing, data: bytes) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _lines(row: DataType) -> str | None:
-    if row.holds("json", "map"):
+    if row.holds("json", "map") or any(name.lower() == ENVELOPE_KEY for name, _ in row.fields):
         return None
     try:
-        pattern = rf"\A(?:{_value(row)}\r?\n)*\z"
+        # Spark passes over an envelope, as over any member that it was not asked for.
+        line = rf"\{{(?:{_key(ENVELOPE_KEY)}:{USUAL_ENVELOPE},?)?" + _value(row).removeprefix(r"\{")
+        pattern = rf"\A(?:{line}\r?\n)*\z"
         pc.match_substring_regex(pa.array([b""]), pattern)
     except (OverflowError, pa.ArrowInvalid):
         return None

@@ -10,7 +10,7 @@ from pyspark.sql.types import StructField, VariantType
 from newsreel.formats.arrow.codec import encode_batch
 from newsreel.formats.arrow.types import conform_fields
 from newsreel.formats.csv.document import csv_document, spelled
-from newsreel.formats.json.rows import JsonFraming
+from newsreel.formats.json.rows import NOT_STORED, JsonFraming
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import parse_type, row_type
 from newsreel.spark.jvm.frames import arrow_batches, max_rows
@@ -18,8 +18,6 @@ from newsreel.spark.schemas import TYPE_MARK, column_type
 
 # Up to this many rows are fetched at once, which lets a LIMIT stop reading early.
 _SMALL_RESULT = 100_000
-# No column has this name, so the framing keeps none for a UUID.
-_NO_UUID_KEY = "\0"
 
 
 class QueryResult:
@@ -48,7 +46,7 @@ class QueryResult:
             yield from arrow_batches(self._frame)
 
     def json_lines(self, batch: Any) -> bytes:
-        framing = JsonFraming(self._schema, _NO_UUID_KEY)
+        framing = JsonFraming(self._schema, NOT_STORED)
         return encode_batch(framing, batch.rename_columns(list(self._schema)))
 
     def csv(self, batches: Iterable[Any]) -> Iterator[bytes]:
