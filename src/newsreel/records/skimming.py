@@ -35,7 +35,7 @@ def skim(framing: Framing, data: bytes) -> Skimmed:
         found = _json_uuids(framing, data, lines)
         return Skimmed(list(map(len, lines)), found, sum(map(bytes.isspace, lines)))
     if framing.content_type not in (CSV, PROTOBUF, AVRO):
-        sizes, values, found, _ = framing._decode_all(data)
+        sizes, values, found, *_ = framing._decode_all(data)
         return Skimmed(sizes, found, sum(value is NOTHING for value in values))
     is_csv = framing.content_type == CSV
     if is_csv and b'"' not in data:
