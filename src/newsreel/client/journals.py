@@ -32,7 +32,7 @@ from newsreel.model.registers import Conditions, make_conditions
 from newsreel.model.selector import Selector, parse_selector
 from newsreel.model.spec import Change, JournalSpec, spec_too_large
 from newsreel.model.table import Stamp, TableRecord, record_for
-from newsreel.model.units import Time, is_number, unix_seconds
+from newsreel.model.units import Time, is_number, unix_micros, unix_seconds
 from newsreel.model.values import (
     Applied,
     Broker,
@@ -263,20 +263,12 @@ class JournalClient:
             raise unproven
 
     async def offset_at(self, name: str, time: Time) -> int:
-        """Where to read from to see all that was appended since a time.
+        """The offset of the first append at or after a time, or else the head.
 
-        It is the start of a fragment, so some earlier appends come too. A number is in unix
-        seconds, and a datetime needs a zone. Text is as commands take it: an age
-        such as "36h", or a date or time such as "2024-01-31", in UTC unless it names a zone.
+        A number is in unix seconds, and a datetime needs a zone. Text is as commands take it: an
+        age such as "36h", or a date or time such as "2024-01-31", in UTC unless it names a zone.
         """
-        since = unix_seconds("time", time)
-        fragments = await self.fragments(name)
-        # Stores keep times to the second.
-        recent = (one for one in fragments if not one.stored or one.mod_time >= int(since))
-        found = next(recent, None)
-        if found is not None:
-            return found.begin
-        return fragments[-1].end if fragments else (await self.journal(name)).first
+        return (await seek(self, name, time=unix_micros("time", time))).sought
 
     async def fragments(
         self,
@@ -317,8 +309,9 @@ class JournalClient:
         before: Time | None = None,
         dry_run: bool = False,
     ) -> list[Fragment]:
-        """Delete the files that lie wholly from `begin` to `end` and were stored before a time.
+        """Delete the files that lie wholly from `begin` to `end` and have nothing since a time.
 
+        Those stay that have rows of a transaction which may commit beyond them.
         With neither `end` nor `before`, it applies the spec's retention, if that has one.
         `before` is a time as `offset_at` takes it. Returns the files that went.
         """
@@ -511,6 +504,13 @@ async def deleted_journals(client: JournalClient, prefix: str) -> list[DeletedJo
         page, more = await client._source.call(call, tuple[list[DeletedJournal], bool])
         found += page
     return found
+
+
+async def erase_files(
+    client: JournalClient, name: str, end: int, *, dry_run: bool = False
+) -> list[Fragment]:
+    """Prune all the files before an offset, whatever transactions are open in them."""
+    return await client._prune(wire.Prune(0, name, 0, end, None, dry_run, 0, erases=True))
 
 
 async def erase_deleted(

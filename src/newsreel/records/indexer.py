@@ -66,8 +66,7 @@ class Indexer:
 
     @property
     def framing(self) -> Framing | None:
-        if (spec := self.source.spec) is not self._spec:
-            self._spec, self._framing = spec, counting_framing(spec)
+        self._follow_spec()
         return self._framing
 
     @property
@@ -113,11 +112,8 @@ class Indexer:
             header = Header(end, end, "", "", 0, time, time, segment.reached)
             await self._keep(header, Body([], None, segment.tallies))
 
-    def forget(self) -> None:
-        self._held, self._recent, self._unwritten = {}, {}, {}
-
     async def load(self, end: int) -> tuple[Header, Body] | None:
-        if found := self._unwritten.get(end) or self._recent.get(end):
+        if found := self._remembered(end):
             return found
         source = self.source
         read = functools.partial(index.read_index, source.stores, source.name, end)
@@ -198,7 +194,7 @@ class Indexer:
         if source.held(end - 1):
             segment = self._in_spool(end - 1)
             return segment.reached if segment and segment.end >= end else None
-        if found := self._unwritten.get(end) or self._recent.get(end):
+        if found := self._remembered(end):
             header: Header | None = found[0]
         else:
             read = functools.partial(index.read_header, source.stores, source.name, end)
@@ -348,6 +344,16 @@ class Indexer:
             self._remember(header, body)
         else:
             self._unwritten[header.end] = header, body
+
+    def _follow_spec(self) -> None:
+        if (spec := self.source.spec) is not self._spec:
+            self._spec, self._framing = spec, counting_framing(spec)
+            # It may have been erased and made again, and then counts from 0.
+            self._recent = {}
+
+    def _remembered(self, end: int) -> tuple[Header, Body] | None:
+        self._follow_spec()
+        return self._unwritten.get(end) or self._recent.get(end)
 
     def _remember(self, header: Header, body: Body) -> None:
         # One that is not counted yet may be replaced at any time.

@@ -13,6 +13,7 @@ class Mark(msgspec.Struct, frozen=True):
     `number` is that of the next record to commit, or None if the journal's framing is unknown to
     whoever counted. `count` is how many committed before, which lost bytes do not make jump.
     `time` is that of the byte at `offset`, and `last_time` of the one before; 0 if there is none.
+    `sought` is the byte that was found, which may lie within the frame at `offset`.
     """
 
     offset: int
@@ -21,6 +22,7 @@ class Mark(msgspec.Struct, frozen=True):
     time: int
     last_time: int
     producers: list[ProducerState]
+    sought: int = 0
 
 
 class TimedChunk(Chunk, frozen=True, gc=False):

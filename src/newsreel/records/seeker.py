@@ -89,6 +89,12 @@ class Seeker:
         reached = await self.indexer.reached(head)
         return self._mark_of(reached.tally, 0, reached.time)
 
+    async def first_since(self, head: int, time: int) -> Segment | None:
+        """The first segment that is not pruned and has bytes of this time or later."""
+        first = first_unpruned(self._source.gaps)
+        end = await self._search(head, lambda step: step.end > first and step.time >= time)
+        return await self.indexer.segment(end) if end else None
+
     async def marks(self, head: int, begin: int, end: int) -> tuple[list[Mark], int]:
         """Those of the segment that has `begin`, and where the next segment begins."""
         begin = max(begin, first_unpruned(self._source.gaps))
@@ -177,9 +183,10 @@ class Seeker:
         return self._mark_of(tally, segment.time_at(tally.end), last_time)
 
     def _mark_of(self, tally: Tally, time: int, last_time: int) -> Mark:
-        offset = max(tally.offset, first_unpruned(self._source.gaps))
+        first = first_unpruned(self._source.gaps)
+        offset, sought = max(tally.offset, first), max(tally.end, first)
         number = None if self.indexer.framing is None else tally.number
-        return Mark(offset, number, tally.count, time, last_time, tally.producers)
+        return Mark(offset, number, tally.count, time, last_time, tally.producers, sought)
 
 
 def _from_memory(offset: int, data: bytes) -> Read:

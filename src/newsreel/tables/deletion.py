@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from newsreel.client.journals import JournalClient, deleted_journals, erase_deleted
+from newsreel.client.journals import JournalClient, deleted_journals, erase_deleted, erase_files
 from newsreel.client.tables import look_up, no_table, tables_of
 from newsreel.model.errors import (
     ConflictError,
@@ -120,7 +120,9 @@ async def erase(client: JournalClient, deletion: Deletion) -> int:
         files += len(await erase_deleted(client, name))
     for journal in deletion.journals:
         await client.flush(journal.name)
-        files += len(await client.prune(journal.name, end=(await client.head(journal.name)).offset))
+        files += len(
+            await erase_files(client, journal.name, (await client.head(journal.name)).offset)
+        )
     return files
 
 
@@ -135,7 +137,7 @@ async def _erasable_files(client: JournalClient, table: str, journal: Journal) -
             "labels off with `newsreel journals edit`."
         )
     try:
-        return await client.prune(journal.name, end=LAST_OFFSET, dry_run=True)
+        return await erase_files(client, journal.name, LAST_OFFSET, dry_run=True)
     except ForbiddenError:
         raise
     except NotAllowedError as error:

@@ -329,6 +329,7 @@ class Prune(Call, tag=43):
     """`after` is the end of the last file of the page before.
 
     With `deleted`, it is about the files of a journal that has no spec, and must have none.
+    One that `erases` spares no transaction, and no index, so numbers begin again.
     """
 
     journal: str
@@ -338,6 +339,7 @@ class Prune(Call, tag=43):
     dry_run: bool
     after: Natural
     deleted: bool = False
+    erases: bool = False
 
 
 class Restore(Call, tag=44):

@@ -1,14 +1,20 @@
 import datetime
+import functools
 import json
 import os
 import time
 
 import pytest
+from msgspec.structs import replace
 
 import newsreel
 from newsreel import Codec, GapError, InvalidInputError, JournalSpec, NotAllowedError
+from newsreel.client.blocking import inner
+from newsreel.client.journals import seek
 from newsreel.model.fragment import fragment_path
+from newsreel.model.times import MICROS, Times
 from newsreel.model.units import parse_time
+from newsreel.records.index import read_index, times_pages, write_index
 from newsreel.store.fragments import list_fragments
 from newsreel.testing import wait_until
 from newsreel.wire.messages import FRAGMENTS_PER_PAGE
@@ -19,14 +25,21 @@ def begins(client, name):
     return [file.begin for file in list_fragments(client.journal(name).stores, name)]
 
 
-def age(broker, name, *times):
-    for file, text in zip(sorted((broker.store / name).iterdir()), times, strict=True):
-        os.utime(file, (parse_time(text),) * 2)
+def age(client, name, *times):
+    """As if each file's bytes had been appended then."""
+    journal = client.journal(name)
+    for file, text in zip(client.fragments(name), times, strict=True):
+        header, body = read_index(journal.stores, name, file.end)
+        pages = times_pages(Times([file.begin], [int(parse_time(text) * MICROS)]))
+        header = replace(header, first_time=pages[0].time, reached=None)
+        write_index(file.store, name, header, replace(body, times=pages))
+    # Or its broker would go by the indexes that it remembers.
+    client.apply(replace(journal.spec, labels={**journal.spec.labels, "aged": "yes"}))
 
 
 def test_unset_retention_deletes_nothing(local, name, command, newsreel_broker):
     content = write(local, name, 2, refresh_interval=1)
-    age(newsreel_broker, name, "2001-01-01", "2001-01-02")
+    age(local, name, "2001-01-01", "2001-01-02")
     assert "has no retention" in command(local.url, "journals", "prune", name).err
     # Once the cluster has pruned a journal made later, it has passed this one by.
     write(local, f"{name}-witness", 1, retention=1)
@@ -36,7 +49,7 @@ def test_unset_retention_deletes_nothing(local, name, command, newsreel_broker):
 
 def test_the_cluster_applies_retention_by_itself(local, name, newsreel_broker, verify):
     content = write(local, name, 3)
-    age(newsreel_broker, name, "26h", "25h", "23h")
+    age(local, name, "26h", "25h", "23h")
     local.apply(JournalSpec(name, fragment=newsreel.FragmentSpec(retention="24h")))
     wait_until(lambda: begins(local, name) == [2000], what="retention")
     assert read(local, name) == content[2000:]
@@ -69,8 +82,7 @@ def test_a_span_in_the_middle(client, name, command):
 
 def test_spans_by_time(local, name, command, newsreel_broker):
     write(local, name, 5, labels={"group": name})
-    age(newsreel_broker, name, *(f"2024-01-0{day}T12:00Z" for day in range(1, 6)))
-    local.suspend(name)  # Or its broker would remember the times at which it stored them.
+    age(local, name, *(f"2024-01-0{day}T12:00Z" for day in range(1, 6)))
     prune = (local.url, "journals", "prune", "-l", f"group={name}", "-o", "json")
     middle = ("--since", "2024-01-03", "--before", "2024-01-05")
     assert "Add --yes" in command(*prune, *middle, fails=2).err
@@ -127,12 +139,40 @@ def test_nan_is_no_time(local, name):
     assert begins(local, name) == [0]
 
 
-def test_since_keeps_old_files_behind_one_that_was_put_back(local, name, command, newsreel_broker):
-    write(local, name, 4)
-    age(newsreel_broker, name, "2024-03-02", "2024-01-01", "2024-03-03", "2024-04-01")
-    local.suspend(name)
-    command(local.url, "journals", "prune", name, "--since", "2024-03-01", "--before", "2024-03-08")
-    assert begins(local, name) == [0, 1000, 3000]
+def test_a_copy_of_the_files_does_not_make_them_young(local, name, newsreel_broker):
+    write(local, name, 3)
+    age(local, name, "3h", "2h", "1m")
+    for file in (newsreel_broker.store / name).iterdir():
+        os.utime(file)
+    assert [file.begin for file in local.prune(name, before="1h")] == [0, 1000]
+    indexes = (newsreel_broker.store / ".newsreel/index" / name).iterdir()
+    assert sorted(int(path.name, 16) for path in indexes) == [2000, 3000]
+
+
+def test_the_files_of_a_transaction_stay_until_it_is_old_too(local, name):
+    def numbers():
+        marks = (
+            inner(local).call(functools.partial(seek, **at), name) for at in ({"offset": 0}, {})
+        )
+        return [mark.number for mark in marks]
+
+    local.apply(JournalSpec(name))
+    first = local.append(name, b"{}\n{}\n").end
+    local.flush(name)
+    with local.publisher(f"name={name}") as publisher, publisher.transaction():
+        publisher.publish({"n": 1})
+        publisher.flush()
+        local.flush(name)
+        assert [file.end for file in local.prune(name, end=1 << 40)] == [first]
+        publisher.publish({"n": 2})
+        publisher.flush()
+        local.flush(name)
+        before_its_ack = time.time()
+    local.flush(name)
+    assert local.prune(name, before=before_its_ack) == []
+    assert numbers() == [2, 4]
+    assert len(local.prune(name, before=time.time())) == 3
+    assert numbers() == [4, 4]
 
 
 def test_many_pages_with_copies_and_overlaps(local, name, newsreel_broker):
@@ -167,9 +207,8 @@ def test_python_takes_times_as_the_commands_do(local, name, newsreel_broker):
     for number in range(3):
         ends.append(local.append(name, b'{"n":%d}\n' % number).end)
         local.flush(name)
-    age(newsreel_broker, name, "2001-01-01", "48h", "1h")
+    age(local, name, "2001-01-01", "48h", "1h")
 
-    # With no broker, since one remembers when it stored each file.
     with newsreel.connect(newsreel_broker.store.as_uri() + "/") as lake:
         assert [lake.offset_at(name, text) for text in ("2001-01-02", "36h")] == ends[:2]
         for start, numbers in {"2001-01-02": [1, 2], "36h": [2], "head": []}.items():

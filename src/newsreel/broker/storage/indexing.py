@@ -45,6 +45,13 @@ class BrokerSource:
     def may_write(self) -> bool:
         return bool(self._context.record(self.name).number)
 
+    @property
+    def known_end(self) -> int:
+        """How far this broker knows the journal to be committed."""
+        record = self._context.record(self.name)
+        own = self._spools.get(record.id)
+        return own.replica.known if own is not None and own.intact else record.start
+
     def local_copy(self, offset: int) -> tuple[Spool, SpoolFile, int] | None:
         """A spool that has this byte, its file, and how far it is known to be committed."""
         spans, me = self._context.record(self.name).unstored, self._context.id

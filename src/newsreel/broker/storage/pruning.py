@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from newsreel.broker.journal import JournalState
 from newsreel.broker.storage.calls import Work
+from newsreel.broker.storage.prunable import end_of_older, sparing_transactions
 from newsreel.model.epoch import EpochRecord
 from newsreel.model.errors import (
     ConflictError,
@@ -19,8 +20,17 @@ from newsreel.model.errors import (
     UnavailableError,
 )
 from newsreel.model.fragment import Fragment
-from newsreel.model.gaps import Range, intersect, pruned_ranges, subtract, with_pruned
+from newsreel.model.gaps import (
+    Range,
+    first_unpruned,
+    intersect,
+    join,
+    pruned_ranges,
+    subtract,
+    with_pruned,
+)
 from newsreel.model.names import RESERVED_FOLDER
+from newsreel.records.index import delete_indexes
 from newsreel.store.bookkeeping import why_kept
 from newsreel.store.fragments import by_offset, list_fragments, walk_fragments
 from newsreel.store.index import FragmentIndex
@@ -51,8 +61,8 @@ async def prune(journal: JournalState, request: Prune) -> tuple[list[Fragment], 
         stores = {file.store for file in page}
         await journal.context.begin_writing(stores)
         await journal.context.in_store(Work.UPKEEP, stores, lambda: _delete(page))
-        if not left:
-            await _drop_summaries(journal)
+    if (page or request.erases) and not (left or request.dry_run):
+        await _drop_indexes(journal, of_all=request.erases)
     if left:
         _unfinished[journal] = replace(request, id=0, after=last), left
     return page, bool(left)
@@ -73,52 +83,76 @@ async def prune_deleted(journal: JournalState, request: Prune) -> tuple[list[Fra
             "and delete it again."
         )
     # With this end, rows that a journal of the same name gains meanwhile are safe.
-    return await prune(journal, replace(request, end=record.start))
+    return await prune(journal, replace(request, end=record.start, erases=True))
 
 
 async def expire(journal: JournalState, before: float) -> tuple[float | None, int]:
-    """Remove the files stored before a time, up to the first that is not.
+    """Remove the files whose records are all from before a time.
 
-    Returns when that one was stored, if there is one, and how many of those that stay were listed.
+    Returns the time of the next one's last, if there is any, and how many that stay were listed.
     """
     context, record, name = journal.context, journal.record, journal.name
     context.require_spec(name)
     _check_not_kept(name)
     stores, pruned = context.stores(name), pruned_ranges(record.gaps)
+    end, next_time = await end_of_older(journal, before)
     files = await context.in_store(
-        Work.UPKEEP, stores, lambda: _list_oldest(stores, name, pruned, before)
+        Work.UPKEEP, stores, lambda: _list_oldest(stores, name, pruned, end)
     )
-    chosen, ranges = await context.in_store(
-        Work.UPKEEP, stores, functools.partial(choose, files, record, 0, None, before)
-    )
+    chosen, ranges = await _choose_whole(journal, files, record, 0, _last_end(files, end))
     if chosen:
         await context.begin_writing({file.store for file in chosen})
-    await journal.update_record(lambda r: replace(r, gaps=with_pruned(r.gaps, ranges)))
+    await _record_pruned(journal, ranges)
     for first in range(0, len(chosen), FRAGMENTS_PER_PAGE):
         page = chosen[first : first + FRAGMENTS_PER_PAGE]
         await context.in_store(Work.UPKEEP, stores, functools.partial(_delete, page))
     if chosen:
-        await _drop_summaries(journal)
-    young = (file for file in files if file.mod_time >= before)
-    kept = (file.mod_time for file in young if subtract([(file.begin, file.end)], pruned))
-    return next(kept, None), len(files) - len(chosen)
+        await _drop_indexes(journal)
+    # Some are old already, and wait for a transaction or to be stored.
+    is_waiting = subtract([(0, end)], pruned_ranges(journal.record.gaps))
+    return before if is_waiting else next_time, len(files) - len(chosen)
 
 
 def _list_oldest(
-    stores: tuple[str, ...], journal: str, pruned: list[Range], before: float
+    stores: tuple[str, ...], journal: str, pruned: list[Range], end: int
 ) -> list[Fragment]:
-    """The files up to the first young one, if they are listed in an unbroken run. Else all."""
+    """The files up to the first beyond `end`, if they are listed in an unbroken run. Else all."""
     if len(stores) > 1:
         return list_fragments(stores, journal)
     files, reached = [], 0
     for file in walk_fragments(stores[0], journal):
         files.append(file)
-        reached = next((end for begin, end in pruned if begin <= reached < end), reached)
+        reached = next((stop for begin, stop in pruned if begin <= reached < stop), reached)
         if file.begin <= reached < file.end:
-            if file.mod_time >= before:
+            if file.end > end:
                 break
             reached = file.end
     return by_offset(files)
+
+
+def _last_end(files: list[Fragment], limit: int) -> int:
+    return max((file.end for file in files if file.end <= limit), default=0)
+
+
+async def _choose_whole(
+    journal: JournalState, files: list[Fragment], record: EpochRecord, begin: int, end: int | None
+) -> tuple[list[Fragment], list[Range]]:
+    """As `choose`, less the files that a transaction needs."""
+    stores = journal.context.stores(journal.name)
+    chosen, ranges = await journal.context.in_store(
+        Work.UPKEEP, stores, functools.partial(choose, files, record, begin, end)
+    )
+    last = _last_end(chosen, journal.source.known_end)
+    if last and (limit := await sparing_transactions(journal, last)) < last:
+        return choose(files, record, begin, max(begin, _last_end(chosen, limit)))
+    return chosen, ranges
+
+
+async def _record_pruned(journal: JournalState, ranges: list[Range]) -> None:
+    """The counts go first, and the files last: after a crash they are spare, and nothing lost."""
+    for _, end in subtract(join(ranges), pruned_ranges(journal.record.gaps)):
+        await journal.seeker.indexer.preserve(end)
+    await journal.update_record(lambda r: replace(r, gaps=with_pruned(r.gaps, ranges)))
 
 
 def _check_not_kept(journal: str) -> None:
@@ -148,27 +182,41 @@ async def _condemn(journal: JournalState, request: Prune) -> list[Fragment]:
             f"this cluster has never written {journal.name!r}, so its files are another's to "
             "prune. Prune it there, or first take it over with `newsreel journals restore`."
         )
-    chosen, ranges = await context.in_store(
-        Work.UPKEEP,
-        stores,
-        functools.partial(choose, files, record, request.begin, request.end, before),
-    )
-    if not request.dry_run:
-        # The record goes first: after a crash between the two, the files are spare, not lost.
+    begin, end = request.begin, request.end
+    if before is not None:
+        older = _last_end(files, (await end_of_older(journal, before))[0])
+        end = max(begin, older if end is None else min(end, older))
+    if request.erases:
+        chosen, ranges = choose(files, record, begin, end)
+    else:
+        chosen, ranges = await _choose_whole(journal, files, record, begin, end)
+    if request.erases and not request.dry_run:
         await journal.update_record(lambda r: replace(r, gaps=with_pruned(r.gaps, ranges)))
+    elif not request.dry_run:
+        await _record_pruned(journal, ranges)
     return sorted(chosen, key=lambda file: file.end)
 
 
-async def _drop_summaries(journal: JournalState) -> None:
-    """Those of all pruned ranges, so also any that a crash or a query left behind last time."""
-    context, pruned = journal.context, pruned_ranges(journal.record.gaps)
-    for store in context.stores(journal.name):
+async def _drop_indexes(journal: JournalState, *, of_all: bool = False) -> None:
+    """And summaries: of all pruned ranges, so also any that a crash or a query left last time.
+
+    The index at the first unpruned offset stays, since numbers go on from it. So do those of a
+    span in the middle, which searches step through.
+    """
+    context, name, gaps = journal.context, journal.name, journal.record.gaps
+
+    def drop(store: str) -> None:
+        delete_indexes(store, name, first_unpruned(gaps) + of_all)
+        _delete_summaries(store, name, pruned_ranges(gaps))
+
+    for store in context.stores(name):
         try:
-            drop = functools.partial(_delete_summaries, store, journal.name, pruned)
-            await context.in_store(Work.UPKEEP, [store], drop)
+            await context.in_store(Work.UPKEEP, [store], functools.partial(drop, store))
         except StoreError as error:
+            if of_all:
+                raise
             # The files are gone, which is what the caller must be told.
-            context.warn(f"delete the summaries of {journal.name!r}", error)
+            context.warn(f"delete the indexes of {name!r}", error)
 
 
 async def record_expired(journal: JournalState, files: list[Fragment]) -> None:
@@ -186,24 +234,19 @@ async def record_expired(journal: JournalState, files: list[Fragment]) -> None:
     if old:
         kept = FragmentIndex(file for file in files if not file.stored or file.mod_time >= before)
         ranges = [part for file in old for part in kept.missing(file.begin, file.end)]
-        await journal.update_record(lambda r: replace(r, gaps=with_pruned(r.gaps, ranges)))
+        await _record_pruned(journal, ranges)
 
 
 def choose(
-    files: list[Fragment], record: EpochRecord, begin: int, end: int | None, before: float | None
+    files: list[Fragment], record: EpochRecord, begin: int, end: int | None
 ) -> tuple[list[Fragment], list[Range]]:
     """The files to delete, and the ranges that then count as pruned.
 
-    They are one unbroken span of whole files, so an old file after a younger one stays. What was
-    lost within the span counts as pruned too, which is how an operator writes a loss off.
+    They are one unbroken span of whole files. What was lost within the span counts as pruned too,
+    which is how an operator writes a loss off.
     """
     limit = max([record.start, *(file.end for file in files)])
     limit = limit if end is None else min(limit, end)
-    if before is not None:
-        done = pruned_ranges(record.gaps)
-        ahead = [f for f in files if f.begin >= begin and subtract([(f.begin, f.end)], done)]
-        limit = min([limit, *(file.begin for file in ahead if file.mod_time >= before)])
-        limit = max([begin, *(file.end for file in files if file.end <= limit)])
     unstored = [(span.begin, span.end) for span in record.unstored]
     chosen = [file for file in files if begin <= file.begin and file.end <= limit]
     kept = FragmentIndex(file for file in files if file.begin < begin or file.end > limit)

@@ -148,7 +148,7 @@ def prune(
                     note(f"{journal.name} has no retention. Set one, or add --before or --end.")
                 start = begin or 0
                 if first is not None:
-                    start = max(start, _end_of_older(client.fragments(journal.name), first))
+                    start = max(start, client.offset_at(journal.name, first))
                 remove = functools.partial(client.prune, journal.name, before=last, dry_run=dry_run)
                 pruned[journal.name] = remove(begin=start, end=end)
         finally:
@@ -156,11 +156,6 @@ def prune(
             _print_pruned(pruned, output)
     if dry_run:
         note("This was a dry run: nothing was deleted.")
-
-
-def _end_of_older(files: list[Fragment], moment: float) -> int:
-    """Not the first younger file: that may be an early one, put back from a backup."""
-    return max((file.end for file in files if file.stored and file.mod_time < moment), default=0)
 
 
 def _print_pruned(pruned: dict[str, list[Fragment]], output: Output) -> None:
