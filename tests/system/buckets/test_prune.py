@@ -154,7 +154,7 @@ def test_the_files_of_a_transaction_stay_until_it_is_old_too(local, name):
         marks = (
             inner(local).call(functools.partial(seek, **at), name) for at in ({"offset": 0}, {})
         )
-        return [mark.number for mark in marks]
+        return [inner(local).call(target, name).number for target in targets]
 
     local.apply(JournalSpec(name))
     first = local.append(name, b"{}\n{}\n").end
