@@ -25,6 +25,7 @@ from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.directory import Directory
 from newsreel.consumer.runtime.failures import BackOff
 from newsreel.consumer.runtime.local_shard import STOP_SECONDS, LocalShard
+from newsreel.consumer.runtime.tenure import Tenure
 from newsreel.consumer.spec import ShardSpec, log_name
 from newsreel.model.errors import UnavailableError
 
@@ -62,8 +63,9 @@ class Host:
         self._reports = Reports(mirror, self.membership, self.local_shards)
         self.defaults = DefaultShards(definition, client, mirror, self.membership)
         directory = Directory(client, dict(definition.cls.outputs), definition.cls.dead_letters)
+        tenure = Tenure(self.own_keys, self.membership.key)
         self._process = ProcessContext(
-            definition, me.id, client, self.own_keys, directory, folder, self._loop
+            definition, me.id, client, self.own_keys, directory, folder, self._loop, tenure
         )
         self._retries = mirror.key_range(records.RETRIES, records.Retry)
         self.back_offs: dict[str, BackOff] = collections.defaultdict(BackOff)

@@ -11,13 +11,14 @@ from newsreel.client.journals import JournalClient
 from newsreel.cluster.keyspace.base import Keyspace
 from newsreel.consumer.definition import Definition
 from newsreel.consumer.runtime.directory import Directory
+from newsreel.consumer.runtime.tenure import Tenure
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
 class ProcessContext:
-    """`client`, `keys` and `directory` belong to `loop`. `keys` are this application's own."""
+    """`client`, `keys`, `directory` and `tenure` belong to `loop`. `keys` are the application's."""
 
     definition: Definition
     member: str
@@ -26,6 +27,7 @@ class ProcessContext:
     directory: Directory
     folder: Path
     loop: asyncio.AbstractEventLoop
+    tenure: Tenure
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Run something on the loop, from a shard's thread."""

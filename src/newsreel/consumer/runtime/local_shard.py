@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from newsreel.cluster.keyspace.base import Entry
 from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.records import CLAIMS, Claim, Failure, Role
 from newsreel.consumer.recovery import RecoveryLog
@@ -20,6 +21,7 @@ from newsreel.consumer.runtime.outputs import OutdatedOutputError
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters, Goal, moved
 from newsreel.consumer.runtime.shard_loop import Mailbox, ShardLoop
 from newsreel.consumer.runtime.sources import Sources
+from newsreel.consumer.runtime.tenure import SUCCESSION_SECONDS
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec, log_name
@@ -34,6 +36,8 @@ log = logging.getLogger(__name__)
 MAX_WAITING_QUERIES = 1024
 # A handler or a commit that takes longer to stop is left behind. The fence makes it harmless.
 STOP_SECONDS = 10.0
+_PROOF_SECONDS = 5.0
+_CLAIM_LOST = "this process has lost its claim to the shard."
 
 
 class LocalShard:
@@ -60,6 +64,8 @@ class LocalShard:
         self._mailbox.lead = lead
         self._state: ShardStore | None = None
         self._primary_since = math.inf
+        # While its claim has this lease, nobody else has committed.
+        self._lease = 0
         self._stop_timer: asyncio.TimerHandle | None = None
         threading.Thread(target=self._run, name=f"shard {spec.id}", daemon=True).start()
 
@@ -147,7 +153,31 @@ class LocalShard:
         return Goal(dict(sorted(offsets)), finding.shares, heads)
 
     async def ask(self, question: Callable[[Any, Shard], T]) -> T:
-        """Call `question` with the application and its committed state."""
+        """Call `question` with the application and its committed state, if that is the latest."""
+        answer = await self._submit(question)
+        await self.confirm()
+        return answer
+
+    async def confirm(self) -> None:
+        """Make sure that no successor has committed: by the keyspace, or else by the fence."""
+        process = self._process
+        lease = await process.tenure.lease()
+        if lease and lease == self._lease and not self.ended:
+            return
+        try:
+            async with asyncio.timeout(_PROOF_SECONDS):
+                # Having lost a lease, it may have claimed the shard again under the next.
+                claim = await process.keys.get(CLAIMS + self.id) if lease else None
+                await self._submit(None)
+        except TimeoutError:
+            raise UnavailableError(
+                f"this process is cut off, so it cannot tell whether it still is the primary of "
+                f"{self.id!r}. Ask another, or try again."
+            ) from None
+        if claim is not None and records.decode(claim, Claim).member == process.member:
+            self._lease = claim.lease
+
+    async def _submit(self, question: Callable[[Any, Shard], T] | None) -> T:
         if self.ended:
             raise moved(self.id)
         if len(self._mailbox.questions) >= MAX_WAITING_QUERIES:
@@ -259,14 +289,25 @@ class LocalShard:
                 told = True
             mailbox.wake.wait()
 
+    def _claim(self) -> Entry:
+        process = self._process
+        claim = process.start(process.keys.get(CLAIMS + self.id)).result()
+        if claim is None or records.decode(claim, Claim).member != process.member:
+            raise FencedError(_CLAIM_LOST)
+        return claim
+
     def _lead(self, state: ShardStore) -> None:
         process, mailbox = self._process, self._mailbox
         # A process that wakes from a pause has a stale mirror, and would fence its own successor.
-        claim = process.start(process.keys.get(CLAIMS + self.id)).result()
-        if claim is None or records.decode(claim, Claim).member != process.member:
-            raise FencedError("this process has lost its claim to the shard.")
-        checkpoint = Checkpoint.decode(state.promote(), self.id)
-        self._primary_since = time.monotonic()
+        claim, claimed_at = self._claim(), time.monotonic()
+        stored = state.promote()
+        # It may have been paused in between, and the claim's next holder would go on answering.
+        if self._claim() != claim:
+            raise FencedError(_CLAIM_LOST)
+        if stored is not None:
+            time.sleep(max(0.0, claimed_at + SUCCESSION_SECONDS - time.monotonic()))
+        checkpoint = Checkpoint.decode(stored, self.id)
+        self._lease, self._primary_since = claim.lease, time.monotonic()
         transactions = Transactions(process, state, checkpoint, self.committed, mailbox.wake.set)
         ShardLoop(
             process,

@@ -37,7 +37,8 @@ log = logging.getLogger(__name__)
 # at once, and a commit for it alone would be in their way.
 _QUIET_SECONDS = 0.05
 
-Question = tuple[Callable[[Any, Shard], Any], Future[Any]]
+# With nothing to call, it asks whether the shard can still commit.
+Question = tuple[Callable[[Any, Shard], Any] | None, Future[Any]]
 
 
 class Mailbox:
@@ -204,12 +205,17 @@ class ShardLoop:
     def _answer_questions(self) -> None:
         """An answer may show the last commit before that is durable, so it waits until then."""
         questions, transactions = self._mailbox.questions, self._transactions
-        for _ in range(len(questions)):
+        if not questions:
+            return
+        waiting = questions.copy()
+        if any(ask is None and not answer.cancelled() for ask, answer in waiting):
+            transactions.commit_nothing()
+        for _ in waiting:
             ask, answer = questions.popleft()
             if not answer.set_running_or_notify_cancel():
                 continue
             try:
-                value = transactions.read(ask)
+                value = ask and transactions.read(ask)
             except BrokenStoreError as error:
                 # Not `moved`: asked again at once, a query that broke the state would do so again.
                 answer.set_exception(UnavailableError(str(error)))

@@ -173,6 +173,13 @@ class Transactions:
         self.previous = self._process.start(finishing)
         self.previous.add_done_callback(lambda _: self._wake())
 
+    def commit_nothing(self) -> None:
+        """Between transactions. If `previous` then succeeds, no successor has fenced the state."""
+        self.previous.result()
+        self._state.begin()
+        self.previous = self._state.commit(self.checkpoint.encode(), finished())
+        self.previous.add_done_callback(lambda _: self._wake())
+
     def abort(self) -> None:
         """Give up the open transaction, if there is one. The next `open` undoes it in the state."""
         self.previous.result()

@@ -205,6 +205,7 @@ class QueryServer:
         if call.query is not STAT or call.after:
             await local.committed.reach(await local.admit(call.after, call.key))
         if call.query is STAT:
+            await local.confirm()
             return QueryResult(
                 200, msgspec.json.encode(_Stat(local.read_through, local.publish_at))
             )
