@@ -465,6 +465,11 @@ def submit_apart(
     return sent
 
 
+async def reached(client: JournalClient, name: str) -> tuple[int, int]:
+    """A position of the journal's append state, and an offset, that it has reached by now."""
+    return await (client._writers.get(name) or client._new_writer(name)).reached()
+
+
 async def list_journals(
     fetch_page: Callable[[wire.ListJournals], Awaitable[tuple[list[Journal], bool]]],
     selector: Selector,

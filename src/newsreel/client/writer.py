@@ -50,6 +50,7 @@ _REFUSALS = (
     RecordError,
 )
 _STAGE_WINDOW = 4
+_RECENT_SECONDS = 5.0
 # While the window has room, larger batches would only fall out of the processor's cache.
 _BRISK_BATCH_BYTES = 256 << 10
 # A broker copies a staged append to its replicas before it answers; allow for a slow disk.
@@ -129,6 +130,7 @@ class Writer:
         self._id = self._env.random.getrandbits(63)
         self._sequence = 0
         self._since = 0
+        self._last_answer: wire.Appended | None = None
         self._batch_bytes = 1 << 10
         self._max_append = wire.MAX_APPEND_BYTES
         self._in_table = False
@@ -188,6 +190,13 @@ class Writer:
     @property
     def is_unused(self) -> bool:
         return not self._queue and self._link is None
+
+    async def reached(self) -> tuple[int, int]:
+        """A recent position of the journal's append state, and a recent end of the journal."""
+        if not self._last_answer or self._env.monotonic() - self._progress_time > _RECENT_SECONDS:
+            await self.submit(b"", None)
+        assert self._last_answer is not None
+        return self._last_answer.position, self._last_answer.end
 
     async def close(self) -> None:
         """Wait until every append has its outcome."""
@@ -285,6 +294,7 @@ class Writer:
             return
         if isinstance(answer, wire.Appended):
             batch.commit(answer.begin)
+            self._last_answer = answer
             if batch is self._queue[0] and not batch.in_doubt:
                 self._since = answer.position
         elif isinstance(answer, _REFUSALS):

@@ -90,14 +90,11 @@ class Publisher:
         transaction = core.begin()
         try:
             yield self
-            self._thread.wait(lambda: core.prepare(transaction))
-        except BaseException:
+            self._thread.wait(lambda: core.commit(transaction))
+        finally:
             # With no ACK at all, the transaction stays invisible just the same.
             with contextlib.suppress(ClosedError):
-                core.end(transaction, commit=False)
-            raise
-        core.end(transaction, commit=True)
-        self._thread.wait(lambda: core.finish(transaction))
+                core.roll_back(transaction)
 
     def flush(self) -> None:
         """Return once everything published so far is durable."""

@@ -8,6 +8,7 @@ from newsreel.model.spec import FragmentSpec, JournalSpec
 
 # Part of the stored format: with another number, names would lose their state.
 LOGS_PER_KIND = 4
+TRANSACTIONS = "transactions"
 
 
 def logs_of(kind: str) -> list[str]:

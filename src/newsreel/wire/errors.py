@@ -13,6 +13,12 @@ class InDoubtError(UnavailableError):
     """The request may or may not have taken effect."""
 
 
+class UnfinishedError(InDoubtError):
+    """The transaction is committed, and `journal` has yet to take its ACK."""
+
+    journal: str
+
+
 class OutOfOrderError(UnavailableError):
     """The append that this one must follow has not been applied."""
 

@@ -175,6 +175,10 @@ class Link(asyncio.Protocol):
             self.send(wire.Cancel(call_id))
 
     async def call(self, call: wire.Call, result_type: type[T]) -> T:
+        return msgspec.msgpack.decode((await self.answer(call)).value, type=result_type)
+
+    async def answer(self, call: wire.Call) -> Any:
+        """The message that answers a call."""
         answered: asyncio.Future[Any] = self._loop.create_future()
         self.start(call, lambda answer: None if answered.done() else answered.set_result(answer))
         try:
@@ -183,7 +187,7 @@ class Link(asyncio.Protocol):
             self.cancel(call.id)
         if isinstance(answer, NewsreelError):
             raise answer
-        return msgspec.msgpack.decode(answer.value, type=result_type)
+        return answer
 
     def close(self, error: NewsreelError | None = None) -> None:
         if self.error is not None:

@@ -10,13 +10,14 @@ import msgspec
 
 from newsreel.model.coordination import LOGS_PER_KIND
 from newsreel.model.epoch import FilePlan, Handover, Span
-from newsreel.model.fragment import Fragment
+from newsreel.model.fragment import Codec, Fragment
 from newsreel.model.groups import MAX_ID_LENGTH, Heartbeat, Progress
 from newsreel.model.registers import Conditions
 from newsreel.model.selector import Selector
 from newsreel.model.spec import MAX_SPEC_BYTES
 from newsreel.model.table import Stamp
 from newsreel.model.table_changes import Alteration
+from newsreel.model.transactions import MAX_JOURNALS, MAX_PACKED_ACK_BYTES, Idempotency, Part
 
 # Larger appends are staged in pieces of this size.
 MAX_INLINE_BYTES = 1 << 20
@@ -223,6 +224,30 @@ class Stage(Call, tag=23):
 
     stage: int
     data: bytes
+
+
+class Commit(Call, tag=24):
+    """Append every part's ACKs, or none. It is safe to repeat, and answers once all have landed.
+
+    `acks` has those of all `parts` in turn, compressed by `codec`.
+    """
+
+    parts: Annotated[list[Part], msgspec.Meta(min_length=1, max_length=MAX_JOURNALS)]
+    acks: Annotated[bytes, msgspec.Meta(max_length=MAX_PACKED_ACK_BYTES)]
+    codec: Codec = Codec.NONE
+    idempotency: Idempotency | None = None
+
+    @property
+    def name(self) -> str:
+        """What chooses its coordinator. Writers of the same journals share appends to its log."""
+        return self.idempotency.key if self.idempotency else self.parts[0].journal
+
+
+class Recall(Call, tag=25):
+    """What the transaction that committed with this key, in these journals' tables, left."""
+
+    key: str
+    journals: Annotated[list[str], msgspec.Meta(min_length=1, max_length=MAX_JOURNALS)]
 
 
 # Reading.
@@ -499,6 +524,8 @@ ToBroker = (
     | Open
     | Append
     | Stage
+    | Commit
+    | Recall
     | Read
     | Credit
     | Seek

@@ -5,6 +5,7 @@ import random
 import pyarrow as pa
 import pytest
 
+from newsreel.client.acks import append_late_acks
 from newsreel.client.tables import find_table
 from newsreel.consumer.runtime import transactions
 from newsreel.messages.publish import acks
@@ -79,17 +80,17 @@ def runner_output(runner, setup):
 def test_acks_that_cross_a_cut_are_followed_by_one_more(setup, monkeypatch, dies):
     table, turns = setup.table(2, SCHEMA, "out", key="key"), [dies]
 
-    async def append_acks(client, frames, partitionings):
+    async def commit_acks(client, frames, partitionings, uuid=None):
         if frames and turns:
             turns.pop()
             await operations.alter_table(client, table.name, partitions=5)
             if dies == "before its cut":
-                await acks.append_late_acks(client, frames, partitionings)
+                await append_late_acks(client, frames, partitionings)
             if dies:
                 raise UnavailableError("the shard ends here")
-        return await acks.append_acks(client, frames, partitionings)
+        return await acks.commit_acks(client, frames, partitionings, uuid)
 
-    monkeypatch.setattr(transactions, "append_acks", append_acks)
+    monkeypatch.setattr(transactions, "commit_acks", commit_acks)
     setup.table()
     runner = setup.run(Count)
     runner.publish(setup.source, keys("a"))

@@ -8,8 +8,8 @@ import pytest
 
 from newsreel import Change, FragmentSpec, JournalSpec
 from newsreel.broker.server import rights
+from newsreel.client.acks import cut_behind
 from newsreel.client.journals import change_table, deleted_journals, erase_deleted
-from newsreel.messages.publish.acks import Partitioning, cut_behind
 from newsreel.model.errors import (
     ConflictError,
     ForbiddenError,
@@ -19,6 +19,7 @@ from newsreel.model.errors import (
 )
 from newsreel.model.selector import Selector
 from newsreel.model.table_changes import Alteration
+from newsreel.model.transactions import Partitioning
 from newsreel.wire import messages as wire
 from newsreel.wire.auth.scopes import table_terms
 from newsreel.wire.auth.tokens import CLIENT, Claims, Keys

@@ -8,6 +8,7 @@ from newsreel.broker.catalog.restoring import refuse_to_reset, restore
 from newsreel.broker.groups.coordinator import answer_for_groups
 from newsreel.broker.replication import follower
 from newsreel.broker.scheduling import in_turns
+from newsreel.broker.server import commits
 from newsreel.broker.server.activity import report_activity
 from newsreel.broker.server.rights import Rights
 from newsreel.broker.storage.checks import check_stores, diagnose
@@ -57,6 +58,10 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
         case wire.Open():
             opened = await (await broker.find(call.journal)).open()
             return replace(opened, max_append=context.settings.staging.max_append)
+        case wire.Commit():
+            return await commits.commit(broker, rights, call)
+        case wire.Recall():
+            return await commits.recall(broker, rights, call)
         case wire.Stat() if call.settled:
             return await (await broker.find(call.journal)).settled_head(call.settled)
         case wire.Stat():

@@ -35,6 +35,8 @@ _NEEDS: dict[type[wire.Message], Capability] = {
     wire.Open: APPEND,
     wire.Append: APPEND,
     wire.Stage: APPEND,
+    wire.Commit: APPEND,
+    wire.Recall: APPEND,
     wire.Read: READ,
     wire.Seek: READ,
     wire.ListMarks: READ,
@@ -187,9 +189,14 @@ class Rights:
         """A table's record holds for all its partitions, so the token must cover them all."""
         if self.narrow:
             await self._context.catch_up()
-            members = self._context.tables.members.get(call.table)
-            if not members or not all(self.reaches(name, wire.Apply) for name in members):
+            if not self.covers_table(call.table):
                 raise self._beyond(f"table {call.table[:200]!r}, if it exists, is")
+
+    def covers_table(self, table: str) -> bool:
+        members = self._context.tables.members.get(table, ())
+        return not self.narrow or (
+            bool(members) and all(self.reaches(name, wire.Apply) for name in members)
+        )
 
     async def check_store(self, url: str, *, probes_folder: bool) -> None:
         """A token for some journals may have only those journals' stores examined."""

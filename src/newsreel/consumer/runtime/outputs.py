@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
+from newsreel.client.acks import append_late_acks
 from newsreel.client.journals import JournalClient
 from newsreel.consumer.runtime.directory import Directory
 from newsreel.consumer.state.base import finished
@@ -19,7 +20,6 @@ from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import Framing
 from newsreel.formats.json.stamping import Drafts, drafts_for
 from newsreel.formats.keys.label import mapping_for
-from newsreel.messages.publish.acks import Partitioning, append_late_acks
 from newsreel.messages.publish.outbox import Listing, Outbox, Piece, Refused
 from newsreel.messages.publish.partitions import Partitions
 from newsreel.messages.publish.publishing import rows_of
@@ -28,6 +28,7 @@ from newsreel.model.errors import InvalidInputError, JournalNotFoundError, Table
 from newsreel.model.labels import TABLE
 from newsreel.model.selector import parse_selector
 from newsreel.model.spec import JournalSpec
+from newsreel.model.transactions import Partitioning
 from newsreel.model.values import Journal
 
 T = TypeVar("T")
@@ -43,10 +44,11 @@ class OutdatedOutputError(TableChangedError):
 
 
 class Acks(NamedTuple):
-    """A transaction's ACKs by journal, and what its rows were dealt by."""
+    """A transaction's ACKs by journal, what its rows were dealt by, and the ACKs' UUID."""
 
     frames: dict[str, bytes]
     partitionings: dict[str, Partitioning]
+    uuid: bytes
 
 
 class Ended(NamedTuple):
@@ -180,7 +182,8 @@ class Outputs:
             await outbox.settle()
             is_outdated = isinstance(outbox.error, OutdatedOutputError)
             if is_outdated or not (commit or outbox.error):
-                await append_late_acks(self._client, *_acks(written, by_table, uuid))
+                acks = _acks(written, by_table, uuid)
+                await append_late_acks(self._client, acks.frames, acks.partitionings)
             if is_outdated and earlier:
                 self._directory.finished_acks.add(earlier)
             if outbox.error is not None:
@@ -309,6 +312,7 @@ def _acks(
     return Acks(
         {journal: framing.acknowledgement(uuid) for journal, (framing, _) in written.items()},
         {journal: by_table[table] for journal, (_, table) in written.items() if table},
+        uuid,
     )
 
 

@@ -11,10 +11,10 @@ from newsreel.consumer.coordination.records import Failure
 from newsreel.consumer.runtime.key_shares import KeyShare, unsifted
 from newsreel.consumer.spec import ShardSpec
 from newsreel.messages.position import JournalPosition
-from newsreel.messages.publish.acks import Partitioning
 from newsreel.model import envelope
 from newsreel.model.errors import UnavailableError
 from newsreel.model.formats import CHECKPOINT
+from newsreel.model.transactions import Partitioning
 
 
 class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -4,18 +4,20 @@ The order of a commit is what makes each effect happen once:
 
 1. The output is appended, as uncommitted.
 2. The state is committed with the checkpoint, which holds the output's ACKs.
-3. The ACKs are appended. A successor sends them again, in case this step never came.
+3. The ACKs are appended, all or none. A successor sends them again, in case this step never came.
 
 The next transaction consumes meanwhile. It sends and commits nothing before step 3 is done.
 """
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from newsreel.client.acks import append_late_acks
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.inputs import undecodable
 from newsreel.consumer.runtime.key_shares import KeyShare
@@ -28,8 +30,9 @@ from newsreel.consumer.state.base import finished
 from newsreel.formats.bad_records import log_skipped
 from newsreel.formats.errors import BadRecordError
 from newsreel.messages.position import JournalPosition
-from newsreel.messages.publish.acks import Partitioning, append_acks, append_late_acks, cut_behind
+from newsreel.messages.publish.acks import commit_acks
 from newsreel.model.errors import JournalNotFoundError, NotAllowedError
+from newsreel.model.transactions import Partitioning
 
 T = TypeVar("T")
 
@@ -208,7 +211,7 @@ class Transactions:
         if not durable.done():
             await asyncio.shield(asyncio.wrap_future(durable))
         durable.result()
-        ends = await append_acks(self._process.client, *acks)
+        ends = await commit_acks(self._process.client, *acks)
         counters.committing_seconds = time.monotonic() - since
         self._committed.counters.add(counters)
         self._committed.checkpoint = checkpoint
@@ -216,36 +219,36 @@ class Transactions:
 
 
 async def _resend_acks(process: ProcessContext, checkpoint: Checkpoint) -> dict[str, int]:
-    """A journal that takes no more appends, as a retired partition, must not stop the shard."""
+    """They must land even as repeats, since those are what rolls back."""
     client, partitionings = process.client, dict[str, Partitioning]()
 
-    async def resend(journal: str, ack: bytes) -> dict[str, int]:
-        try:
+    async def look_up(journal: str) -> None:
+        with contextlib.suppress(JournalNotFoundError):
             if (table := (await client.journal(journal)).table) is not None:
-                partitionings[journal] = checkpoint.partitionings.get(
-                    table.name
-                ) or Partitioning.of(table)
-            return await append_late_acks(client, {journal: ack}, partitionings)
-        except JournalNotFoundError:
-            return {}
-        except NotAllowedError as error:
-            if journal in checkpoint.landed_acks:
-                return {}
-            raise NotAllowedError(
-                f"the shard's last output to {journal!r} may still lack its acknowledgement. Let "
-                f"it append there until it has started: {error}"
-            ) from None
+                known = checkpoint.partitionings.get(table.name)
+                partitionings[journal] = known or Partitioning.of(table)
 
-    acks = checkpoint.landed_acks | checkpoint.acks
-    resent = await asyncio.gather(*(resend(journal, ack) for journal, ack in acks.items()))
-    ends = {journal: end for one in resent for journal, end in one.items()}
+    async def repeat(journal: str, ack: bytes) -> dict[str, int]:
+        """A journal that takes no more appends, as a retired partition, must not stop the shard."""
+        with contextlib.suppress(NotAllowedError):
+            await look_up(journal)
+            return await append_late_acks(client, {journal: ack}, partitionings)
+        return {}
+
+    repeated = await asyncio.gather(*itertools.starmap(repeat, checkpoint.landed_acks.items()))
+    ends = {journal: end for one in repeated for journal, end in one.items()}
+    finished_acks, last = process.directory.finished_acks, frozenset(checkpoint.acks.values())
+    # Otherwise these may be the first to land, or the last primary may have died before its cut.
+    send = append_late_acks if last in finished_acks else commit_acks
     try:
-        process.directory.finished_acks.remove(frozenset(checkpoint.acks.values()))
-    except KeyError:
-        # These may be the first to land, or the last primary may have died before its cut.
-        await cut_behind(
-            client, {one: ends[one] for one in ends.keys() & checkpoint.acks}, partitionings
-        )
+        await asyncio.gather(*map(look_up, checkpoint.acks))
+        ends |= await send(client, checkpoint.acks, partitionings)
+    except NotAllowedError as error:
+        raise NotAllowedError(
+            "the shard's last output may still lack its acknowledgement. Let it append there until "
+            f"it has started: {error}"
+        ) from None
+    finished_acks.discard(last)
     return ends
 
 

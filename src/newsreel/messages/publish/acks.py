@@ -1,121 +1,186 @@
-"""Appending a transaction's ACKs, whatever has become of its tables since its rows were appended.
-
-Readers keep a key's order by taking all that lies before a cut first, and a transaction's rows
-count where its ACK is. If keys moved between the rows and the ACK, a later row could lie in
-another partition on the same side of the cut. So the writer then asks for one more cut.
-"""
+"""Commits rows that are durable already, in all their journals or in none."""
 
 import asyncio
-import zlib
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import msgspec
 
-from newsreel.client.journals import JournalClient, change_table, submit_content
-from newsreel.model.errors import ConflictError, JournalNotFoundError, TableChangedError
-from newsreel.model.registers import Conditions
-from newsreel.model.table import ANY_VERSION, TableRecord
+from newsreel.client.acks import append_acks, cut_behind
+from newsreel.client.journals import JournalClient, reached, source_of
+from newsreel.client.router import Attempts, Router
+from newsreel.formats import uuids
+from newsreel.model.coordination import TRANSACTIONS, log_for
+from newsreel.model.errors import (
+    DiskError,
+    HeadUnknownError,
+    InvalidInputError,
+    JournalNotFoundError,
+    LimitExceededError,
+    NewsreelError,
+    NotAllowedError,
+    OutcomeUnknownError,
+    StoreError,
+    TableChangedError,
+    UnavailableError,
+)
+from newsreel.model.fragment import Codec
+from newsreel.model.transactions import (
+    MAX_ACK_BYTES,
+    MAX_JOURNALS,
+    MAX_PACKED_ACK_BYTES,
+    Committed,
+    Guard,
+    Idempotency,
+    Part,
+    Partitioning,
+)
+from newsreel.store.codecs import compress
 from newsreel.wire import messages as wire
+from newsreel.wire.errors import InDoubtError, UnfinishedError
+
+__all__ = ["Idempotency", "commit_acks", "decide", "finish_cuts", "remembered_answer"]
+
+# A task of Spark has the same ACK in every journal, so a batch's compress well.
+_UNPACKED_BYTES = 16 << 10
+_IdempotencyOrNone: Any = Idempotency | None
 
 
-class Partitioning(msgspec.Struct, frozen=True, array_like=True):
-    """A version of a table. `digest` is the same for those that give keys the same partitions."""
-
-    id: str
-    version: int
-    digest: int
-
-    @classmethod
-    def of(cls, record: TableRecord) -> Self:
-        keys = record.partitioned_by
-        first = {one.name: one.versions[0].stored for one in record.columns if not one.dropped_at}
-        lasting = keys and [first.get(name, name) for name in keys]
-        digest = zlib.crc32(msgspec.json.encode([record.partitions, record.key is None, lasting]))
-        return cls(record.id, record.version, digest)
-
-    def is_partitioned_as(self, other: Self) -> bool:
-        return (self.id, self.digest) == (other.id, other.digest)
-
-
-async def append_acks(
-    client: JournalClient, acks: Mapping[str, bytes], partitionings: Mapping[str, Partitioning]
-) -> dict[str, int]:
-    """Where each journal now ends. `partitionings` has, by journal, what its rows were dealt by.
-
-    A journal that was deleted, or is of another table now, has no readers left to tell.
-    """
-    ends, late = await _append(client, acks, partitionings, is_exact=True)
-    if late:
-        ends |= await append_late_acks(client, {name: acks[name] for name in late}, partitionings)
-        await cut_behind(client, {name: ends[name] for name in late if name in ends}, partitionings)
-    return ends
-
-
-async def append_late_acks(
-    client: JournalClient, acks: Mapping[str, bytes], partitionings: Mapping[str, Partitioning]
-) -> dict[str, int]:
-    """As `append_acks`, under any version of the tables, and with no cut."""
-    return (await _append(client, acks, partitionings, is_exact=False))[0]
-
-
-async def cut_behind(
-    client: JournalClient, ends: Mapping[str, int], partitionings: Mapping[str, Partitioning]
-) -> None:
-    """Put the ACKs that end here before all later rows, in each table whose keys have moved."""
-    by_partitioning: dict[Partitioning, dict[str, int]] = {}
-    for journal in ends.keys() & partitionings.keys():
-        by_partitioning.setdefault(partitionings[journal], {})[journal] = ends[journal]
-    for partitioning, some in by_partitioning.items():
-        await _cut(client, some, partitioning)
-
-
-async def _append(
+async def commit_acks(
     client: JournalClient,
     acks: Mapping[str, bytes],
     partitionings: Mapping[str, Partitioning],
-    is_exact: bool,
-) -> tuple[dict[str, int], list[str]]:
-    """The ends, and the journals whose table refused."""
-    appends = {}
-    for journal, ack in acks.items():
-        conditions = None
-        if (partitioning := partitionings.get(journal)) is not None:
-            conditions = Conditions(
-                table=(partitioning.id, partitioning.version if is_exact else ANY_VERSION)
-            )
-        appends[journal] = submit_content(client, journal, ack, conditions)
-    if len(appends) > 1:
-        await asyncio.gather(*appends.values(), return_exceptions=True)
-    ends, refused = {}, []
-    for journal, append in appends.items():
+    uuid: bytes | None = None,
+) -> dict[str, int]:
+    """Show rows that their writer has committed in a log of its own. Returns the journals' ends.
+
+    It passes over journals that are gone. After an error, call it again with the same ACKs.
+    `uuid` is as for `decide`.
+    """
+    acks = dict(acks)
+    while len(acks) > 1:
         try:
-            ends[journal] = (await append).end
-        except TableChangedError:
-            refused.append(journal)
-        except JournalNotFoundError:
-            pass
-    return ends, refused
+            committed = await decide(client, acks, partitionings, uuid)
+        except (JournalNotFoundError, TableChangedError) as error:
+            del acks[error.journal]
+        except LimitExceededError:
+            # Should this stop halfway, its writer's log has the rest.
+            names, ends = sorted(acks), dict[str, int]()
+            for half in (names[: len(names) // 2], names[len(names) // 2 :]):
+                ends |= await commit_acks(client, {n: acks[n] for n in half}, partitionings, uuid)
+            return ends
+        else:
+            await finish_cuts(client, committed, partitionings)
+            return committed.ends
+    return await append_acks(client, acks, partitionings) if acks else {}
 
 
-async def _cut(client: JournalClient, ends: dict[str, int], partitioning: Partitioning) -> None:
-    record = (await client.journal(min(ends))).table
-    while (
-        record
-        and record.id == partitioning.id
-        and Partitioning.of(record).digest != partitioning.digest
-    ):
-        # One cut serves all the writers whose ACKs it follows.
-        offsets = record.cuts[-1].offsets if record.cuts else {}
-        if all(offsets.get(name, 0) >= ends[name] for name in ends.keys() & record.partitions):
-            return
-        stamp = (record.id, record.version)
-        try:
-            await change_table(client, wire.ChangeTable(0, record.name, "cut", stamp))
-            return
-        except ConflictError:
-            record, _ = await change_table(
-                client, wire.ChangeTable(0, record.name, "describe", stamp)
-            )
-            if record and record.stamp == stamp:
-                raise
+async def decide(
+    client: JournalClient,
+    acks: Mapping[str, bytes],
+    partitionings: Mapping[str, Partitioning],
+    uuid: bytes | None,
+    idempotency: Idempotency | None = None,
+) -> Committed:
+    """Hand the ACKs to their coordinator, and wait until they have landed.
+
+    `uuid` is theirs, if their producer goes on: each then lands only once. After
+    OutcomeUnknownError that producer must write nothing more, not even a rollback. After any
+    other NewsreelError nothing was committed, or will be.
+    """
+    producer, clock, _ = uuids.parse(uuid or uuids.NIL)
+    names, guards = sorted(acks), {}
+    if uuid is not None:
+        places = await asyncio.gather(*(reached(client, name) for name in names))
+        guards = {n: Guard(producer, clock, *at) for n, at in zip(names, places, strict=True)}
+    parts = [Part(n, len(acks[n]), partitionings.get(n), guards.get(n)) for n in names]
+    data, codec = b"".join(acks[part.journal] for part in parts), Codec.NONE
+    size = len(data)
+    if _UNPACKED_BYTES < size <= MAX_ACK_BYTES:
+        data, codec = b"".join(compress(Codec.ZSTANDARD, [data])), Codec.ZSTANDARD
+    call = wire.Commit(0, parts, data, codec, idempotency)
+    too_large = len(data) > MAX_PACKED_ACK_BYTES or len(parts) > MAX_JOURNALS
+    if too_large or len(msgspec.msgpack.encode(parts)) > MAX_PACKED_ACK_BYTES:
+        raise LimitExceededError(
+            f"a transaction in {len(parts)} journals, with {size} bytes of ACKs, is too large to "
+            "commit as one. Split it."
+        )
+    if idempotency is not None:
+        _check(idempotency)
+    router = source_of(client)
+    if not isinstance(router, Router):
+        raise router.refusal()
+    return await _insist(router, call)
+
+
+async def finish_cuts(
+    client: JournalClient, committed: Committed, partitionings: Mapping[str, Partitioning]
+) -> None:
+    """Those that the coordinator left to its caller."""
+    await cut_behind(client, {one: committed.ends[one] for one in committed.uncut}, partitionings)
+
+
+async def remembered_answer(
+    client: JournalClient, key: str, journals: Sequence[str]
+) -> Idempotency | None:
+    """That of the transaction that committed with this key in these journals' table, if any."""
+    call, log = wire.Recall(0, key, list(journals)), log_for(TRANSACTIONS, key)
+    return cast(Idempotency | None, await source_of(client).call(call, _IdempotencyOrNone, log))
+
+
+def _check(idempotency: Idempotency) -> None:
+    try:
+        msgspec.msgpack.decode(msgspec.msgpack.encode(idempotency), type=Idempotency)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidInputError(f"this idempotency key cannot be kept: {error}") from None
+
+
+async def _insist(router: Router, call: wire.Commit) -> Committed:
+    attempts = Attempts(router, log_for(TRANSACTIONS, call.name))
+    is_sent = is_in_doubt = False
+    unfinished: UnfinishedError | None = None
+    try:
+        while True:
+            try:
+                async with asyncio.timeout(attempts.remaining + 1):
+                    link = await attempts.link()
+                    is_sent = True
+                    return await link.call(call, Committed)
+            except TimeoutError:
+                is_in_doubt |= is_sent
+                raise attempts.give_up() from None
+            except NewsreelError as error:
+                is_in_doubt |= is_sent and not _is_refusal(error)
+                is_sent = False
+                if isinstance(error, UnfinishedError):
+                    unfinished = error
+                await attempts.failed(error)
+    except NewsreelError as error:
+        if unfinished is not None:
+            raise OutcomeUnknownError(
+                "the transaction is committed, so do not run it again, but it does not show in "
+                f"every journal yet. The brokers will finish it. The cause: {unfinished}",
+                journal=unfinished.journal or call.parts[0].journal,
+            ) from None
+        if is_in_doubt:
+            raise OutcomeUnknownError(
+                "the transaction's commit was sent but never confirmed, so it will show in all of "
+                f"its journals or in none. The cause: {error}",
+                journal=call.parts[0].journal,
+            ) from None
+        raise
+
+
+def _is_refusal(error: NewsreelError) -> bool:
+    """Whether a broker gives this answer only before it records a decision."""
+    return not isinstance(error, InDoubtError) and isinstance(
+        error,
+        UnavailableError
+        | InvalidInputError
+        | NotAllowedError
+        | JournalNotFoundError
+        | TableChangedError
+        | HeadUnknownError
+        | DiskError
+        | StoreError,
+    )

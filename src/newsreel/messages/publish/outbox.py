@@ -108,7 +108,9 @@ class Outbox:
         self._refusals = 0
         self._resending: asyncio.Task[None] | None = None
         self._is_held = False
+        self._commits: set[asyncio.Future[Any]] = set()
         self._failed: set[str] = set()
+        self._is_stopped = False
         self._progress = asyncio.Event()
         self._due_at = 0.0
         self._gathering: asyncio.Task[None] | None = None
@@ -130,6 +132,17 @@ class Outbox:
         entries.append(note)
         self.added_bytes += len(frames)
 
+    def wait_behind(self, commit: asyncio.Future[Any]) -> None:
+        """Send nothing until a commit is done: an ACK discards its producer's rows before it."""
+        self._commits.add(commit)
+        commit.add_done_callback(self._on_commit_end)
+
+    def stop(self, error: BaseException) -> None:
+        """Fail all that waits, and all that is added later."""
+        self._is_stopped = True
+        self.error = self.error or error
+        self._progress.set()
+
     async def room(self, max_bytes: int) -> None:
         while self.added_bytes - self.settled_bytes > max_bytes and self.error is None:
             if self._gathering is not None and not self._under_way:
@@ -143,7 +156,8 @@ class Outbox:
             last = self._shipments
         while True:
             self._send(everything=True)
-            if self._refused or (self._waiting and self._waiting[0].number <= last):
+            is_waiting = self._waiting and self._waiting[0].number <= last
+            if self._refused or self._commits or is_waiting:
                 await self._next_progress()
                 continue
             refusals = self._refusals
@@ -156,6 +170,11 @@ class Outbox:
         """Append what has gathered without waiting for the turn. Call it on the loop."""
         if self._due_at <= time.monotonic():
             self._send()
+
+    def _on_commit_end(self, commit: asyncio.Future[Any]) -> None:
+        self._commits.remove(commit)
+        self._progress.set()
+        self._send()
 
     async def _next_progress(self) -> None:
         self._progress.clear()
@@ -194,7 +213,7 @@ class Outbox:
             self._gathering.cancel()
             self._gathering, self.awaits_turn = None, False
         self._is_held = bool(self._waiting)
-        if not self._waiting or self._refused:
+        if not self._waiting or self._refused or self._commits:
             return {}
         if self._under_way and self._waiting[0].listing is not self._sending:
             return {}
@@ -227,7 +246,7 @@ class Outbox:
         if table is not None:
             conditions = Conditions(table=table.stamp, keyed=table.name in self._keyed)
         for data, some in _appends(entries):
-            if journal in self._failed:
+            if journal in self._failed or self._is_stopped:
                 self.settled_bytes += len(data)
                 continue
             try:

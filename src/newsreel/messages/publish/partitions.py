@@ -14,11 +14,11 @@ from newsreel.formats.keys.label import check_mapping_agrees, recorded_key
 from newsreel.formats.keys.latest_key import LatestKey
 from newsreel.formats.keys.mapping import partition_of
 from newsreel.formats.keys.table_key import TableKey
-from newsreel.messages.publish.acks import Partitioning
 from newsreel.model.errors import InvalidInputError, NotAllowedError
 from newsreel.model.spec import Flags
 from newsreel.model.table import TableRecord
 from newsreel.model.table_changes import from_specs
+from newsreel.model.transactions import Partitioning
 from newsreel.model.values import Journal
 
 _MAX_CACHED_KEYS = 1 << 16

@@ -75,12 +75,10 @@ class Publisher:
         transaction = self._core.begin()
         try:
             yield self
-            await self._core.prepare(transaction)
         except BaseException:
-            self._core.end(transaction, commit=False)
+            self._core.roll_back(transaction)
             raise
-        self._core.end(transaction, commit=True)
-        await self._core.finish(transaction)
+        await self._core.commit(transaction)
 
     async def flush(self) -> None:
         """Return once everything published so far is durable."""

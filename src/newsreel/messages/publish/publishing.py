@@ -18,6 +18,7 @@ from newsreel.formats import uuids
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import MAX_RECORD_BYTES, record_too_large
 from newsreel.messages.options import PublishOptions
+from newsreel.messages.publish.committing import coordinated_commit
 from newsreel.messages.publish.outbox import Listing, Outbox, Piece, Refused
 from newsreel.messages.publish.partitions import Partitions
 from newsreel.messages.publish.rerouting import (
@@ -39,6 +40,7 @@ from newsreel.model.errors import (
     NotAllowedError,
     TableChangedError,
 )
+from newsreel.model.transactions import Idempotency
 from newsreel.model.values import Journal
 
 log = logging.getLogger(__name__)
@@ -155,34 +157,87 @@ class Publishing:
         _entered.set((*_entered.get(), self._transaction))
         return self._transaction
 
-    async def prepare(self, transaction: Transaction) -> None:
-        """No journal may show the transaction while another could still fail to take its part."""
-        settled = 0
-        while not transaction.is_one_stream and settled != transaction.size:
-            settled = transaction.size
-            await self.outbox.settle()
-        self._check_usable()
+    async def commit(
+        self, transaction: Transaction, idempotency: Idempotency | None = None
+    ) -> Idempotency | None:
+        """Wait until it shows. If a change of its table rolls it back, make it again.
 
-    def end(self, transaction: Transaction, commit: bool) -> None:
+        If another transaction had the key, this one is rolled back, and that one's is returned.
+        """
+        for _ in range(_MAX_REPEATS):
+            first = await self._conclude(transaction, idempotency)
+            if not transaction.is_outdated:
+                return first
+            transaction = await self._repeat(transaction)
+        self.roll_back(transaction)
+        raise rolled_back(min(transaction.journals), "it keeps changing. Run it again.")
+
+    def roll_back(self, transaction: Transaction) -> None:
+        """It leaves alone one that has ended, which its coordinator may yet commit."""
         _entered.set(tuple(other for other in _entered.get() if other is not transaction))
         with self._stamping, self.outbox.lock:
-            if transaction is self._transaction:
-                self._transaction = None
-            transaction.end(commit)
-            for journal, partitions in transaction.journals.items():
-                ack = transaction.acknowledgement(partitions.framings[journal])
-                self.outbox.add(partitions.listing, journal, ack, Ack(transaction))
+            if not transaction.has_ended:
+                self._end(transaction, commit=False)
+                self._queue_acks(transaction)
 
-    async def finish(self, transaction: Transaction) -> None:
-        """Wait for its ACKs. If a change of its table made those roll it back, make it again."""
-        for _ in range(_MAX_REPEATS):
+    async def _conclude(
+        self, transaction: Transaction, idempotency: Idempotency | None
+    ) -> Idempotency | None:
+        try:
+            settled = 0
+            while True:
+                self._check_usable()
+                with self._stamping, self.outbox.lock:
+                    if transaction.has_ended:
+                        raise ClosedError("the transaction has been rolled back.")
+                    # No journal may show it while another could still fail to take its rows.
+                    if settled == transaction.size or (
+                        transaction.is_one_stream and not idempotency
+                    ):
+                        deciding = self._hand_over(transaction, idempotency)
+                        break
+                    settled = transaction.size
+                await self.outbox.settle()
+        finally:
+            self.roll_back(transaction)
+        if deciding is None:
             await self.flush()
-            if not transaction.is_outdated:
-                return
-            transaction = await self._repeat(transaction)
-        await self.flush()
-        if transaction.is_outdated:
-            raise rolled_back(min(transaction.journals), "it keeps changing. Run it again.")
+            return None
+        # It goes on if this is cancelled, and later records wait for its outcome.
+        outcome = await asyncio.shield(deciding)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _hand_over(
+        self, transaction: Transaction, idempotency: Idempotency | None
+    ) -> asyncio.Task[Idempotency | Exception | None] | None:
+        """A transaction in one journal needs no coordinator, unless it has a key."""
+        self._end(transaction, commit=True)
+        if not transaction.commits or len(transaction.journals) < (1 if idempotency else 2):
+            self._queue_acks(transaction)
+            return None
+        deciding = asyncio.create_task(self._decide(transaction, idempotency))
+        self.outbox.wait_behind(deciding)
+        return deciding
+
+    async def _decide(
+        self, transaction: Transaction, idempotency: Idempotency | None
+    ) -> Idempotency | Exception | None:
+        """It returns its error, since nobody may be waiting any more."""
+        try:
+            return await coordinated_commit(self._client, transaction, idempotency, self.outbox)
+        except Exception as error:
+            return error
+
+    def _end(self, transaction: Transaction, commit: bool) -> None:
+        if transaction is self._transaction:
+            self._transaction = None
+        transaction.end(commit)
+
+    def _queue_acks(self, transaction: Transaction) -> None:
+        for journal, ack in transaction.acknowledgements().items():
+            self.outbox.add(transaction.journals[journal].listing, journal, ack, Ack(transaction))
 
     async def _repeat(self, outdated: Transaction) -> Transaction:
         if outdated.kept is None:
@@ -201,11 +256,9 @@ class Publishing:
                 raise rolled_back(journal, f"{reason} That stops the record {record!r:.200}.")
         try:
             self._queue(partitions, pieces, transaction)
-            await self.prepare(transaction)
         except BaseException:
-            self.end(transaction, commit=False)
+            self.roll_back(transaction)
             raise
-        self.end(transaction, commit=True)
         return transaction
 
     async def flush(self) -> None:

@@ -5,16 +5,17 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from newsreel.client.acks import append_late_acks, cut_behind
 from newsreel.client.journals import JournalClient
 from newsreel.formats.errors import RecordError
 from newsreel.formats.keys.mapping import key_bytes
 from newsreel.formats.keys.table_key import TableKey
-from newsreel.messages.publish.acks import Partitioning, append_late_acks, cut_behind
 from newsreel.messages.publish.outbox import Piece, Refused
 from newsreel.messages.publish.partitions import Partitions, Rule, rule_of
 from newsreel.messages.publish.reencoding import Reencoder, checked
-from newsreel.messages.publish.transaction import Ack, Transaction
+from newsreel.messages.publish.transaction import Ack, Transaction, never_committed
 from newsreel.model.errors import InvalidInputError, NotAllowedError, TableChangedError
+from newsreel.model.transactions import Partitioning
 from newsreel.model.values import Journal
 
 _ROWS_PER_TURN = 1000
@@ -130,7 +131,7 @@ class Rerouter:
 
 
 async def without_due_acks(client: JournalClient, refused: Refused) -> Refused:
-    """Append the ACKs whose rows have landed, before anything else: others of theirs may have."""
+    """Append the ACKs whose rows have landed, before any later row is sent again."""
     rest: list[Piece] = []
     behind_rows = set()
     due: dict[Transaction, dict[str, bytes]] = {}
@@ -148,11 +149,7 @@ async def without_due_acks(client: JournalClient, refused: Refused) -> Refused:
         partitionings = {journal: Partitioning.of(record) for journal, record in tables if record}
         ends = await append_late_acks(client, acks, partitionings)
         if transaction.commits and (gone := sorted(acks.keys() - ends.keys())):
-            raise TableChangedError(
-                f"the transaction's records in {gone[0]!r} were never committed: that journal "
-                "has been deleted, or has left its table.",
-                journal=gone[0],
-            )
+            raise never_committed(gone[0])
         if transaction.commits and transaction.has_keys:
             await cut_behind(client, ends, partitionings)
     return refused._replace(pieces=rest)

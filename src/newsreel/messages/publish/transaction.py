@@ -6,6 +6,8 @@ from newsreel.formats import uuids
 from newsreel.formats.framing import Framing
 from newsreel.messages.publish.partitions import Partitions
 from newsreel.model.errors import TableChangedError
+from newsreel.model.table import ANY_VERSION
+from newsreel.model.transactions import Partitioning
 
 
 class Transaction:
@@ -24,6 +26,7 @@ class Transaction:
         self.has_keys = False
         self.is_outdated = False
         self.is_rolled_back = False
+        self.has_ended = False
         self._max_kept_bytes = max_kept_bytes
         self._partitions: Partitions | None = None
         self._spans_listings = False
@@ -63,12 +66,30 @@ class Transaction:
         return new.is_partitioned_as(old) or not (self.has_keys or new.rule)
 
     def end(self, commit: bool) -> None:
-        self.is_rolled_back = not commit
+        self.has_ended, self.is_rolled_back = True, not commit
         self._commit_clock = self.producer.reserve(1)
 
-    def acknowledgement(self, framing: Framing) -> bytes:
+    @property
+    def uuid(self) -> bytes:
+        """Of its ACKs."""
         clock = self._commit_clock if self.commits else self._rollback_clock
-        return framing.acknowledgement(uuids.build(self.producer.id, clock, uuids.ACK_TXN))
+        return uuids.build(self.producer.id, clock, uuids.ACK_TXN)
+
+    def acknowledgement(self, framing: Framing) -> bytes:
+        return framing.acknowledgement(self.uuid)
+
+    def acknowledgements(self) -> dict[str, bytes]:
+        uuid, journals = self.uuid, self.journals.items()
+        return {name: its.framings[name].acknowledgement(uuid) for name, its in journals}
+
+    def partitionings(self) -> dict[str, Partitioning]:
+        """Rows without keys have no order that a cut must keep, so any version will do."""
+        found = {}
+        for name, partitions in self.journals.items():
+            if (table := partitions.listing[name].table) is not None:
+                dealt = partitions.partitionings[table.name]
+                found[name] = dealt if self.has_keys else Partitioning(dealt.id, ANY_VERSION, 0)
+        return found
 
 
 class Ack(NamedTuple):
@@ -81,6 +102,14 @@ def rolled_back(journal: str, reason: str) -> TableChangedError:
     return TableChangedError(
         f"the transaction was rolled back, since the table of {journal!r} changed while it was "
         f"open: {reason}",
+        journal=journal,
+    )
+
+
+def never_committed(journal: str) -> TableChangedError:
+    return TableChangedError(
+        f"the transaction's records in {journal!r} were never committed: that journal "
+        "has been deleted, or has left its table.",
         journal=journal,
     )
 

@@ -1,8 +1,8 @@
 """The control journal in which a sink commits.
 
 Tasks append rows that no reader sees yet. One append here, of the ACKs for all those rows, is
-the commit point. The ACKs then go to their journals; if that is cut short, the next commit or
-run sends them, which is harmless to repeat.
+the commit point. The ACKs then go to a coordinator, which appends all of them. If the driver dies
+first, the next commit or run hands them over. A repeat is harmless: no task's producer goes on.
 
 The tasks of a stream also announce themselves here. A commit rolls back those that it leaves out,
 such as the ones that were killed, so that readers stop waiting for them.
@@ -14,8 +14,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
+from newsreel.client.acks import append_late_acks
 from newsreel.client.blocking import BlockingJournalClient, inner
-from newsreel.messages.publish.acks import Partitioning, append_acks
+from newsreel.messages.publish.acks import commit_acks
 from newsreel.model import envelope
 from newsreel.model.errors import (
     ConflictError,
@@ -30,6 +31,7 @@ from newsreel.model.formats import COMMIT_LOG
 from newsreel.model.registers import RESET
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.table import ANY_VERSION
+from newsreel.model.transactions import Partitioning
 from newsreel.model.values import Head
 from newsreel.spark.errors import CheckpointError
 from newsreel.tables.pipeline_status import (
@@ -297,7 +299,7 @@ def roll_back(client: BlockingJournalClient, written: Iterable[Written]) -> None
         _undone(e.journal, e.rollback, e.partitioning.id if e.partitioning else None)
         for e in written
     )
-    _send(client, *_by_journal(undone))
+    inner(client).call(append_late_acks, *_by_journal(undone))
 
 
 def _undone(journal: str, rollback: bytes, table: str | None) -> Written:
@@ -312,7 +314,7 @@ def _send(
     acks: Mapping[str, bytes],
     partitionings: Mapping[str, Partitioning],
 ) -> None:
-    inner(client).call(append_acks, acks, partitionings)
+    inner(client).call(commit_acks, acks, partitionings)
 
 
 def _by_journal(written: Iterable[Written]) -> tuple[dict[str, bytes], dict[str, Partitioning]]:
