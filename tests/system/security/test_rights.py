@@ -242,5 +242,7 @@ async def test_an_append_that_skips_open_is_judged_too(secured, secrets, admin, 
 
 def test_every_message_that_a_client_sends_has_a_stated_need():
     unjudged = {wire.Ping, wire.Cancel, wire.Credit, wire.Authorize, wire.Narrow}
-    between_brokers = {k for k in typing.get_args(wire.ToBroker) if k.__struct_config__.tag >= 50}
+    between_brokers = {
+        k for k in typing.get_args(wire.ToBroker) if 50 <= k.__struct_config__.tag < 70
+    }
     assert set(typing.get_args(wire.ToBroker)) - unjudged - between_brokers == set(rights._NEEDS)
