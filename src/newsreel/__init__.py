@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from newsreel.formats.framing import Framing, register_framing
     from newsreel.formats.headers import Headers
     from newsreel.messages.blocking import Publisher, Subscription
-    from newsreel.messages.subscribe.subscriber import Message, Position
+    from newsreel.messages.subscribe.subscriber import Last, Message, Numbers, Position
     from newsreel.model.epoch import Gap
     from newsreel.model.errors import (
         ArchivedError,
@@ -89,12 +89,14 @@ __all__ = [
     "Journal",
     "JournalNotFoundError",
     "JournalSpec",
+    "Last",
     "LimitExceededError",
     "Message",
     "MissingExtraError",
     "NewerFormatError",
     "NewsreelError",
     "NotAllowedError",
+    "Numbers",
     "OffsetNotAvailableError",
     "OutcomeUnknownError",
     "Position",
@@ -126,7 +128,7 @@ _LAZY_NAMES = {
     "formats.errors": ("BadRecordError", "RecordError"),
     "formats.framing": ("Framing", "register_framing"),
     "formats.headers": ("Headers",),
-    "messages.subscribe.subscriber": ("Message", "Position"),
+    "messages.subscribe.subscriber": ("Last", "Message", "Numbers", "Position"),
     "model.epoch": ("Gap",),
     "model.fragment": ("Codec", "Fragment"),
     "model.spec": ("Change", "Flags", "FragmentSpec", "JournalSpec"),

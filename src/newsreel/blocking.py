@@ -200,7 +200,7 @@ class Client(BlockingJournalClient):
 
         follow: wait for more at the head, and read journals that match later.
         start: "beginning", "head", a datetime, text such as "36h" or "2024-01-31" (in UTC),
-            a mapping from journals to offsets, or a Position.
+            Last(100), Numbers({journal: 7}), a mapping from journals to offsets, or a Position.
         type: a dataclass, msgspec struct or Protobuf class to decode values into.
         exact: read JSON numbers with a fraction as Decimals instead of floats.
         bad_records: "skip" logs and counts them. By default the first raises BadRecordError.

@@ -58,12 +58,12 @@ def test_reading_resumes_from_its_position_file_and_keeps_every_digit(cli, clien
     assert (out, "skipped the record at offset 4" in err) == (b"4\n", True)
 
 
-def test_reading_since_a_time_starts_at_its_fragment(cli, client, unique):
+def test_reading_since_a_time(cli, client, unique):
     [name] = ensure_table(client, unique, None).journal_names
     client.append(name, b"1\n")
     client.flush(name)
     client.append(name, b"2\n")
-    assert cli("journals", "read", name, "--since", "2999-01-01T00:00:00Z") == "2\n"
+    assert cli("journals", "read", name, "--since", "2999-01-01T00:00:00Z") == ""
 
 
 def test_a_position_file_of_a_later_version_is_refused_and_kept(cli, client, unique):

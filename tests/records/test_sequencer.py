@@ -28,7 +28,7 @@ DAY = 86400 * uuids.CLOCKS_PER_SECOND
 
 
 def deliver(blocks, owed):
-    return blocks.deliver(owed[:])
+    return blocks.deliver(owed.first(len(owed.items)))
 
 
 def naive(messages):
@@ -110,7 +110,7 @@ class Journal:
             begin = stop
         yield None
 
-    def read(self, name, begin, end):
+    def read_again(self, name, begin, end):
         self.events = self.chunks(begin, end)
 
     def take(self):
@@ -145,7 +145,9 @@ def read_with_restarts(
             if len(batch):
                 seen += batch["id"].to_pylist() if arrow else [m.value["id"] for m in batch[:used]]
             if stop:
-                saved = Position({"j": cursor.position(() if arrow else batch[used:])}).to_json()
+                saved = Position(
+                    {"j": cursor.position(batch[used] if used < len(batch) else None)}
+                ).to_json()
                 start = Position.from_json(saved)._journals["j"]
                 if saves is not None:
                     saves.append(start)

@@ -29,6 +29,8 @@ class Application:
     """What its shards and state are kept under; by default the class's name."""
     sources: ClassVar[str] = ""
     """A selector. Each journal that it matches gets a shard, unless a shard spec reads it."""
+    start: ClassVar[Any] = "beginning"
+    """Where shards with no state begin, as in `subscribe`. It is fixed when it first runs."""
     store: ClassVar["Store"]
     """Where state is kept: SQLite(), RocksDB(), JSONFile(), Postgres(dsn) or yours."""
     outputs: ClassVar[Mapping[str, int]] = {}

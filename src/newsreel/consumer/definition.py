@@ -18,6 +18,8 @@ from newsreel.consumer.spec import ShardSpec, check_application_name
 from newsreel.consumer.state import Store
 from newsreel.formats.bad_records import skips
 from newsreel.formats.keys.mapping import check_keyed_mapping
+from newsreel.messages.options import check_start
+from newsreel.messages.position import Position
 from newsreel.model.errors import InvalidInputError, MissingExtraError, suggestion
 from newsreel.model.selector import parse_selector
 from newsreel.tables.making import table_specs
@@ -119,6 +121,9 @@ def _define(cls: type[Application]) -> Definition:
         _check_hook(cls, hook)
     _check_spelling(cls)
     parse_selector(cls.sources)
+    check_start(cls.start)
+    if isinstance(cls.start, Position):
+        raise InvalidInputError("start takes no Position. Pass Numbers(position.numbers).")
     parse_selector(cls.dead_letters)
     skips(cls.bad_records, dead_letters=cls.dead_letters)
     check_keyed_mapping(cls.mapping)

@@ -148,14 +148,15 @@ class Framing(abc.ABC):
         frames = [data[begin:end] for begin, end in pairwise([0, *self.split(data)])]
         values, found, envelopes, clean = [], [], [], True
         for frame in frames:
-            envelope = NO_ENVELOPE
+            uuid, envelope = None, NO_ENVELOPE
             try:
                 value, uuid, envelope = self._open(frame)
                 if self.type and value is not NOTHING and not uuids.is_acknowledgement(uuid):
                     value = self._typed(value)
                 clean = clean and value is not NOTHING
             except PARSE_ERRORS as error:
-                value, uuid, clean = Unreadable(str(error), frame), self.uuid_of(frame), False
+                value, clean = Unreadable(str(error), frame), False
+                uuid = uuid or self.uuid_of(frame)
             values.append(value)
             found.append(uuid or uuids.NIL)
             envelopes.append(envelope)

@@ -19,11 +19,25 @@ class Reread(msgspec.Struct, tag="reread"):
 
 
 class JournalPosition(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """Everything before `offset` is delivered, rolled back, `owed`, or in an open transaction."""
+    """Everything before `offset` is delivered, rolled back, `owed`, or in an open transaction.
+
+    `number` is that of the next record, owed or not, if it is known. `times` has, for each of
+    `owed`, runs of a count and a time. Records are left out until they reach `first_number` and
+    the time `since`. So are the `hidden` transactions, each known by its producer and beginning.
+    """
 
     offset: Annotated[int, msgspec.Meta(ge=0)]
     producers: list[ProducerState] = []
     owed: list[Reread | Replay] = []
+    number: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    times: list[list[tuple[int, int]]] = []
+    first_number: int = 0
+    since: int = 0
+    hidden: list[tuple[int, int]] = []
+
+    @property
+    def next_number(self) -> int | None:
+        return None if self.number is None else max(self.number, self.first_number)
 
 
 class Position(msgspec.Struct, forbid_unknown_fields=True):
@@ -36,11 +50,19 @@ class Position(msgspec.Struct, forbid_unknown_fields=True):
     _version: int = msgspec.field(name="version", default=POSITION.version)
     # The id of each table that was read, by its name. Version 1 has none.
     _tables: dict[str, str] = msgspec.field(name="tables", default={})
+    # Of a start that lay in the future. It holds for journals that match later too.
+    _since: int = msgspec.field(name="since", default=0)
 
     @property
     def offsets(self) -> dict[str, int]:
         """How far each journal has been read. To resume, pass the whole position instead."""
         return {name: journal.offset for name, journal in self._journals.items()}
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """The number of the next record of each journal that has numbers."""
+        found = ((name, journal.next_number) for name, journal in self._journals.items())
+        return {name: number for name, number in found if number is not None}
 
     def to_json(self) -> str:
         """Text to store, which this and later releases can resume from."""

@@ -42,7 +42,7 @@ class Stamps(NamedTuple):
 class Replay(msgspec.Struct, tag="replay", omit_defaults=True):
     """Committed messages to read again: the producer's, from `begin` to `end`, whose clocks
     rise above `after` and do not pass `through`. None of them lies in the ranges `skips`.
-    `count` is how many there were when it was made, or -1 if only reading them can tell."""
+    `count` is how many there are, or -1 if only reading them can tell."""
 
     producer: int
     begin: int
@@ -53,7 +53,7 @@ class Replay(msgspec.Struct, tag="replay", omit_defaults=True):
     count: int = -1
 
     def pick(self, stamps: Stamps, items: Iterable[Any]) -> list[Any]:
-        """Those of the next messages that belong. The caller then moves `begin` past them."""
+        """Those of the next messages that belong. The caller then moves `begin` and `count` on."""
         picked = []
         for producer, clock, flag, item in zip(*stamps[:3], items, strict=True):
             if producer == self.producer and flag == CONTINUE_TXN and clock > self.after:

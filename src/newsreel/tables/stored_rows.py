@@ -12,7 +12,7 @@ from newsreel.client.journals import JournalClient
 from newsreel.client.tables import Table, framing_of
 from newsreel.formats.digits import keeps
 from newsreel.formats.errors import RecordError
-from newsreel.formats.framing import NOTHING, PARSE_ERRORS, Unreadable, exact_reader
+from newsreel.formats.framing import PARSE_ERRORS, Unreadable, exact_reader
 from newsreel.formats.uuids import ACK_TXN
 from newsreel.formats.values import fitter
 from newsreel.messages.subscribe.blocks import MessageBlocks
@@ -135,7 +135,7 @@ class _Scan:
         block = self._assembler.add(chunk)
         for index, message in enumerate(block.items):
             is_ack = block.stamps is not None and block.stamps.flags[index] == ACK_TXN
-            if message.value is not NOTHING and not is_ack:
+            if not is_ack:
                 self._rule.check(message.value, f"at offset {message.offset} of {self._journal!r}")
 
 

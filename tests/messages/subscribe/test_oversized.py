@@ -14,7 +14,7 @@ from newsreel.formats.framing import Framing, content_type_of, framing_class, fr
 from newsreel.formats.protobuf.rows import MAGIC
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, Producer
 from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
-from newsreel.messages.subscribe.blocks import MessageBlocks
+from newsreel.messages.subscribe.blocks import MessageBlocks, Owed
 from newsreel.messages.subscribe.cursor import Assembler
 from newsreel.model.values import Chunk
 from tests.support.journals import append_unchecked
@@ -47,7 +47,7 @@ def assemble(blocks, chunks):
     assembler, batches = Assembler(blocks, 0), []
     for chunk in [*chunks, None]:
         if items := assembler.add(chunk).items:
-            batches.append(blocks.deliver(items)[0])
+            batches.append(blocks.deliver(Owed(items, [0] * len(items), None))[0])
         assert len(assembler._left.data) + sum(map(len, assembler._left.held)) <= LIMIT
     return batches
 

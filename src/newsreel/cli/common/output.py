@@ -1,5 +1,6 @@
 """What commands share: the options that find a broker, and output that keeps text as text."""
 
+import codecs
 import contextlib
 import enum
 import logging
@@ -251,3 +252,15 @@ def progress(description: str) -> Iterator[Callable[..., None]]:
             display.update(task, description=text, completed=completed, total=total)
 
         yield update
+
+
+def write_out(pieces: Iterable[bytes]) -> None:
+    """Pipes and files get the exact bytes. A terminal gets text that it will not act on."""
+    if sys.stdout.isatty():
+        for text in codecs.iterdecode(pieces, "utf-8", "backslashreplace"):
+            print(printable_lines(text), end="", flush=True)
+        return
+    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+        for piece in pieces:
+            output.write(piece)
+            output.flush()

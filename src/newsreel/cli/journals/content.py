@@ -2,19 +2,25 @@
 
 import codecs
 import contextlib
+import dataclasses
 import os
 import stat
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated
+import time
+from collections.abc import Iterator
+from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from newsreel.cli.common.bad_records import BadRecordsOption, SkipBadOption, note_skipped
-from newsreel.cli.common.bad_records import chosen as chosen_for_bad
-from newsreel.cli.common.options import UsageError, as_offset, as_path, checked_by, usage_errors
+from newsreel.cli.common.options import (
+    UsageError,
+    as_offset,
+    as_path,
+    checked_by,
+    option_group,
+    usage_errors,
+)
 from newsreel.cli.common.output import (
     BrokerOption,
     DataOption,
@@ -23,8 +29,9 @@ from newsreel.cli.common.output import (
     open_client,
     pointing_out_tables,
     print_json,
-    printable_lines,
+    write_out,
 )
+from newsreel.cli.common.record_options import RecordOptions, read_record_options
 from newsreel.model.errors import DiskError
 from newsreel.model.names import check_journal_name
 from newsreel.model.units import parse_time
@@ -33,6 +40,8 @@ if TYPE_CHECKING:
     from newsreel.formats.lines import LineMender
 
 _MAX_BYTES_IN_MEMORY = 1 << 20
+# A much longer sleep overflows.
+_CENTURY_SECONDS = 100 * 365 * 86400
 
 NameArgument = Annotated[
     str | None, typer.Argument(metavar="NAME", help="The journal. Leave it out with -l.")
@@ -187,93 +196,57 @@ def _needs_mending(file: IO[bytes], size: int, lines: "LineMender | None") -> bo
     return lines.renames or first == codecs.BOM_UTF8 or last != b"\n"
 
 
+@option_group(read_record_options, into="options")
 def read(
+    options: RecordOptions,
     name: NameArgument = None,
     offset: Annotated[
         int | None,
         typer.Option(metavar="N", parser=_start_offset, help="Where to start; -1 is the head."),
     ] = None,
-    since: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TIME",
-            callback=checked_by(parse_time),
-            help="Start at the fragment that holds this date or time, or age such as 36h.",
-        ),
-    ] = None,
     end: Annotated[
         int | None, typer.Option(metavar="N", parser=as_offset, help="Where to stop.")
     ] = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", help="Wait for new appends at the head.")
-    ] = False,
-    skip_gaps: Annotated[
-        bool, typer.Option("--skip-gaps", help="Warn of pruned or lost bytes, and read on.")
-    ] = False,
     selector: SelectorOption = None,
     records: Annotated[
         bool, typer.Option("--records", help="Print committed records as JSON lines.")
     ] = False,
-    position: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            parser=as_path,
-            help="Go on from the position in this file, and save it there.",
-        ),
-    ] = None,
     with_offsets: Annotated[
         bool, typer.Option("--with-offsets", help="Wrap each record with its journal and offset.")
     ] = False,
-    bad_records: BadRecordsOption = None,
-    skip_bad: SkipBadOption = False,
     broker: BrokerOption = None,
     data: DataOption = None,
 ) -> None:
     """Write a journal's bytes to standard output.
 
-    With -l, --records, --position, --with-offsets or --bad-records, it writes committed records as
-    JSON lines instead, whatever the journal's framing.
+    With -l, --records, or any flag that speaks of records or a position, it writes committed
+    records as JSON lines instead, whatever the journal's framing.
     """
     chosen = _selector(name, selector)
-    if since is not None and offset is not None:
-        raise UsageError("both --since and --offset are given. Choose one.")
+    options = dataclasses.replace(options, with_offsets=with_offsets)
+    if options.has_start and offset is not None:
+        raise UsageError("--offset is given with --since, --last or --number. Choose one.")
+    if with_offsets and options.with_metadata:
+        raise UsageError("both --with-offsets and --with-metadata are given. Choose one.")
     if end is not None and offset is not None and end < offset:
         raise UsageError("--end is before --offset. Swap them.")
-    if name is None or records or position or with_offsets or skip_bad or bad_records:
-        choice = chosen_for_bad(bad_records, skip_bad)
+    if name is None or records or options.needs_records:
         _refuse_byte_options(end=end, offset=None if name or offset == -1 else offset)
-        from newsreel.cli.journals.records import lines, load_position
+        from newsreel.cli.common.reading import print_records
 
-        named: dict[int | None, object] = {None: "beginning", -1: "head"}
-        start: object = since or named.get(offset, {name: offset})
+        named: dict[int | None, Any] = {None: "beginning", -1: "head"}
         with open_client(broker, data, create=False) as client, pointing_out_tables(client, name):
-            subscription = client.subscribe(
-                chosen,
-                follow=follow,
-                start=(position and load_position(position)) or start,
-                exact=True,
-                bad_records=choice,
-                skip_gaps=skip_gaps,
-            )
-            output = lines(subscription, follow, with_offsets, position)
-            with subscription, contextlib.closing(output):
-                _write_out(output)
-            note_skipped(subscription.skipped)
+            print_records(client, chosen, options, named.get(offset, {name: offset}))
         return
     with open_client(broker, data, create=False) as client, pointing_out_tables(client, name):
-        offset = client.offset_at(name, since) if since else offset
-        chunks = client.read(name, offset, end=end, follow=follow, skip_gaps=skip_gaps)
-        _write_out(chunk.data for chunk in chunks)
-
-
-def _write_out(pieces: Iterable[bytes]) -> None:
-    """Pipes and files get the exact bytes. A terminal gets text that it will not act on."""
-    if sys.stdout.isatty():
-        for text in codecs.iterdecode(pieces, "utf-8", "backslashreplace"):
-            print(printable_lines(text), end="", flush=True)
-        return
-    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
-        for piece in pieces:
-            output.write(piece)
-            output.flush()
+        if options.since:
+            since = parse_time(options.since)
+            if options.follow:
+                time.sleep(max(0.0, min(since - time.time(), _CENTURY_SECONDS)))
+            offset = client.offset_at(name, since)
+            if end is not None and end < offset:
+                return
+        chunks = client.read(
+            name, offset, end=end, follow=options.follow, skip_gaps=options.skip_gaps
+        )
+        write_out(chunk.data for chunk in chunks)

@@ -6,6 +6,7 @@ from newsreel.cli.tables.changes import alter, apply, create, delete
 from newsreel.cli.tables.ddl import ddl
 from newsreel.cli.tables.export import export
 from newsreel.cli.tables.listing import list_, show
+from newsreel.cli.tables.reading import read
 
 tables = typer.Typer(help="Make, change and look at tables.")
 tables.command()(create)
@@ -16,3 +17,4 @@ tables.command()(ddl)
 tables.command()(export)
 tables.command("list")(list_)
 tables.command()(show)
+tables.command()(read)

@@ -15,6 +15,7 @@ from newsreel.cluster.membership import Member, Membership
 from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.catalog import no_shard
 from newsreel.consumer.coordination.default_shards import DefaultShards
+from newsreel.consumer.coordination.first_start import fix_start
 from newsreel.consumer.coordination.keys import application_keys
 from newsreel.consumer.coordination.records import ReplicaRecord, Role
 from newsreel.consumer.coordination.registration import register
@@ -84,6 +85,7 @@ class Host:
         """The mirror must be running."""
         await self.mirror.ready()
         await register(self.keys, self.definition)
+        await fix_start(self.definition, self.client, self.own_keys)
         await self._process.directory.make_outputs()
         entry = await self.own_keys.get(self.membership.key)
         # We hold our folder's lock, so its last user is dead and its claims can go at once.

@@ -13,6 +13,7 @@ T = TypeVar("T")
 ROLE = "consumers"
 
 APPLICATION = "application"
+START = "start"
 SPECS = "specs/"
 MEMBERS = f"members/{ROLE}/"
 ASSIGNMENTS = f"assignments/{ROLE}/"

@@ -1,6 +1,7 @@
 """A shard's sources, as batches of committed messages."""
 
 from collections.abc import Callable, Generator, Sequence
+from itertools import groupby
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,18 +10,18 @@ from newsreel.client.tables import Table
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import Poison, PoisonSearch
 from newsreel.consumer.runtime.key_shares import Sieve, unsifted
+from newsreel.consumer.runtime.origin import Origin
 from newsreel.consumer.runtime.progress import Checkpoint
 from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.spec import ShardSpec
 from newsreel.formats.errors import BadRecordError, OnBad
 from newsreel.messages.inference import infer_if_needed
-from newsreel.messages.position import JournalPosition, Reread
-from newsreel.messages.subscribe.blocks import Blocks
+from newsreel.messages.position import JournalPosition
+from newsreel.messages.subscribe.blocks import Blocks, Owed
 from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder, group_of
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.reader import CommittedReader, Track
 from newsreel.model.values import Chunk, Journal
-from newsreel.records.sequencer import Replay
 
 _OPEN_TRANSACTION_BYTES = 16 << 20
 
@@ -59,12 +60,15 @@ class Inputs(CommittedReader):
         self._definition = process.definition
         self._spec = spec
         self._sources = sources
+        self._origin = Origin(process)
         self._own = set(spec.journals)
         self._floors: dict[str, int] = {}
         self._unsifted: dict[str, int] = {}
         # By table, or by journal for one that is in none.
         self._decoders: dict[tuple[bool, str], Decoder] = {}
         self._saved = dict(checkpoint.sources)
+        # Of the journals that it is about to read.
+        self._starts: dict[str, JournalPosition] = {}
         self._search = search
         self._set_aside = set_aside
         self._on_bad = on_bad
@@ -113,7 +117,7 @@ class Inputs(CommittedReader):
         return self._definition.arrow
 
     def _start(self, journal: Journal) -> JournalPosition:
-        return _start(self._floors[journal.name], journal, self._saved.get(journal.name))
+        return self._starts.pop(journal.name)
 
     def _end(self, name: str) -> int | None:
         """Another shard's partition is read to the cut, and on while a transaction spans that."""
@@ -149,6 +153,10 @@ class Inputs(CommittedReader):
 
     def _prepare(self, journals: Sequence[Journal]) -> Generator[None]:
         cls, on_bad = self._definition.cls, self._on_bad
+        if new := [journal for journal in journals if journal.name not in self._tracks]:
+            self._starts = yield from self._wait_for(
+                self._origin.starts(new, self._floors, self._saved)
+            )
         for journal in journals:
             if (group := group_of(journal)) in self._decoders:
                 continue
@@ -191,44 +199,36 @@ class Inputs(CommittedReader):
         del self._unsifted[name]
         track.cursor.blocks.sieve = None
 
-    def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
-        journal, items = blocks.journal, owed[: self._definition.batch_size]
+    def _skips_before(self, name: str) -> int:
+        return self._floors[name]
+
+    def _deliver(self, blocks: Blocks, owed: Owed) -> tuple[Any, int]:
+        journal, owed = blocks.journal, owed.first(self._definition.batch_size)
+        if floor := self._floors.get(journal):
+            is_below, run = next(groupby(offset < floor for offset in blocks.offsets(owed.items)))
+            owed = owed.first(len(list(run)))
+            if is_below:
+                return [], len(owed.items)
         if self._search.is_in(journal):
-            offsets = blocks.offsets(items)
-            items = items[: self._search.batch_size(journal, offsets)]
+            offsets = blocks.offsets(owed.items)
+            owed = owed.first(self._search.batch_size(journal, offsets))
             if poison := self._search.poison(journal, offsets[0]):
-                return self._pass_poison(blocks, items, offsets[0], poison)
-        batch, used = blocks.deliver(items)
+                return self._pass_poison(blocks, owed, offsets[0], poison)
         # A copy, since the application may sort or empty its list.
-        self.journal, self._items = journal, items[:used]
+        batch, used = blocks.deliver(owed.first(len(owed.items)))
+        self.journal, self._items = journal, owed.items[:used]
         return batch, used
 
     def _pass_poison(
-        self, blocks: Blocks, items: list[Any], offset: int, poison: Poison
+        self, blocks: Blocks, owed: Owed, offset: int, poison: Poison
     ) -> tuple[Any, int]:
         if not (self._set_aside and poison.is_to_blame):
             raise BadMessageError(blocks.journal, offset, poison.reason)
-        batch, _ = blocks.deliver(items)
+        batch, _ = blocks.deliver(owed)
         for value in batch.to_pylist() if self._definition.arrow else [one.value for one in batch]:
             self._set_aside(blocks.journal, offset, poison.reason, value)
         self._search.passed = True
         return [], 1
-
-
-def _start(floor: int, journal: Journal, saved: JournalPosition | None) -> JournalPosition:
-    if saved is None:
-        return JournalPosition(max(floor, journal.first))
-    owed: list[Reread | Replay] = []
-    for due in saved.owed:
-        if isinstance(due, Reread):
-            owed += [Reread(kept)] if (kept := [one for one in due.offsets if one >= floor]) else []
-        elif due.end > floor:
-            owed.append(replace(due, begin=max(floor, due.begin)))
-    # A transaction that is open at the floor loses its beginning, which may have been pruned.
-    producers = [
-        replace(one, begin=floor) if 0 <= one.begin < floor else one for one in saved.producers
-    ]
-    return JournalPosition(max(floor, saved.offset), producers, owed)
 
 
 def undecodable(error: BadRecordError) -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from newsreel.formats.errors import RecordError
 from newsreel.formats.evolved import table_framing
-from newsreel.formats.framing import NOTHING, Unreadable
+from newsreel.formats.framing import Unreadable
 from newsreel.formats.keys.table_key import TableKey
 from newsreel.formats.undecoded import Undecoded
 from newsreel.messages.subscribe.blocks import Message, MessageBlocks
@@ -158,7 +158,7 @@ class Sieve:
     def _home(self, message: Message) -> str:
         """A record with no key to go by stays in its journal, so that just one shard meets it."""
         value = message.value
-        if message.offset >= self._cut or value is NOTHING or type(value) is Unreadable:
+        if message.offset >= self._cut or type(value) is Unreadable:
             return message.journal
         try:
             return self._key.partitions[self._key.partition_of(value)]

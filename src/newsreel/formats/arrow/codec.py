@@ -92,6 +92,7 @@ class Rows:
     flags: Numbers
     end: int
     bad: dict[int, BadRecordError]
+    ends: Numbers
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -126,7 +127,8 @@ class Rows:
         offsets, producers, clocks, flags = (field[indices] for field in fields)
         places = np.flatnonzero(np.isin(indices, list(self.bad))).tolist()
         bad = {place: self.bad[int(indices[place])] for place in places}
-        return Rows(_take(self.batch, indices), offsets, producers, clocks, flags, self.end, bad)
+        batch, ends = _take(self.batch, indices), self.ends[indices]
+        return Rows(batch, offsets, producers, clocks, flags, self.end, bad, ends)
 
 
 def _take(batch: Any, indices: Numbers) -> Any:
@@ -405,16 +407,16 @@ class _Decoder:
         for first, uuids in self._uuids:
             for field, values in zip(fields, parse_uuids(uuids), strict=True):
                 field[first : first + len(values)] = values
-        batch, offsets = self._batch(), bounds[:-1]
+        batch, offsets, ends = self._batch(), bounds[:-1], bounds[1:]
         if self._blank:
             keep = np.delete(np.arange(self._count), self._blank)
             batch = _take(batch, keep)
-            offsets, fields = offsets[keep], [field[keep] for field in fields]
+            offsets, ends, fields = offsets[keep], ends[keep], [field[keep] for field in fields]
         bad = {
             int(np.searchsorted(offsets, bounds[i])): bad_record(journal, int(bounds[i]), *fault)
             for i, fault in self._bad.items()
         }
-        return Rows(batch, offsets, fields[0], fields[1], fields[2], int(bounds[-1]), bad)
+        return Rows(batch, offsets, fields[0], fields[1], fields[2], int(bounds[-1]), bad, ends)
 
     def _batch(self) -> Any:
         if not self._arrow_schema.names:

@@ -1,13 +1,16 @@
 """A journal's bytes as blocks of decoded items, for a subscription to sequence and hand over."""
 
 import abc
+import collections
+import datetime
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, repeat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, compress, count, repeat
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import force_setattr
 
 from newsreel.formats import uuids
 from newsreel.formats.envelope import NO_ENVELOPE, Envelope
@@ -17,31 +20,54 @@ from newsreel.formats.headers import NO_HEADERS, Headers
 from newsreel.formats.keys.row_keys import RowKeys
 from newsreel.formats.undecoded import Undecoded, decode_frames
 from newsreel.model.errors import NewerFormatError
-from newsreel.records.sequencer import Committed, Sequencer, Stamps
+from newsreel.model.units import as_datetime
+from newsreel.records.sequencer import Replay, Sequencer, Stamps
 
 # A shorter run of one transaction's rows is cheaper in the sequencer's plain loop.
 LONG_RUN = 64
+# The value of a record that a sieve took out. Unlike a blank line, it has a number.
+_SIFTED: Any = object()
 _KEY, _HEADERS = operator.attrgetter("key"), operator.attrgetter("headers")
 _UNCOMMITTED_RUN = re.compile(b"%s+" % (bytes([uuids.CONTINUE_TXN]) * LONG_RUN))
 
 
 class Message(msgspec.Struct, frozen=True, gc=False):
-    """A committed record. `offset` is where its frame begins in `journal`."""
+    """A committed record. `offset` is where its frame begins in `journal`.
+
+    `number` counts that journal's committed records from 0, and `time` is when it was committed.
+    """
 
     value: Any
     journal: str
     offset: int
     key: Any = None
     headers: Headers = NO_HEADERS
+    number: int | None = None
+    time: datetime.datetime | None = None
+
+
+class Owed(NamedTuple):
+    """Committed items with the time of each, and the number of the first, if that is known."""
+
+    items: list[Any]
+    times: list[int]
+    number: int | None
+
+    def first(self, count: int) -> "Owed":
+        return Owed(self.items[:count], self.times[:count], self.number)
 
 
 class Block(NamedTuple):
-    """Whole frames up to the offset `end`. It has no `stamps` if none of them has a UUID."""
+    """Whole frames up to the offset `end`. It has no `stamps` if none of them has a UUID.
+
+    Blank frames are left out, so `ends` says where each of the others ends.
+    """
 
     items: list[Any]
     stamps: Stamps | None
     end: int
     readable: bool
+    ends: Sequence[int] = ()
 
 
 class Blocks(abc.ABC):
@@ -64,23 +90,36 @@ class Blocks(abc.ABC):
     def offsets(self, items: Sequence[Any]) -> list[int]: ...
 
     @abc.abstractmethod
-    def deliver(self, items: list[Any]) -> tuple[Any, int]:
+    def deliver(self, owed: Owed) -> tuple[Any, int]:
         """A batch of the first items, and how many it used.
 
         Without `on_bad` it ends before a bad record, and raises if that comes first.
         """
 
-    def sequence(self, sequencer: Sequencer, stamps: Stamps, items: list[Any]) -> Committed:
-        def part(first: int, stop: int) -> tuple[Stamps, list[Any]]:
-            return Stamps(*(field[first:stop] for field in stamps)), items[first:stop]
+    def sequence(
+        self, sequencer: Sequencer, block: Block, times: Iterable[tuple[int, int]]
+    ) -> Iterator[tuple[list[Any] | Replay, int]]:
+        """What a block commits, and when. `times` has where each run of one time stops."""
+        stamps, items = block.stamps, block.items
+        assert stamps is not None
+        producers, clocks, flags, offsets, sizes = stamps
 
-        committed: Committed = []
-        done = 0
-        for first, stop in self.long_runs(stamps):
-            committed += sequencer.feed(*part(done, first))
-            sequencer.feed_run(*part(first, stop))
-            done = stop
-        return committed + sequencer.feed(*(part(done, len(items)) if done else (stamps, items)))
+        def part(first: int, stop: int) -> tuple[Stamps, list[Any]]:
+            cut = slice(first, stop)
+            return Stamps(producers[cut], clocks[cut], flags[cut], offsets[cut], sizes[cut]), items[
+                cut
+            ]
+
+        runs, done = self.long_runs(stamps)[::-1], 0
+        for stop, time in times:
+            while done < stop:
+                if runs and runs[-1][0] <= done:
+                    # It commits nothing, so it may run on into later times.
+                    sequencer.feed_run(*part(done, done := runs.pop()[1]))
+                    continue
+                until = min(stop, runs[-1][0]) if runs else stop
+                for committed in sequencer.feed(*part(done, done := until)):
+                    yield committed, time
 
     @abc.abstractmethod
     def long_runs(self, stamps: Stamps) -> list[tuple[int, int]]:
@@ -118,18 +157,20 @@ class MessageBlocks(Blocks):
             envelopes = envelopes and [NO_ENVELOPE, *envelopes]
             sizes, offset, clean = [large.end - large.offset, *sizes], large.offset, False
         offsets = list(accumulate(sizes, initial=offset))
-        end = offsets.pop()
+        ends, end = offsets[1:], offsets.pop()
+        carried = self._keys_and_headers(undecoded, final, values, offsets, envelopes)
+        is_kept = None if clean else [value is not NOTHING for value in values]
         if self.sieve and (hidden := self.sieve(undecoded, final)):
             pairs = zip(offsets, values, strict=True)
-            values, clean = [NOTHING if at in hidden else value for at, value in pairs], False
-        carried = self._keys_and_headers(undecoded, final, values, offsets, envelopes)
+            values, clean = [_SIFTED if at in hidden else value for at, value in pairs], False
         items = list(map(Message, values, repeat(self.journal), offsets, *carried))
         self._saw_unreadable |= not clean
         readable = clean or Unreadable not in map(type, values)
-        if not found:
-            return Block(items, None, end, readable)
-        stamps = Stamps(*uuids.parse_all(found), offsets, sizes)
-        return Block(items, stamps, end, readable)
+        stamps = Stamps(*uuids.parse_all(found), offsets, sizes) if found else None
+        if is_kept and not all(is_kept):
+            items, ends = list(compress(items, is_kept)), list(compress(ends, is_kept))
+            stamps = stamps and Stamps(*(list(compress(field, is_kept)) for field in stamps))
+        return Block(items, stamps, end, readable, ends)
 
     def _keys_and_headers(
         self,
@@ -169,7 +210,12 @@ class MessageBlocks(Blocks):
                 runs.append((first, stop))
         return runs
 
-    def deliver(self, items: list[Any]) -> tuple[Any, int]:
+    def deliver(self, owed: Owed) -> tuple[Any, int]:
+        items = owed.items
+        if owed.number is not None:
+            _each(force_setattr, items, repeat("number"), count(owed.number))
+        if owed.times[-1]:
+            _each(force_setattr, items, repeat("time"), _datetimes(owed.times))
         if not self._saw_unreadable:
             return items, len(items)
         batch: list[Message] = []
@@ -182,9 +228,21 @@ class MessageBlocks(Blocks):
                     return batch, used
                 else:
                     raise error
-            elif message.value is not NOTHING:
+            elif message.value is not _SIFTED:
                 batch.append(message)
         return batch, len(items)
 
     def keep_only(self, items: Callable[[], list[Any]]) -> None:
         """Messages carry their own values."""
+
+
+def _each(function: Callable[..., object], *arguments: Iterable[Any]) -> None:
+    """A loop that runs in C."""
+    collections.deque(map(function, *arguments), 0)
+
+
+def _datetimes(times: list[int]) -> Iterable[datetime.datetime]:
+    if times[0] == times[-1]:
+        return repeat(as_datetime(times[0]))
+    distinct = set(times)
+    return map(dict(zip(distinct, map(as_datetime, distinct), strict=True)).__getitem__, times)

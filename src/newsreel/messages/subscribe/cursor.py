@@ -3,16 +3,27 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any
+import logging
+import operator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import chain, groupby, islice, repeat, takewhile
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from newsreel.formats.undecoded import Undecoded, unfinished_error
 from newsreel.messages.position import JournalPosition, Reread
-from newsreel.messages.subscribe.blocks import Block, Blocks
+from newsreel.messages.subscribe.blocks import Block, Blocks, Owed
 from newsreel.messages.subscribe.feed import Feed
 from newsreel.messages.subscribe.rereading import Rereader
+from newsreel.model.errors import GapError
+from newsreel.model.times import Times
 from newsreel.model.values import Chunk
-from newsreel.records.sequencer import Replay, Sequencer
+from newsreel.records.marks import Mark, TimedChunk
+from newsreel.records.sequencer import ProducerState, Replay, Sequencer
+
+log = logging.getLogger(__name__)
 
 # Values decoded from this much are still in the processor's cache when they are handed over.
 _PIECE_BYTES = 48 << 10
@@ -47,7 +58,10 @@ class Assembler:
 
 
 class Cursor:
-    """`deliver` makes a batch of the first items that are owed, and says how many it used."""
+    """`deliver` makes a batch of the first items that are owed, and says how many it used.
+
+    A transaction that began below `skips_before`, and has lost bytes, is left out.
+    """
 
     def __init__(
         self,
@@ -55,18 +69,31 @@ class Cursor:
         start: JournalPosition,
         buffer_bytes: int,
         new_feed: Callable[[], Feed],
-        deliver: Callable[[Blocks, list[Any]], tuple[Any, int]],
+        deliver: Callable[[Blocks, Owed], tuple[Any, int]],
+        skips_before: int = 0,
     ) -> None:
         self.blocks = blocks
+        self.is_unplaced = start.number is None and not (start.producers or start.owed)
         self._next_batch = deliver
         self._assembler = Assembler(blocks, start.offset)
         self._sequencer = Sequencer(start.producers)
-        self._owed: collections.deque[list[Any] | Replay | Reread]
-        self._owed = collections.deque(copy.deepcopy(start.owed))
+        self._owed = collections.deque(map(_Due.loaded, start.owed, chain(start.times, repeat(()))))
+        # Of the first record that is owed, or else the next to commit.
+        self._number = start.number
+        self._first_number, self._since = start.first_number, start.since
+        self._hidden = set(start.hidden)
+        # Of the bytes that are not decoded yet.
+        self._times = Times()
         self._buffer_bytes = buffer_bytes
+        self._new_feed = new_feed
         self._rereader = Rereader(blocks.journal, new_feed)
+        self._skips_before = skips_before
+        # It has met no gap from here on.
+        self._read_from = start.offset
         # Whether all that is owed is the end of the last block, with no UUID among it.
         self._plain = False
+        self._last_batch: Owed | None = None
+        self._before_unfinished: JournalPosition | None = None
         self._last_drained = -1
         self._tidied_at = start.offset
 
@@ -83,9 +110,16 @@ class Cursor:
     def owes(self) -> bool:
         return bool(self._owed)
 
+    @property
+    def next_number(self) -> int | None:
+        """Of the first record after all that it has handed over."""
+        if self._before_unfinished is not None:
+            return self._before_unfinished.next_number
+        return None if self._number is None else max(self._number, self._first_number)
+
     def open_begins(self) -> list[int]:
         """Where the transactions begin whose messages it may yet hand over."""
-        replays = [due.begin for due in self._owed if isinstance(due, Replay)]
+        replays = [due.what.begin for due in self._owed if isinstance(due.what, Replay)]
         return replays + self._sequencer.open_begins()
 
     def decode_with(self, blocks: Blocks) -> None:
@@ -94,93 +128,212 @@ class Cursor:
         self.blocks = self._assembler.blocks = blocks
         self._sequencer.spill(0)
 
+    def move_to(self, offset: int, mark: Mark | None) -> None:
+        """Go on after a gap, or from an unplaced start, without the transactions that span it.
+
+        Call it only when drained.
+        """
+        states = {one.producer: one for one in mark.producers} if mark else {}
+        for one in self._sequencer.states():
+            if one.begin >= 0:
+                # After lost bytes, brokers count the rest of it as a transaction of its own.
+                states.setdefault(one.producer, ProducerState(one.producer, 0, 0, offset, 0))
+        self._sequencer = Sequencer(states.values())
+        self._hidden = {(one.producer, one.begin) for one in states.values() if one.begin >= 0}
+        self._assembler, self._times = Assembler(self.blocks, offset), Times()
+        self._number = mark.number if mark else None
+        self._read_from, self.is_unplaced = offset, False
+
     def pieces(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk in parts, each of which must be added before the next is asked for."""
         begin = 0
         while begin < len(chunk.data):
             # A record that is not whole yet is scanned again with each piece, so pieces grow.
             end = begin + max(_PIECE_BYTES, chunk.offset + begin - self.offset)
-            yield Chunk(chunk.offset + begin, chunk.data[begin:end])
+            yield replace(chunk, offset=chunk.offset + begin, data=chunk.data[begin:end])
             begin = end
 
     def add(self, chunk: Chunk | None, only_if_readable: bool = False) -> bool:
         """Take the next chunk, or None at the end, and say if it did. Then call `drain`."""
         self._tidy()
         self._last_drained = self.drained_offset
-        items, stamps, _, readable = self._assembler.add(chunk, only_if_readable)
-        if only_if_readable and not readable:
+        before = self.position() if chunk is None and not self._owed else None
+        if isinstance(chunk, TimedChunk):
+            self._times = self._times.between(self.offset, chunk.offset)
+            self._times.extend(chunk.times.between(chunk.offset, chunk.end))
+        block = self._assembler.add(chunk, only_if_readable)
+        if only_if_readable and not block.readable:
             return False
-        self._plain = stamps is None
-        if stamps is not None:
-            self._owed += self.blocks.sequence(self._sequencer, stamps, items)
-        elif items:
-            self._owed.append(items)
+        self._plain = block.stamps is None
+        if not block.items:
+            return True
+        # A frame that has not ended is reported as bad, but the rest of it may yet come.
+        self._before_unfinished = before
+        runs = _runs_of_time(block, self._times)
+        if block.stamps is None:
+            self._owed.append(_Due(block.items, _each_time(runs)))
+        else:
+            for committed, time in self.blocks.sequence(self._sequencer, block, runs):
+                self._owe(committed, time)
         return True
 
     def drain(self) -> Generator[Any]:
         """The batches that are due, with None wherever it must wait for a read."""
         while self._owed:
             due = self._owed[0]
-            if isinstance(due, list):
+            if isinstance(due.what, list):
                 yield from self._deliver()
-            elif isinstance(due, Replay):
-                yield from self._replay(due)
+            elif isinstance(due.what, Replay):
+                yield from self._replay(due.what, due.times[0])
             else:
-                yield from self._reread(due)
+                yield from self._reread(due.what.offsets, due.times)
         self._rereader.tidy(self.offset, self._sequencer.spilled_begins())
 
-    def position(self, unseen: Sequence[Any] = ()) -> JournalPosition:
-        """`unseen` is the end of the last batch, which the subscriber has not reached."""
-        owed = [
-            Reread(self.blocks.offsets(due)) if isinstance(due, list) else copy.deepcopy(due)
-            for due in (list(unseen), *self._owed)
-            if due
-        ]
+    def position(self, unseen: Any = None) -> JournalPosition:
+        """The subscriber has not reached the item `unseen` of the last batch, if that is given."""
+        if self._before_unfinished is not None:
+            return self._before_unfinished
+        dues, number = list(self._owed), self._number
+        if unseen is not None and (last := self._last_batch) is not None:
+            seen = next(place for place, item in enumerate(last.items) if item is unseen)
+            dues.insert(0, _Due(last.items[seen:], last.times[seen:]))
+            number = None if last.number is None else last.number + seen
         offset = self.offset
-        if self._plain and owed and isinstance(owed[0], Reread):
-            offset, owed = owed[0].offsets[0], []
-        return JournalPosition(offset, self._sequencer.states(), owed)
+        if self._plain and dues and isinstance(dues[0].what, list):
+            offset, dues = self.blocks.offsets(dues[0].what[:1])[0], []
+        owed, states = [due.saved(self.blocks) for due in dues], self._sequencer.states()
+        if self._hidden:
+            replays = [one for one in owed if isinstance(one, Replay)]
+            spans: list[ProducerState | Replay] = [*states, *replays]
+            self._hidden &= {(one.producer, one.begin) for one in spans}
+        times = [[(len(list(run)), time) for time, run in groupby(due.times)] for due in dues]
+        left_out = self._first_number, self._since, sorted(self._hidden)
+        return JournalPosition(offset, states, owed, number, times, *left_out)
+
+    def _owe(self, committed: list[Any] | Replay, time: int) -> None:
+        if isinstance(committed, Replay):
+            self._owed.append(_Due(committed, [time]))
+        elif self._owed and isinstance(items := self._owed[-1].what, list):
+            items += committed
+            self._owed[-1].times.extend(repeat(time, len(committed)))
+        else:
+            self._owed.append(_Due(committed, [time] * len(committed)))
+
+    def _advance(self, count: int) -> None:
+        if self._number is not None:
+            self._number += count
 
     def _deliver(self) -> Generator[Any]:
-        while self._owed and isinstance(items := self._owed[0], list):
-            batch, used = self._next_batch(self.blocks, items)
-            del items[:used]
+        while self._owed and isinstance(items := self._owed[0].what, list):
+            times, number, batch = self._owed[0].times, self._number, ()
+            if not (used := self._count_early(times)):
+                self._first_number = self._since = 0
+                batch, used = self._next_batch(self.blocks, Owed(items, times, number))
+                self._last_batch = Owed(items[:used], times[:used], number)
+            del items[:used], times[:used]
+            self._advance(used)
             if not items:
                 self._owed.popleft()
             if len(batch):
                 yield batch
+            self._last_batch = None
 
-    def _replay(self, replay: Replay) -> Generator[Any]:
+    def _count_early(self, times: list[int]) -> int:
+        """How many of the next records come before the start."""
+        by_number = 0 if self._number is None else self._first_number - self._number
+        return min(len(times), max(by_number, bisect_left(times, self._since)))
+
+    def _replay(self, replay: Replay, time: int) -> Generator[Any]:
+        is_left_out = (replay.producer, replay.begin) in self._hidden or time < self._since
+        try:
+            if not is_left_out:
+                if replay.begin < min(self._skips_before, self._read_from):
+                    yield from self._rereader.check(replay.begin, min(replay.end, self._read_from))
+                yield from self._pick(replay, time)
+        except GapError as gap:
+            if gap.begin >= self._skips_before:
+                raise
+            log.warning("leaving out a transaction that spans a gap: %s", gap)
+            is_left_out = True
+        if is_left_out:
+            yield from self._leave_out(replay)
+        self._owed.popleft()
+
+    def _pick(self, replay: Replay, time: int) -> Generator[Any]:
         tidied_at = replay.begin
         for block in self._read_again(replay.begin, replay.end, replay.skips):
             if block is None:
                 yield None
                 continue
             picked = replay.pick(block.stamps, block.items) if block.stamps else []
-            replay.begin = block.end
+            replay.begin, replay.count = block.end, max(-1, replay.count - len(picked))
             if picked:
-                self._owed.appendleft(picked)
+                self._owed.appendleft(_Due(picked, [time] * len(picked)))
                 yield from self._deliver()
             if block.end - tidied_at > self._buffer_bytes // 2 or block.end == replay.end:
                 self.blocks.keep_only(self._needed)
                 tidied_at = block.end
-        self._owed.popleft()
 
-    def _reread(self, reread: Reread) -> Generator[None]:
-        wanted = set(reread.offsets)
+    def _leave_out(self, replay: Replay) -> Generator[None]:
+        if replay.count >= 0 or self._number is None:
+            self._advance(replay.count)
+            return
+        # Its ACK commits only a part, so count back from where the brokers' numbers are.
+        number = (yield from self._new_feed().seek(self.blocks.journal, self.offset)).number
+        later = 0
+        for due in list(self._owed)[1:]:
+            later += yield from self._count(due)
+        self._number = None if number is None else number - later
+
+    def _count(self, due: "_Due") -> Generator[None, None, int]:
+        if not isinstance(due.what, Replay):
+            return len(due.times)
+        replay, count = replace(due.what), 0
+        if replay.count >= 0:
+            return replay.count
+        with contextlib.suppress(GapError):
+            for block in self._read_again(replay.begin, replay.end, replay.skips):
+                if block is None:
+                    yield None
+                elif block.stamps:
+                    count += len(replay.pick(block.stamps, block.items))
+        return count
+
+    def _reread(self, offsets: list[int], times: list[int]) -> Generator[None]:
+        wanted = set(offsets)
         found: dict[int, Any] = {}
-        for block in self._read_again(min(wanted), self.offset):
+        begin: int | None = min(wanted)
+        while begin is not None:
+            try:
+                yield from self._find(wanted, begin, found)
+                break
+            except GapError as gap:
+                if gap.begin >= self._skips_before:
+                    raise
+                log.warning("skipping a gap: %s", gap)
+                begin = min((offset for offset in wanted if offset >= gap.end), default=None)
+        # Those that are gone keep their numbers, so only a run of either kind can be settled.
+        is_there = offsets[0] in found
+        size = len(list(takewhile(lambda offset: (offset in found) == is_there, offsets)))
+        self._owed.popleft()
+        if size < len(offsets):
+            self._owed.appendleft(_Due(Reread(offsets[size:]), times[size:]))
+        if is_there:
+            self._owed.appendleft(_Due([found[one] for one in offsets[:size]], times[:size]))
+        else:
+            self._advance(size)
+
+    def _find(self, wanted: set[int], begin: int, found: dict[int, Any]) -> Generator[None]:
+        last = max(wanted)
+        for block in self._read_again(begin, self.offset):
             if block is None:
                 yield None
                 continue
             pairs = zip(self.blocks.offsets(block.items), block.items, strict=True)
             found.update((offset, item) for offset, item in pairs if offset in wanted)
             self.blocks.keep_only(lambda: [*found.values(), *self._needed()])
-            if block.end > max(wanted):
-                break
-        self._owed.popleft()
-        if items := [found[offset] for offset in reread.offsets if offset in found]:
-            self._owed.appendleft(items)
+            if block.end > last:
+                return
 
     def _read_again(
         self, begin: int, end: int, skips: Iterable[tuple[int, int]] = ()
@@ -193,7 +346,7 @@ class Cursor:
         yield assembler.add(None)
 
     def _needed(self) -> list[Any]:
-        owed = [item for due in self._owed if isinstance(due, list) for item in due]
+        owed = [item for due in self._owed if isinstance(due.what, list) for item in due.what]
         return owed + self._sequencer.held()
 
     def _tidy(self) -> None:
@@ -206,3 +359,31 @@ class Cursor:
             sequencer.spill(self._buffer_bytes // 2)
             self.blocks.keep_only(self._needed)
             self._tidied_at = self.offset
+
+
+class _Due(NamedTuple):
+    """Committed records with the time of each. A replay has one time for all."""
+
+    what: list[Any] | Reread | Replay
+    times: list[int]
+
+    @classmethod
+    def loaded(cls, saved: Reread | Replay, runs: Iterable[tuple[int, int]]) -> "_Due":
+        size = len(saved.offsets) if isinstance(saved, Reread) else 1
+        times = chain(*(repeat(time, count) for count, time in runs), repeat(0))
+        return cls(copy.deepcopy(saved), list(islice(times, size)))
+
+    def saved(self, blocks: Blocks) -> Reread | Replay:
+        what = self.what
+        return Reread(blocks.offsets(what)) if isinstance(what, list) else copy.deepcopy(what)
+
+
+def _runs_of_time(block: Block, times: Times) -> list[tuple[int, int]]:
+    """Where each run of frames stops that end at one time, and that time. It is 0 if unknown."""
+    stops = map(bisect_right, repeat(block.ends), times.offsets[1:])
+    return list(zip([*stops, len(block.items)], times.micros or [0], strict=True))
+
+
+def _each_time(runs: list[tuple[int, int]]) -> list[int]:
+    stops, times = zip(*runs, strict=True)
+    return list(chain.from_iterable(map(repeat, times, map(operator.sub, stops, (0, *stops)))))

@@ -4,14 +4,19 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Callable, Coroutine
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from typing import Any, NamedTuple, TypeVar, cast
 
-from newsreel.client.journals import JournalClient, read_known
+from msgspec.structs import replace
+
+from newsreel.client.journals import JournalClient, read_known, seek
 from newsreel.client.watcher import listings
 from newsreel.model.errors import ClosedError, JournalNotFoundError, TableChangedError
 from newsreel.model.table import Stamp
 from newsreel.model.values import Chunk, Journal
+from newsreel.records.marks import Mark, TimedChunk
+
+T = TypeVar("T")
 
 MAX_QUEUED_BYTES = 2 << 20
 # Each decoding to Arrow costs about a millisecond. Much more than this outgrows the cache.
@@ -61,8 +66,16 @@ class Feed:
     def read(self, name: str, offset: int, end: int | None) -> None:
         """Bytes that the journal has already."""
         client, _, _, skip_gaps = self._ports
-        chunks = client.read(name, offset, end=end, skip_gaps=skip_gaps)
+        chunks = read_known(client, name, offset, None, end=end, skip_gaps=skip_gaps, timed=True)
         self._ports.call_soon(lambda: self._start(name, self._pump(name, chunks)))
+
+    def read_again(self, name: str, offset: int, end: int) -> None:
+        """These have no times, and a gap in them is never skipped."""
+        chunks = self._ports.client.read(name, offset, end=end)
+        self._ports.call_soon(lambda: self._start(name, self._pump(name, chunks)))
+
+    def seek(self, name: str, offset: int) -> Generator[None, None, Mark]:
+        return self.wait_for(seek(self._ports.client, name, offset=offset))
 
     def follow(self, name: str, offset: int, end: int | None, stamp: Stamp) -> None:
         """Bytes as they come, for as long as the journal's table is at `stamp`."""
@@ -81,8 +94,8 @@ class Feed:
     def watch(self, selector: str, seconds: float) -> None:
         self._ports.call_soon(lambda: self._start("", self._list(selector, seconds)))
 
-    def call(self, work: Coroutine[Any, Any, Any]) -> None:
-        """Its result comes as a list of one."""
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> Generator[None, None, T]:
+        """Run something on the client's loop, yielding until it is done. It needs an idle feed."""
 
         def put(task: asyncio.Task[Any]) -> None:
             if not task.cancelled() and task.exception() is None:
@@ -94,6 +107,9 @@ class Feed:
                 self._tasks[""].add_done_callback(put)
 
         self._ports.call_soon(start)
+        while not isinstance(result := self.take(), list):
+            yield None
+        return cast(T, result[0])
 
     def take(self) -> tuple[str, Chunk | None] | Interruption | list[Journal] | None:
         """The next event, if there is one yet. Raises a reader's error in its turn."""
@@ -126,13 +142,15 @@ class Feed:
                 passed.append(events.popleft())
             elif chunk is not None and chunk.offset == end:
                 parts.append(events.popleft()[1].data)
+                if isinstance(first, TimedChunk):
+                    first.times.extend(chunk.times)
                 end = chunk.end
             else:
                 break
         events.extendleft(reversed(passed))
-        return Chunk(first.offset, b"".join(parts))
+        return replace(first, data=b"".join(parts))
 
-    def _start(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+    def _start(self, name: str, work: Coroutine[Any, Any, Any]) -> None:
         if self._closed:
             work.close()
             return
@@ -153,7 +171,9 @@ class Feed:
         client, _, _, skip_gaps = self._ports
         if self._refused.get(name) == stamp:
             await asyncio.sleep(_STALE_SECONDS)
-        chunks = read_known(client, name, offset, stamp, end=end, follow=True, skip_gaps=skip_gaps)
+        chunks = read_known(
+            client, name, offset, stamp, end=end, follow=True, skip_gaps=skip_gaps, timed=True
+        )
         try:
             await self._pump(name, chunks)
         except (JournalNotFoundError, TableChangedError) as error:

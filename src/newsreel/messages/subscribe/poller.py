@@ -1,45 +1,62 @@
 """What the asyncio and the blocking subscription share. It never waits: it asks to be polled."""
 
 import asyncio
+import collections
 import contextlib
-import datetime
 import logging
 import operator
+import time
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from newsreel.client.tables import Table, matching
 from newsreel.formats.bad_records import Skipper, skips
 from newsreel.messages.inference import InferredSchema
-from newsreel.messages.options import SubscribeOptions
+from newsreel.messages.options import Last, Start, SubscribeOptions
 from newsreel.messages.position import (
     JournalPosition,
     Position,
     holds_rows_read,
     is_of_earlier_build,
 )
-from newsreel.messages.subscribe.blocks import Blocks, Message
+from newsreel.messages.subscribe.blocks import Blocks, Message, Owed
 from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.order import check_ends
 from newsreel.messages.subscribe.reader import CommittedReader
+from newsreel.messages.subscribe.starts import at_number, counted, resolve, unplaced
+from newsreel.messages.subscribe.whole import whole_heads
 from newsreel.model.errors import (
     ClosedError,
     InvalidInputError,
     JournalNotFoundError,
     TableChangedError,
-    suggestion,
 )
+from newsreel.model.times import MICROS
+from newsreel.model.units import as_datetime
 from newsreel.model.values import Journal
+from newsreel.records.marks import Mark
 
 log = logging.getLogger(__name__)
 
 # What `poll` returns when there will be no more batches.
 END: Any = object()
+# The clock may be set meanwhile.
+_LONGEST_SLEEP_SECONDS = 60.0
 
 
 class Poller(CommittedReader):
-    def __init__(self, ports: Ports, selector: str, options: SubscribeOptions) -> None:
+    """With `assigned` it reads only those journals, and those of a later `assign`."""
+
+    def __init__(
+        self,
+        ports: Ports,
+        selector: str,
+        options: SubscribeOptions,
+        assigned: Mapping[str, int | None] | None = None,
+    ) -> None:
         super().__init__(ports, options.buffer_bytes, options.follow)
         self.journals: list[Journal] = []
         # The messages of the last batch that one-by-one iteration has not reached.
@@ -53,44 +70,48 @@ class Poller(CommittedReader):
         self._steps: Generator[Any] | None = None
         self._error: BaseException | None = None
         self._closed = False
-        self._last: tuple[str, Any] = ("", ())
+        self._last: Any = ()
         self._decoding: Decoder = RowDecoder(self._skipper, options.type, options.exact)
         # The id of each table that it has met, by name.
         self._tables: dict[str, str] = {}
         # The journals of a saved position that is too old to have those.
         self._unidentified: Collection[str] = ()
+        self._assigned = assigned
+        self._assignments: collections.deque[Mapping[str, int | None]] = collections.deque()
+        # The time of the start, if that was still to come.
+        self._since = 0
 
     async def open(self) -> None:
         """Find the journals, and fix where reading starts and stops."""
-        client, start = self._ports.client, self._options.start
+        client, options = self._ports.client, self._options
+        start = options.start if self._assigned is None else None
         journals = await matching(client, self._selector)
-        heads: dict[str, int] = {}
-        if start == "head" or not self._options.follow:
-            journals, heads = await self._with_heads(journals)
-        names = [journal.name for journal in journals]
+        marks: dict[str, Mark] | None = None
+        if isinstance(start, Last) or start == "head" or not options.follow:
+            journals, heads, marks = await self._with_heads(journals, start)
+            self._ends = {} if options.follow else heads
         if isinstance(start, Position):
-            self._tables = dict(start._tables)
+            self._tables, self._since = dict(start._tables), start._since
             self._unidentified = start._journals if start._version == 1 else ()
             self._starts = dict(start._journals)
             self._admit(journals)
-            if start._journals and start._journals.keys().isdisjoint(names):
+            if start._journals and start._journals.keys().isdisjoint(one.name for one in journals):
                 log.warning(
                     "The saved position has none of the journals of %r, so all are read from "
                     "their beginning.",
                     self._selector,
                 )
-        elif isinstance(start, datetime.datetime | str) and start not in ("beginning", "head"):
-            since = await asyncio.gather(*(client.offset_at(name, start) for name in names))
-            self._starts = dict(zip(names, map(JournalPosition, since), strict=True))
-        elif start != "beginning":
-            offsets = start if isinstance(start, Mapping) else heads
-            for name in offsets.keys() - names:
-                raise InvalidInputError(
-                    f"`start` names {name!r}, which {self._selector!r} does not select."
-                    + suggestion(name, names)
-                )
-            self._starts = {name: JournalPosition(offset) for name, offset in offsets.items()}
-        self._ends = {} if self._options.follow else heads
+        if start is not None:
+            self._starts |= await resolve(
+                client,
+                journals,
+                start,
+                follow=options.follow,
+                skip_gaps=options.skip_gaps,
+                heads=marks,
+            )
+            if (since := min(one.since for one in self._starts.values())) > _now():
+                self._since = since
         check_ends(journals, self._ends)
         self._admit(journals)
         for journal in journals:
@@ -120,12 +141,13 @@ class Poller(CommittedReader):
             return END
         if self._error is not None:
             raise self._error
+        while self._assignments:
+            self._reassign(self._assignments.popleft())
         if rest := list(self.unseen):
-            self._last = (self._last[0], rest)
+            self._last = rest
             return rest
         if self._steps is None:
-            watch = (self._selector, self._options.refresh_seconds)
-            self._steps = self._read(self.journals, watch if self._options.follow else None)
+            self._steps = self._run()
         try:
             return next(self._steps, END)
         except BaseException as error:
@@ -134,13 +156,27 @@ class Poller(CommittedReader):
             self._stop_feeds()
             raise
 
+    def assign(self, numbers: Mapping[str, int | None]) -> None:
+        """From the next poll on, read just these. Any thread may call it.
+
+        Each starts at its number, or at its beginning for None, unless it is being read already.
+        """
+        self._assignments.append(dict(numbers))
+        self._ports.wake()
+
+    def numbers(self) -> dict[str, int]:
+        """The next number of each journal whose start is known, after all that was handed over."""
+        found = {name: start.next_number for name, start in self._starts.items()}
+        found |= {name: cursor.next_number for name, cursor in self._cursors.items()}
+        if (unseen := self._first_unseen()) is not None:
+            found[unseen.journal] = unseen.number
+        return {name: number for name, number in found.items() if number is not None}
+
     def position(self) -> Position:
-        last_name, batch = self._last
-        left = operator.length_hint(self.unseen)
-        journals = {one.name: JournalPosition(one.first) for one in self.journals} | self._starts
+        journals, unseen = dict(self._starts), self._first_unseen()
         for name, cursor in self._cursors.items():
-            journals[name] = cursor.position(batch[-left:] if left and name == last_name else ())
-        return Position(journals, _tables=dict(self._tables))
+            journals[name] = cursor.position(unseen if unseen and unseen.journal == name else None)
+        return Position(journals, _tables=dict(self._tables), _since=self._since)
 
     def close(self) -> None:
         self._closed = True
@@ -152,7 +188,10 @@ class Poller(CommittedReader):
         return type(self._decoding) is ArrowDecoder
 
     def _start(self, journal: Journal) -> JournalPosition:
-        return self._starts.get(journal.name, JournalPosition(journal.first))
+        if (known := self._starts.get(journal.name)) is not None:
+            return known
+        number = (self._assigned or {}).get(journal.name)
+        return replace(unplaced(journal.first), first_number=number or 0, since=self._since)
 
     def _end(self, name: str) -> int | None:
         return self._ends.get(name)
@@ -160,10 +199,56 @@ class Poller(CommittedReader):
     def _decoder(self, journal: Journal) -> Decoder:
         return self._decoding
 
-    def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
+    def _first_unseen(self) -> Message | None:
+        left = operator.length_hint(self.unseen)
+        return self._last[-left] if left else None
+
+    def _run(self) -> Generator[Any]:
+        options, journals = self._options, self.journals
+        if self._assigned is not None:
+            journals, placed = yield from self._wait_for(self._place_assigned(self._assigned))
+            self._starts = self._starts | placed
+        elif options.follow and self._since > _now() and not isinstance(options.start, Position):
+            self._starts = yield from self._wait_for(self._place_when_due())
+        watch = (self._selector, options.refresh_seconds)
+        yield from self._read(journals, watch if options.follow else None)
+
+    async def _place_when_due(self) -> dict[str, JournalPosition]:
+        """Only then can it be seen which transactions the start falls within."""
+        while (micros := self._since - _now()) > 0:
+            await asyncio.sleep(min(micros / MICROS, _LONGEST_SLEEP_SECONDS))
+        listed = await self._ports.client.journals(self._selector)
+        return self._starts | await resolve(self._ports.client, listed, as_datetime(self._since))
+
+    async def _place_assigned(
+        self, assigned: Mapping[str, int | None]
+    ) -> tuple[list[Journal], dict[str, JournalPosition]]:
+        client, options, starts = self._ports.client, self._options, self._starts
+        journals = await client.journals(self._selector) if options.follow else self.journals
+        new = [one for one in journals if one.name in assigned and one.name not in starts]
+        found = await asyncio.gather(
+            *(
+                at_number(client, one, assigned[one.name], options.follow, options.skip_gaps)
+                for one in new
+            )
+        )
+        return journals, {one.name: start for one, start in zip(new, found, strict=True)}
+
+    def _reassign(self, numbers: Mapping[str, int | None]) -> None:
+        if self._assigned is not None and self._assigned.keys() == numbers.keys():
+            return
+        reached = self.position()._journals
+        collections.deque(self.unseen, 0)
+        if self._steps is not None:
+            self._steps.close()
+        self._forget_journals()
+        self._steps, self._assigned = None, numbers
+        self._starts = {name: at for name, at in reached.items() if name in numbers}
+
+    def _deliver(self, blocks: Blocks, owed: Owed) -> tuple[Any, int]:
         batch, used = super()._deliver(blocks, owed)
         if len(batch):
-            self._last = (blocks.journal, batch)
+            self._last = batch
         return batch, used
 
     def _list_again(self) -> Generator[None, None, Sequence[Journal]]:
@@ -177,18 +262,33 @@ class Poller(CommittedReader):
                 journals.append(await client.journal(name))
         return journals
 
-    async def _with_heads(self, journals: list[Journal]) -> tuple[list[Journal], dict[str, int]]:
-        """Heads that all lie between the same two cuts, and a listing that is no older."""
-        client = self._ports.client
+    async def _with_heads(
+        self, journals: list[Journal], start: Start | None
+    ) -> tuple[list[Journal], dict[str, int], dict[str, Mark] | None]:
+        """Heads that all lie between the same two cuts, and a listing that is no older.
+
+        Their marks come too, if the start or a transaction across journals may need those.
+        """
+        client, follow = self._ports.client, self._options.follow
         while True:
             found = await asyncio.gather(*(client.head(journal.name) for journal in journals))
             heads = {one.name: head.offset for one, head in zip(journals, found, strict=True)}
+            marks: dict[str, Mark] | None = None
+            if isinstance(start, Last):
+                marks = await whole_heads(client, journals)
+            elif start == "head" or (len(journals) > 1 and self._has_brokers):
+                marks = await counted(whole_heads(client, journals, wait=not follow))
+            # A head is beyond its mark only within a frame that has not ended.
+            heads |= {name: max(heads[name], mark.offset) for name, mark in (marks or {}).items()}
             before, journals = journals, await matching(client, self._selector)
             if _layouts(before) == _layouts(journals):
-                kept = [journal for journal in journals if journal.name in heads]
-                return kept or before, {one.name: heads[one.name] for one in kept or before}
+                kept = [journal for journal in journals if journal.name in heads] or before
+                marks = marks and {one.name: marks[one.name] for one in kept}
+                return kept, {one.name: heads[one.name] for one in kept}, marks
 
     def _learn(self, listed: Sequence[Journal]) -> None:
+        if self._assigned is not None:
+            listed = [journal for journal in listed if journal.name in self._assigned]
         self._admit(listed)
         super()._learn(listed)
 
@@ -211,6 +311,10 @@ class Poller(CommittedReader):
                     journal=record.partitions[0],
                 )
             self._tables[name] = record.id
+
+
+def _now() -> int:
+    return time.time_ns() // 1000
 
 
 def _layouts(journals: Sequence[Journal]) -> set[tuple[str, int, int]]:

@@ -5,16 +5,18 @@ import dataclasses
 import logging
 import weakref
 from collections.abc import Coroutine, Generator, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from newsreel.client.journals import source_of
+from newsreel.client.journals import seek, source_of
 from newsreel.client.router import Router
 from newsreel.messages.position import JournalPosition
-from newsreel.messages.subscribe.blocks import Blocks
+from newsreel.messages.subscribe.blocks import Blocks, Owed
 from newsreel.messages.subscribe.cursor import Cursor
 from newsreel.messages.subscribe.decoding import Decoder
 from newsreel.messages.subscribe.feed import Feed, Interruption, Ports
 from newsreel.messages.subscribe.order import Place, next_cut
+from newsreel.messages.subscribe.starts import counted
+from newsreel.model.fragment import LAST_OFFSET
 from newsreel.model.table import Stamp, TableRecord
 from newsreel.model.values import Chunk, Journal
 
@@ -92,9 +94,13 @@ class CommittedReader(abc.ABC):
     def _list_again(self) -> Generator[None, None, Sequence[Journal]]:
         """Describe all that is to be read, as it is now."""
 
-    def _deliver(self, blocks: Blocks, owed: list[Any]) -> tuple[Any, int]:
+    def _deliver(self, blocks: Blocks, owed: Owed) -> tuple[Any, int]:
         """The next batch, and how many of the `owed` items it used."""
-        return blocks.deliver(owed[:_MAX_BATCH])
+        return blocks.deliver(owed.first(_MAX_BATCH))
+
+    def _skips_before(self, name: str) -> int:
+        """Below this offset, what is gone is left out and raises no GapError."""
+        return LAST_OFFSET if self._ports.skip_gaps else 0
 
     def _deleted(self, name: str) -> Generator[Any]:
         log.warning("Journal %r was deleted; the subscription goes on without it.", name)
@@ -131,6 +137,9 @@ class CommittedReader(abc.ABC):
         if self._decoder(track.journal).scan(track.journal.name, chunk):
             self._decode_anew()
         cursor, has_listed = track.cursor, False
+        if chunk.offset != track.fetched or cursor.is_unplaced:
+            seeking = seek(self._ports.client, track.journal.name, offset=chunk.offset)
+            cursor.move_to(chunk.offset, (yield from self._wait_for(counted(seeking))))
         # Where no broker checks a table's version, a record may follow a change not yet listed.
         is_wary = self._follow and not (track.table and self._has_brokers)
         for piece in [chunk] if self._is_arrow else cursor.pieces(chunk):
@@ -192,7 +201,12 @@ class CommittedReader(abc.ABC):
             if (track := self._tracks.get(name)) is None:
                 blocks, start = self._blocks(journal), self._start(journal)
                 cursor = self._cursors[name] = Cursor(
-                    blocks, start, self._buffer_bytes, self._new_feed, self._deliver
+                    blocks,
+                    start,
+                    self._buffer_bytes,
+                    self._new_feed,
+                    self._deliver,
+                    self._skips_before(name),
                 )
                 track = self._tracks[name] = Track(journal, cursor, start.offset)
             # Once it has left its table, only that table's record says how its rows are stored.
@@ -271,16 +285,18 @@ class CommittedReader(abc.ABC):
 
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> Generator[None, None, T]:
         """Run something on the client's loop."""
-        lookup = self._new_feed()
-        lookup.call(work)
-        while not isinstance(result := lookup.take(), list):
-            yield WAIT
-        return cast(T, result[0])
+        return self._new_feed().wait_for(work)
 
     def _new_feed(self) -> Feed:
         feed = Feed(self._ports, join=self._is_arrow)
         self._feeds.add(feed)
         return feed
+
+    def _forget_journals(self) -> None:
+        """So that `_read` can begin anew."""
+        self._stop_feeds()
+        for known in (self._cursors, self._tracks, self._running, self._awaited):
+            known.clear()
 
     def _stop_feeds(self) -> None:
         for feed in list(self._feeds):

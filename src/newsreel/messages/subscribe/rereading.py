@@ -54,6 +54,11 @@ class Rereader:
             for chunk in fetched:
                 yield from (None,) if chunk is None else _outside(ahead, chunk)
 
+    def check(self, begin: int, end: int) -> Generator[None]:
+        """Raises GapError unless all these bytes are there."""
+        with contextlib.closing(self._fetch(begin, end)) as fetched:
+            yield from (None for chunk in fetched if chunk is None)
+
     def tidy(self, reached: int, spilled_begins: Iterable[int]) -> None:
         """Drop the copy if it is too far back, or no transaction that is out of memory needs it."""
         copy = self._copy
@@ -91,7 +96,7 @@ class Rereader:
 
     def _fetch(self, begin: int, end: int) -> Generator[Chunk | None]:
         feed = self._new_feed()
-        feed.read(self._journal, begin, end)
+        feed.read_again(self._journal, begin, end)
         try:
             while True:
                 event = feed.take()

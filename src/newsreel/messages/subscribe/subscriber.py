@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from newsreel.client.journals import JournalClient
 from newsreel.messages.inference import infer_if_needed
-from newsreel.messages.options import SubscribeOptions
+from newsreel.messages.options import Last, Numbers, SubscribeOptions
 from newsreel.messages.position import Position
 from newsreel.messages.subscribe.blocks import Message
 from newsreel.messages.subscribe.feed import Ports
@@ -15,7 +15,7 @@ from newsreel.messages.subscribe.poller import END, Poller
 from newsreel.messages.subscribe.reader import WAIT
 from newsreel.model.errors import InvalidInputError
 
-__all__ = ["Message", "Position", "Subscription"]
+__all__ = ["Last", "Message", "Numbers", "Position", "Subscription"]
 
 
 class Subscription:

@@ -1,0 +1,116 @@
+"""Places in several journals that no transaction straddles.
+
+A transaction's ACKs land in its journals a moment apart. It counts as being on that side of a
+start or an end where its first ACK fell, so a read that ends somewhere and one that starts there
+together give it once.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from newsreel.client.journals import JournalClient, seek
+from newsreel.formats.uuids import CLOCKS_PER_SECOND, CONTINUE_TXN, clock_at
+from newsreel.messages.subscribe.frames import stamps_of
+from newsreel.model.errors import GapError
+from newsreel.model.values import Journal
+from newsreel.records.marks import Mark
+from newsreel.records.sequencer import ProducerState
+
+# An ACK that is later than this after the first is not waited for: it may never come.
+LATEST_ACK_SECONDS = 10.0
+
+
+def acknowledged(journals: Iterable[Iterable[ProducerState]]) -> dict[int, int]:
+    """For each producer, the highest clock that any of these journals has an ACK for."""
+    clocks: dict[int, int] = {}
+    for states in journals:
+        for state in states:
+            if state.acked > clocks.get(state.producer, 0) and not _has_no_ack(state):
+                clocks[state.producer] = state.acked
+    return clocks
+
+
+def decided(states: Iterable[ProducerState], clocks: Mapping[int, int]) -> list[ProducerState]:
+    """The transactions that are open in one journal, and were ended in another journal."""
+    return [one for one in states if one.begin >= 0 and one.high <= clocks.get(one.producer, 0)]
+
+
+async def whole_heads(
+    client: JournalClient, journals: Sequence[Journal], wait: bool = True
+) -> dict[str, Mark]:
+    """The heads, each moved on just past the ACKs of transactions that another has committed.
+
+    With `wait`, it waits for those that may be on their way.
+    """
+    names = [journal.name for journal in journals]
+    marks = await asyncio.gather(*(seek(client, name) for name in names))
+    deadline = time.monotonic() + LATEST_ACK_SECONDS
+    clocks: dict[int, int] = {}
+    # To pass one ACK may be to pass another transaction's first.
+    while len(marks) > 1 and clocks != (clocks := acknowledged(m.producers for m in marks)):
+        if (left := deadline - time.monotonic()) <= 0:
+            break
+        pairs = zip(journals, marks, strict=True)
+        marks = await asyncio.gather(
+            *(_past_acks(client, one, mark, clocks, left if wait else 0) for one, mark in pairs)
+        )
+    return dict(zip(names, marks, strict=True))
+
+
+async def _past_acks(
+    client: JournalClient, journal: Journal, mark: Mark, clocks: Mapping[int, int], seconds: float
+) -> Mark:
+    if mark.number is None:
+        return mark
+    ends = _Ends(mark, clocks)
+    with contextlib.suppress(GapError):
+        # The mark may be older than even the first row of a transaction that another saw end.
+        async for stamps in stamps_of(client, journal, mark.offset, None):
+            ends.add(*stamps)
+        if ends.awaited and (seconds := min(seconds, ends.seconds_left())) > 0:
+            with contextlib.suppress(TimeoutError):
+                async with (
+                    asyncio.timeout(seconds),
+                    contextlib.aclosing(stamps_of(client, journal, ends.read, None, True)) as more,
+                ):
+                    async for stamps in more:
+                        ends.add(*stamps)
+                        if ends.seconds_left() <= 0:
+                            break
+    return mark if ends.end == mark.offset else await seek(client, journal.name, offset=ends.end)
+
+
+class _Ends:
+    """Finds the `end` of the last ACK, after a mark, of the transactions up to some clocks."""
+
+    def __init__(self, mark: Mark, clocks: Mapping[int, int]) -> None:
+        self.end = self.read = mark.offset
+        self.awaited = {state.producer for state in decided(mark.producers, clocks)}
+        self._clocks = clocks
+        self._acked = {state.producer: state.acked for state in mark.producers}
+
+    def add(self, *fields: Sequence[int]) -> None:
+        for producer, clock, flag, offset, size in zip(*fields, strict=True):
+            if not clock:
+                self.read = offset
+                continue
+            self.read = offset + size
+            if flag == CONTINUE_TXN:
+                if self._acked.get(producer, 0) < clock <= self._clocks.get(producer, 0):
+                    self.awaited.add(producer)
+            else:
+                self._acked[producer] = clock
+                if producer in self.awaited:
+                    self.awaited.remove(producer)
+                    self.end = self.read
+
+    def seconds_left(self) -> float:
+        newest = max((self._clocks[producer] for producer in self.awaited), default=0)
+        return LATEST_ACK_SECONDS - (clock_at(time.time_ns()) - newest) / CLOCKS_PER_SECOND
+
+
+def _has_no_ack(state: ProducerState) -> bool:
+    """Until its first ACK, a producer's `acked` is one below its first row's clock."""
+    return state.begin >= 0 and state.acked & 0xF == 0xF
