@@ -221,4 +221,4 @@ def test_a_token_that_cannot_reach_the_ledger_deletes_nothing(alone, tmp_path):
 def test_a_listing_names_only_the_columns_that_fit_its_line(cli, client, unique):
     client.create_table(unique, schema={f"a_rather_long_{n}": "int" for n in range(5)})
     [line] = (each for each in cli("tables", "list").splitlines() if each.startswith(unique))
-    assert line.endswith("  a_rather_long_0, a_rather_long_1 and 3 more")
+    assert line.endswith("  a_rather_long_0 and 4 more")

@@ -181,7 +181,7 @@ async def test_pruned_and_lost_ranges_are_no_lag(tmp_path):
             async with JournalClient(broker.url) as journals:
                 shards = await list_shards(keys_through(journals))
                 await add_lag(journals, shards)
-    assert [shard.lag_bytes for shard in shards] == [12, 9]
+    assert [shard.lag.bytes for shard in shards] == [12, 9]
 
 
 def test_a_newer_spec_is_named_and_never_replaced():

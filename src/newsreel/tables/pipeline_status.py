@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from newsreel.client.counts import Lag, lag_at
 from newsreel.client.journals import JournalClient
 from newsreel.model import envelope
 from newsreel.model.errors import GapError, HeadUnknownError, JournalNotFoundError, NotAllowedError
@@ -77,7 +78,7 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class PipelineStatus(msgspec.Struct, frozen=True):
-    """`lag_bytes` of the `sources` are not in `table` yet.
+    """The three measures of its `lag` say what of the `sources` is not in `table` yet.
 
     `committed_at` is the Unix time of its last batch. `error` is what stopped its last run.
     A `silent` run has neither ended nor been heard of lately.
@@ -91,6 +92,12 @@ class PipelineStatus(msgspec.Struct, frozen=True):
     state: State
     watermark: float | None
     totals: Totals
+    lag_records: int | None = None
+    lag_seconds: float | None = None
+
+    @property
+    def lag(self) -> Lag:
+        return Lag(self.lag_bytes, self.lag_records, self.lag_seconds)
 
 
 class _Record(msgspec.Struct):
@@ -150,21 +157,20 @@ async def _status(client: JournalClient, table: str) -> PipelineStatus | None:
     ):
         return None
     listings = await asyncio.gather(*map(client.journals, progress.sources.values()))
-    read_to = {
-        journal.name: max(journal.first, progress.offsets.get(journal.name, 0))
-        for journals in listings
-        for journal in journals
-    }
-    lags = await asyncio.gather(*(_lag(client, *each) for each in read_to.items()))
+    names = {journal.name for journals in listings for journal in journals}
+    lags = (_lag(client, name, progress.offsets.get(name, 0)) for name in names)
+    lag = Lag.of_all(await asyncio.gather(*lags))
     return PipelineStatus(
         table,
         list(progress.sources),
-        sum(lags),
+        lag.bytes,
         progress.committed_at,
         progress.error,
         "failed" if progress.error else _state(head.registers),
         progress.watermark,
         progress.totals,
+        lag.records,
+        lag.seconds,
     )
 
 
@@ -176,8 +182,11 @@ def _state(registers: Mapping[str, object]) -> State:
     return "running" if is_recent else "silent"
 
 
-async def _lag(client: JournalClient, journal: str, offset: int) -> int:
+async def _lag(client: JournalClient, journal: str, offset: int) -> Lag:
     try:
-        return max(0, (await client.head(journal)).offset - offset)
+        head = (await client.head(journal)).offset
+        if offset >= head:
+            return Lag()
+        return await lag_at(client, await client.journal(journal), offset, head)
     except JournalNotFoundError:
-        return 0
+        return Lag()

@@ -63,6 +63,8 @@ def test_one_broker_reports_lag_and_the_consumer_its_shards(site):
     lag = wait_until(lambda: measured_lag(site), timeout=120)
     assert lag.values("newsreel_allocator_leader") == [1]
     assert lag.values("newsreel_pipeline_lag_bytes", table="late") == [10]
+    assert lag.values("newsreel_pipeline_lag_records", table="late") == [1]
+    assert max(lag.values("newsreel_shard_lag_seconds")) > 0
     stuck = site.client.head(site.client.journals("table=odd")[0].name).offset
     assert max(lag.values("newsreel_shard_lag_bytes")) >= stuck > 0
 

@@ -76,13 +76,14 @@ def test_all_views_show_a_run_that_follows_and_then_is_killed(follow, client, na
 
     (logged, kill), out, journal = follow, f"{name}out", f"{name}/part=000"
     logged(f"Following until Ctrl-C: {out}")
-    assert logged(f"watermark {WATERMARK_TEXT}").endswith("lag 0 B")
+    assert logged(f"watermark {WATERMARK_TEXT}").endswith("lag 0 records")
     late, good = b'{"id":3,"t":"2024-01-01T00:02:00Z"}\n', b'{"id":5,"t":"2024-01-01T00:29:00Z"}\n'
     future = b'{"id":7,"t":"2999-01-01T00:00:00Z"}\n'
     append_unchecked(client, journal, late + future + b"unreadable\n" + good)
     assert logged("bad 1").partition(" ")[2] == (
         f"{out}: batches 3 (+1), rows in 6 (+4), rows out 3 (+1), late 1 (+1), future 1 (+1), "
-        f"bad 1 (+1), broke odd 1, watermark {WATERMARK_TEXT}, lag 0 B; set aside in {name}dead"
+        f"bad 1 (+1), broke odd 1, watermark {WATERMARK_TEXT}, lag 0 records; "
+        f"set aside in {name}dead"
     )
 
     totals = {"batches": 3, "rows_in": 6, "rows_out": 3, "late": 1, "future": 1, "bad": 1}
@@ -107,6 +108,8 @@ def test_all_views_show_a_run_that_follows_and_then_is_killed(follow, client, na
         "failed": 0,
         "silent": 0,
         "lag_bytes": 0,
+        "lag_records": 0,
+        "lag_seconds": 0,
         "batches_total": 3,
         "rows_in_total": 6,
         "rows_out_total": 3,

@@ -151,9 +151,7 @@ def test_a_copy_of_the_files_does_not_make_them_young(local, name, newsreel_brok
 
 def test_the_files_of_a_transaction_stay_until_it_is_old_too(local, name):
     def numbers():
-        marks = (
-            inner(local).call(functools.partial(seek, **at), name) for at in ({"offset": 0}, {})
-        )
+        targets = (functools.partial(seek, offset=0), seek)
         return [inner(local).call(target, name).number for target in targets]
 
     local.apply(JournalSpec(name))

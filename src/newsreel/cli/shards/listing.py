@@ -19,8 +19,9 @@ from newsreel.cli.shards.access import (
     open_shards,
 )
 from newsreel.cli.shards.specs import as_yaml
+from newsreel.client.counts import lag_fields
 from newsreel.cluster.keyspace.etcd.config import EtcdConfig
-from newsreel.model.units import format_size, format_time
+from newsreel.model.units import format_time
 
 if TYPE_CHECKING:
     from newsreel.consumer.coordination.catalog import ShardStatus
@@ -73,7 +74,7 @@ def _as_json(shard: "ShardStatus") -> dict[str, Any]:
         "state": shard.state,
         "error": shard.failure and str(shard.failure),
         "failure": shard.failure and _failure_json(shard.failure),
-        "lag_bytes": shard.lag_bytes,
+        **lag_fields(shard.lag),
         "read_through": shard.read_through,
         "primary": shard.replicas[0].member.id if shard.has_primary else None,
         "replicas": replicas,
@@ -98,7 +99,7 @@ def _row(shard: "ShardStatus") -> tuple[Any, ...]:
         one.member.id + ("" if one.role == "standby" else f"({one.role or 'recovering'})")
         for one in shard.replicas[shard.has_primary :]
     ]
-    lag = "?" if shard.lag_bytes is None else format_size(shard.lag_bytes)
+    lag = "?" if shard.lag is None else str(shard.lag)
     others = ",".join(standbys) or "-"
     error = str(shard.failure or "-")
     if shard.failure and shard.failure.time:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from newsreel.cli.common.output import note, print_table, printable
 from newsreel.model.errors import DamagedDataError, NewerFormatError, StoreError, UnavailableError
-from newsreel.model.units import format_size, format_time
+from newsreel.model.units import format_time
 
 if TYPE_CHECKING:
     from newsreel.blocking import Client
@@ -38,7 +38,7 @@ def print_statuses(statuses: Collection["PipelineStatus"]) -> None:
         "BATCHES": [f"{each.totals.batches:,}" for each in statuses],
         "LAST": [_ago(each.committed_at) for each in statuses],
         "WATERMARK": [_time(each.watermark) for each in statuses],
-        "LAG": [format_size(each.lag_bytes) for each in statuses],
+        "LAG": [str(each.lag) for each in statuses],
         "LATE": [f"{each.totals.late:,}" for each in statuses],
         "FUTURE": [f"{each.totals.future:,}" for each in statuses],
         "BAD": [f"{each.totals.bad:,}" for each in statuses],
@@ -63,7 +63,7 @@ def print_status(status: "PipelineStatus") -> None:
     facts = {
         "Pipeline": status.state,
         "Reads": ", ".join(status.sources),
-        "Lag": format_size(status.lag_bytes),
+        "Lag": str(status.lag),
         "Batches": f"{totals.batches:,}",
         "Last": _time(status.committed_at),
         "Watermark": _time(status.watermark),

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
+from newsreel.client.counts import Lag, lag_at
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import framing_of
 from newsreel.cluster.allocator import Assignment
@@ -30,10 +31,8 @@ from newsreel.model.errors import (
     NewsreelError,
     suggestion,
 )
-from newsreel.model.fragment import LAST_OFFSET
-from newsreel.model.gaps import Range, intersect, subtract
 from newsreel.model.selector import Selector
-from newsreel.model.values import Applied
+from newsreel.model.values import Applied, Journal
 
 T = TypeVar("T")
 
@@ -60,7 +59,7 @@ class ShardStatus(msgspec.Struct):
     """A shard in a listing. If it `has_primary`, that is the first of `replicas`.
 
     `state` is running, recovering, failed, disabled or unassigned. `read_through` is a second
-    or so old. `lag_bytes` is None until `add_lag`, and if a source's head cannot be had.
+    or so old. `lag` is None until `add_lag`, and if a source's head cannot be had.
     `failure` stays, in any state, until the shard has committed past it.
     """
 
@@ -73,7 +72,7 @@ class ShardStatus(msgspec.Struct):
     replicas: list[ReplicaStatus]
     failure: Failure | None
     read_through: dict[str, int]
-    lag_bytes: int | None = None
+    lag: Lag | None = None
 
     @property
     def id(self) -> str:
@@ -150,29 +149,31 @@ def _state(
 
 
 async def add_lag(client: JournalClient, shards: Sequence[ShardStatus]) -> None:
-    """Fill in `lag_bytes`, which takes two calls for each source."""
+    """Fill in `lag`, which takes two calls for each source, and more for one that is behind."""
     names = list({name for shard in shards for name in shard.spec.journals})
     extents = await asyncio.gather(*(_extent(client, name) for name in names))
     known = {name: one for name, one in zip(names, extents, strict=True) if one is not None}
-    for shard in shards:
-        if known.keys() >= set(shard.spec.journals):
-            shard.lag_bytes = 0
-            for source in shard.spec.sources:
-                at = max(source.min_offset, shard.read_through.get(source.journal, 0))
-                unread = intersect(known[source.journal], (at, LAST_OFFSET))
-                shard.lag_bytes += sum(end - begin for begin, end in unread)
+
+    async def add(shard: ShardStatus) -> None:
+        lags = []
+        for source in shard.spec.sources:
+            at = max(source.min_offset, shard.read_through.get(source.journal, 0))
+            journal, head = known[source.journal]
+            lags.append(lag_at(client, journal, at, head))
+        shard.lag = Lag.of_all(await asyncio.gather(*lags))
+
+    await asyncio.gather(*(add(one) for one in shards if known.keys() >= set(one.spec.journals)))
 
 
-async def _extent(client: JournalClient, name: str) -> list[Range] | None:
-    """A journal's offsets less its gaps, since `reset-head` skips terabytes. None if unknown."""
+async def _extent(client: JournalClient, name: str) -> tuple[Journal, int] | None:
+    """A journal and its head. None if unknown."""
     try:
         async with asyncio.timeout(_HEAD_SECONDS):
             # In this order, so that a reset between the two calls adds a gap and no bytes.
             head = await client.head(name)
-            journal = await client.journal(name)
+            return await client.journal(name), head.offset
     except (NewsreelError, TimeoutError):
         return None
-    return subtract([(0, head.offset)], ((gap.begin, gap.end) for gap in journal.gaps))
 
 
 async def application_record(keys: Keyspace, application: str) -> ApplicationRecord | None:

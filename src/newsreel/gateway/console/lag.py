@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from newsreel.broker.context import Context
 from newsreel.broker.server.rights import Rights
+from newsreel.client.counts import lag_fields
 from newsreel.gateway.doors import Caller
 from newsreel.wire.auth.tokens import Capability
 
@@ -52,6 +53,6 @@ def _row(shard: "ShardStatus") -> dict[str, Any]:
         "state": shard.state,
         "route": [replica.member.id for replica in shard.replicas],
         "sources": shard.spec.journals,
-        "lag_bytes": shard.lag_bytes,
+        **lag_fields(shard.lag),
         "error": str(shard.failure or ""),
     }

@@ -6,7 +6,7 @@ import logging
 
 from newsreel.cluster.keyspace.base import Keyspace
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.metrics.scrape import Scrape
+from newsreel.gateway.metrics.scrape import Scrape, lag_metrics
 from newsreel.model.errors import NewsreelError
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.tokens import Capability
@@ -48,16 +48,8 @@ class LagMetrics:
         async with self._doors.enter(authorization, Capability.READ) as caller:
             enabled = [one for one in shards if not one.spec.disable]
             await add_lag(caller.client, enabled)
-            scrape.gauge(
-                "newsreel_shard_lag_bytes",
-                "Bytes of its sources that an enabled shard has yet to read.",
-                {
-                    (one.application, one.id): one.lag_bytes
-                    for one in enabled
-                    if one.lag_bytes is not None
-                },
-                *("application", "shard"),
-            )
+            lags = {(one.application, one.id): one.lag for one in enabled if one.lag is not None}
+            lag_metrics(scrape, "shard", lags, "application", "shard")
             pipelines = await pipeline_statuses(caller.client)
         pipeline_metrics(scrape, pipelines)
-        return all(one.lag_bytes is not None for one in enabled)
+        return all(one.lag is not None for one in enabled)

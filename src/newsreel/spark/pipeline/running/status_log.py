@@ -10,7 +10,7 @@ from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.journals import JournalClient
 from newsreel.model.errors import NewsreelError
 from newsreel.model.text import printable
-from newsreel.model.units import format_size, format_time
+from newsreel.model.units import format_time
 from newsreel.tables.pipeline_status import PipelineStatus, Totals, pipeline_status
 
 LINE_SECONDS = 10.0
@@ -104,6 +104,6 @@ def _describe(status: PipelineStatus, told: Totals) -> str:
             if rows
         ),
         *([f"watermark {format_time(status.watermark)}"] if status.watermark else []),
-        f"lag {format_size(status.lag_bytes)}",
+        f"lag {status.lag}",
     ]
     return f"{status.table}: {', '.join(parts)}"

@@ -1,0 +1,119 @@
+"""How many records journals hold, and how far a reader of them is behind."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from newsreel.client.journals import JournalClient, seek
+from newsreel.model.errors import NewsreelError
+from newsreel.model.fragment import LAST_OFFSET
+from newsreel.model.gaps import Range, intersect, subtract
+from newsreel.model.times import MICROS
+from newsreel.model.units import format_duration, format_size
+from newsreel.model.values import Journal
+from newsreel.records.marks import Mark
+from newsreel.records.sequencer import ProducerState
+
+# History that has no index takes longer, and its counting goes on for the next who asks.
+_COUNT_SECONDS = 4.0
+
+
+class Lag(NamedTuple):
+    """What a reader has yet to read. `seconds` is the age of the oldest of those `records`.
+
+    Both are None while they cannot be had. Pruned and lost ranges do not count.
+    """
+
+    bytes: int = 0
+    records: int | None = 0
+    seconds: float | None = 0.0
+
+    @classmethod
+    def of_all(cls, lags: Iterable["Lag"]) -> "Lag":
+        sizes, records, seconds = zip(Lag(), *lags, strict=True)
+        if None in records:
+            return cls(sum(sizes), None, None)
+        return cls(sum(sizes), sum(records), max(seconds))
+
+    def __str__(self) -> str:
+        if self.records is None or self.seconds is None:
+            return format_size(self.bytes)
+        if not self.records:
+            return "0 records"
+        records = f"{self.records:,} record{'s' * (self.records > 1)}"
+        return f"{records}, {format_duration(round(self.seconds))}, {format_size(self.bytes)}"
+
+
+def lag_fields(lag: Lag | None) -> dict[str, float | None]:
+    """As JSON output has them."""
+    return {f"lag_{unit}": getattr(lag, unit, None) for unit in Lag._fields}
+
+
+async def count_records(client: JournalClient, journals: Sequence[Journal]) -> int | None:
+    """As many as a subscription from the beginning would give. None if that cannot be had now."""
+    try:
+        async with asyncio.timeout(_COUNT_SECONDS):
+            counts = await asyncio.gather(*(_records(client, one, 0) for one in journals))
+    except (NewsreelError, TimeoutError):
+        return None
+    return None if None in counts else sum(filter(None, counts))
+
+
+async def lag_at(client: JournalClient, journal: Journal, offset: int, head: int) -> Lag:
+    """For a reader that has reached this offset. `journal` was described after `head` was had."""
+    size = sum(end - begin for begin, end in _present(journal, offset, head))
+    if not size:
+        return Lag()
+    try:
+        async with asyncio.timeout(_COUNT_SECONDS):
+            if not (records := await _records(client, journal, offset, head)):
+                return Lag(size, records, None if records is None else 0.0)
+            number = (await seek(client, journal.name, offset=offset)).number
+            oldest = await seek(client, journal.name, number=number)
+    except (NewsreelError, TimeoutError):
+        return Lag(size, None, None)
+    return Lag(size, records, max(0.0, time.time() - oldest.time / MICROS))
+
+
+def _present(journal: Journal, begin: int, end: int) -> list[Range]:
+    gaps = ((gap.begin, gap.end) for gap in journal.gaps)
+    return intersect(subtract([(0, LAST_OFFSET)], gaps), (begin, end))
+
+
+async def _records(
+    client: JournalClient, journal: Journal, offset: int, head: int = LAST_OFFSET
+) -> int | None:
+    total = 0
+    for begin, end in _present(journal, offset, head):
+        last = await seek(client, journal.name, offset=end)
+        if last.number is None:
+            return None
+        total += last.count
+        if begin:
+            first = await seek(client, journal.name, offset=begin)
+            total -= first.count
+            gone = max((gap.end for gap in journal.gaps if gap.end <= begin), default=0)
+            for state in first.producers:
+                if 0 <= state.begin < gone and not _is_open(state, last):
+                    total -= await _committed_by(client, journal.name, state, first, last)
+    return total
+
+
+def _is_open(state: ProducerState, mark: Mark) -> bool:
+    return any((one.producer, one.begin) == (state.producer, state.begin) for one in mark.producers)
+
+
+async def _committed_by(
+    client: JournalClient, name: str, state: ProducerState, before: Mark, after: Mark
+) -> int:
+    """The rows of a transaction that ends between two marks, which readers leave out."""
+    low, high, reach = before.offset, after.offset, 4096
+    while after.count > before.count and high - low > 1:
+        middle = min(low + reach, (low + high) // 2)
+        mark = await seek(client, name, offset=middle)
+        if _is_open(state, mark):
+            low, before, reach = middle, mark, 8 * reach
+        else:
+            high, after = mark.offset, mark
+    return after.count - before.count
