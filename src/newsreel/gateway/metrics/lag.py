@@ -4,9 +4,10 @@ import asyncio
 import collections
 import logging
 
+from newsreel.client.counts import Lag
 from newsreel.cluster.keyspace.base import Keyspace
 from newsreel.gateway.doors import Doors
-from newsreel.gateway.metrics.scrape import Scrape, lag_metrics
+from newsreel.gateway.metrics.scrape import Scrape, Values, known
 from newsreel.model.errors import NewsreelError
 from newsreel.wire.auth.credentials import Credentials
 from newsreel.wire.auth.tokens import Capability
@@ -28,11 +29,11 @@ class LagMetrics:
     async def gather(self, scrape: Scrape) -> None:
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
-                known = await self._gather(scrape)
+                is_known = await self._gather(scrape)
         except (NewsreelError, TimeoutError) as error:
             log.debug("Cannot measure lag: %r", error)
-            known = False
-        scrape.gauge("newsreel_lag_known", "0 if this scrape could not measure lag.", known)
+            is_known = False
+        scrape.gauge("newsreel_lag_known", "0 if this scrape could not measure lag.", is_known)
 
     async def _gather(self, scrape: Scrape) -> bool:
         """False if a shard is left out, since one of its sources gave no head."""
@@ -49,7 +50,26 @@ class LagMetrics:
             enabled = [one for one in shards if not one.spec.disable]
             await add_lag(caller.client, enabled)
             lags = {(one.application, one.id): one.lag for one in enabled if one.lag is not None}
-            lag_metrics(scrape, "shard", lags, "application", "shard")
+            _shard_metrics(scrape, lags)
             pipelines = await pipeline_statuses(caller.client)
         pipeline_metrics(scrape, pipelines)
         return all(one.lag is not None for one in enabled)
+
+
+def _shard_metrics(scrape: Scrape, lags: dict[tuple[str, str], Lag]) -> None:
+    gauges: dict[str, tuple[str, Values]] = {
+        "newsreel_shard_lag_bytes": (
+            "Bytes of its sources that an enabled shard has yet to read.",
+            {shard: lag.bytes for shard, lag in lags.items()},
+        ),
+        "newsreel_shard_lag_records": (
+            "The committed records among them.",
+            known({shard: lag.records for shard, lag in lags.items()}),
+        ),
+        "newsreel_shard_lag_seconds": (
+            "The age of the oldest of those.",
+            known({shard: lag.seconds for shard, lag in lags.items()}),
+        ),
+    }
+    for name, (help, values) in gauges.items():
+        scrape.gauge(name, help, values, "application", "shard")

@@ -2,13 +2,24 @@
 
 from collections.abc import Sequence
 
-from newsreel.gateway.metrics.scrape import Scrape, Values, lag_metrics
+from newsreel.gateway.metrics.scrape import Scrape, Values, known
 from newsreel.tables.pipeline_status import PipelineStatus, Totals
 
 
 def pipeline_metrics(scrape: Scrape, statuses: Sequence[PipelineStatus]) -> None:
-    lag_metrics(scrape, "pipeline", {one.table: one.lag for one in statuses}, "table")
     gauges: dict[str, tuple[str, Values]] = {
+        "newsreel_pipeline_lag_bytes": (
+            "Bytes of its sources that a pipeline's table has yet to take in.",
+            {one.table: one.lag_bytes for one in statuses},
+        ),
+        "newsreel_pipeline_lag_records": (
+            "The committed records among them.",
+            known({one.table: one.lag_records for one in statuses}),
+        ),
+        "newsreel_pipeline_lag_seconds": (
+            "The age of the oldest of those.",
+            known({one.table: one.lag_seconds for one in statuses}),
+        ),
         "newsreel_pipeline_commit_timestamp_seconds": (
             "When its last batch was committed.",
             {one.table: one.committed_at for one in statuses if one.committed_at},

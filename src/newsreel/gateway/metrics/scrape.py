@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import hdrs, web
 
-from newsreel.client.counts import Lag
 from newsreel.gateway.doors import Doorman
 from newsreel.gateway.http.replies import INERT
 from newsreel.gateway.http.server import Handler
@@ -106,13 +105,5 @@ def metrics_page(doorman: Doorman, gather: Callable[[Scrape], Awaitable[None]]) 
     return page
 
 
-def lag_metrics(scrape: Scrape, reader: str, lags: Mapping[Any, Lag], *labels: str) -> None:
-    helps = {
-        "bytes": f"Bytes of its sources that a {reader} has yet to take in.",
-        "records": "The committed records among them.",
-        "seconds": "The age of the oldest of those.",
-    }
-    for unit, help in helps.items():
-        values = {key: getattr(lag, unit) for key, lag in lags.items()}
-        known = {key: value for key, value in values.items() if value is not None}
-        scrape.gauge(f"newsreel_{reader}_lag_{unit}", help, known, *labels)
+def known(values: Mapping[Any, float | None]) -> Values:
+    return {key: value for key, value in values.items() if value is not None}
