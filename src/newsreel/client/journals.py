@@ -32,6 +32,7 @@ from newsreel.model.registers import Conditions, make_conditions
 from newsreel.model.selector import Selector, parse_selector
 from newsreel.model.spec import Change, JournalSpec, spec_too_large
 from newsreel.model.table import Stamp, TableRecord, record_for
+from newsreel.model.times import Times
 from newsreel.model.units import Time, is_number, unix_micros, unix_seconds
 from newsreel.model.values import (
     Applied,
@@ -565,6 +566,13 @@ async def seek(
     """
     targets = (one and max(0, min(one, LAST_OFFSET)) for one in (offset, number, time))
     return await client._ask_until_counted(wire.Seek(0, name, *targets), Mark)
+
+
+async def read_times(client: JournalClient, name: str, offset: int, end: int) -> tuple[Times, int]:
+    """The times of bytes from `offset` on, and how far they hold, which may be short of `end`."""
+    call = wire.ReadTimes(0, name, offset, end)
+    packed, reached = await client._ask_until_counted(call, tuple[bytes, int])
+    return Times.unpack(packed), reached
 
 
 async def marks(client: JournalClient, name: str, begin: int, end: int) -> list[Mark]:

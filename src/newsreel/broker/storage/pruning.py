@@ -19,6 +19,7 @@ from newsreel.model.errors import (
     StoreError,
     UnavailableError,
 )
+from newsreel.model.formats import SUMMARY
 from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import (
     Range,
@@ -39,7 +40,7 @@ from newsreel.store.urls import open_store
 from newsreel.wire.messages import FRAGMENTS_PER_PAGE, Prune
 
 # Where Spark's planner keeps what it has learnt of each stored file.
-_SUMMARIES = f"{RESERVED_FOLDER}/summaries/v1"
+_SUMMARIES = [f"{RESERVED_FOLDER}/summaries/v{n + 1}" for n in range(SUMMARY.version)]
 _SUMMARY = re.compile(r"(?P<begin>[0-9a-f]{16})-[^/]+")
 
 # The request for a pruning's next page, and the files still to go: it lists its journal once.
@@ -207,7 +208,8 @@ async def _drop_indexes(journal: JournalState, *, of_all: bool = False) -> None:
 
     def drop(store: str) -> None:
         delete_indexes(store, name, first_unpruned(gaps) + of_all)
-        _delete_summaries(store, name, pruned_ranges(gaps))
+        for folder in _SUMMARIES:
+            _delete_summaries(store, f"{folder}/{name}/", pruned_ranges(gaps))
 
     for store in context.stores(name):
         try:
@@ -260,8 +262,8 @@ def _delete(files: list[Fragment]) -> None:
     in_parallel(lambda file: open_store(file.store).delete(file.path), files, 8)
 
 
-def _delete_summaries(url: str, journal: str, pruned: list[Range]) -> None:
-    store, folder = open_store(url), f"{_SUMMARIES}/{journal}/"
+def _delete_summaries(url: str, folder: str, pruned: list[Range]) -> None:
+    store = open_store(url)
     found = ((blob, _SUMMARY.fullmatch(blob.path, len(folder))) for blob in store.list(folder))
     begins = ((blob.path, int(name["begin"], 16)) for blob, name in found if name)
     limit = max((end for _, end in pruned), default=0)

@@ -64,7 +64,7 @@ async def _past_acks(
 ) -> Mark:
     if mark.number is None:
         return mark
-    ends = _Ends(mark, clocks)
+    ends = Ends(mark.offset, mark.producers, clocks)
     with contextlib.suppress(GapError):
         # The mark may be older than even the first row of a transaction that another saw end.
         async for stamps in stamps_of(client, journal, mark.offset, None):
@@ -82,14 +82,16 @@ async def _past_acks(
     return mark if ends.end == mark.offset else await seek(client, journal.name, offset=ends.end)
 
 
-class _Ends:
-    """Finds the `end` of the last ACK, after a mark, of the transactions up to some clocks."""
+class Ends:
+    """Finds the `end` of the last ACK, after an offset, of the transactions up to some clocks."""
 
-    def __init__(self, mark: Mark, clocks: Mapping[int, int]) -> None:
-        self.end = self.read = mark.offset
-        self.awaited = {state.producer for state in decided(mark.producers, clocks)}
+    def __init__(
+        self, offset: int, states: Sequence[ProducerState], clocks: Mapping[int, int]
+    ) -> None:
+        self.end = self.read = offset
+        self.awaited = {state.producer for state in decided(states, clocks)}
         self._clocks = clocks
-        self._acked = {state.producer: state.acked for state in mark.producers}
+        self._acked = {state.producer: state.acked for state in states}
 
     def add(self, *fields: Sequence[int]) -> None:
         for producer, clock, flag, offset, size in zip(*fields, strict=True):
