@@ -6,12 +6,15 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import duckdb
 import pytest
 
 from newsreel import FragmentSpec, JournalSpec
+from newsreel.lake.ddl import definition
+from newsreel.lake.ddl.layout import MisreadError
 from newsreel.programs.tools import java_home
 from newsreel.store.fragments import write_fragment
 from newsreel.tables.making import ensure_table
@@ -210,6 +213,30 @@ def test_no_folder_replaces_a_column(engine, define, command, local, name, colum
         return
     define(name)
     assert engine(f"SELECT {engine.quote}{column}{engine.quote} FROM {name}") == [[1]]
+
+
+@pytest.mark.parametrize("framing", ["jsonl", "csv"])
+def test_keys_and_headers_are_no_columns(engine, define, local, name, framing):
+    ensure_table(local, name, {"id": "int", "note": "string"}, content_type=framing)
+    with local.publisher(f"table={name}") as publisher:
+        publisher.publish({"id": 1, "note": "a"})
+        publisher.publish({"id": 2}, key="k", headers={"id": '"3",\n'})
+    define(name)
+    assert [row[:-1] for row in engine(f"SELECT * FROM {name} ORDER BY 1")] == [[1, "a"], [2, None]]
+
+
+def test_a_key_in_the_place_of_a_later_column_is_refused(local, name):
+    ensure_table(local, name, {"id": "int"}, content_type="csv")
+    publish(local, name, {"id": 0})
+    for column, outcome in (
+        ("a", nullcontext()),
+        ("b", pytest.raises(MisreadError, match="later")),
+    ):
+        local.alter_table(name, add={column: "string"})
+        with local.publisher(f"table={name}") as publisher:
+            publisher.publish({"id": 1}, key="k")
+        with outcome:
+            definition.define(local, name, "spark")
 
 
 @pytest.mark.parametrize("framing", ["jsonl", "csv"])

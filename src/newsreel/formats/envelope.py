@@ -50,6 +50,7 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _decode_key_only = msgspec.json.Decoder(KeyOnly).decode
+_KEY_ONLY = b'{"v":%d,"key":%%s}' % ENVELOPE.version
 # JSON readers lose the digits of larger integers.
 _INTEGER_LIMIT = 1 << 63
 # A key that JSON has no type for is an object with one member, which names its type.
@@ -69,9 +70,12 @@ def to_json(
     key: Any = None, headers: Iterable[tuple[str, Value]] = (), ts: int | None = None
 ) -> bytes:
     """No bytes if there is nothing to carry. Raises RecordError for headers that cannot be."""
+    is_plain = key.isascii() if type(key) is str else type(key) is int and abs(key) < _INTEGER_LIMIT
+    if is_plain and not headers and ts is None:
+        return _KEY_ONLY % _encode(key)
     stored: dict[str, Any] = {"v": ENVELOPE.version}
     if key is not None:
-        stored["key"] = key if type(key) is str and key.isascii() else spelled_key(key)
+        stored["key"] = key if is_plain else spelled_key(key)
     if headers:
         stored["headers"] = spelled_headers(headers)
     if ts is not None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from newsreel.formats import uuids
 from newsreel.formats.framing import AVRO, CSV, JSON_LINES, NOTHING, PARSE_ERRORS, PROTOBUF, Framing
 from newsreel.formats.json.values import dumps
+from newsreel.model.errors import NewerFormatError
 
 _SIMPLE_KEY = re.compile(r"\w+", re.ASCII)
 # With one of these, a line could spell a simple key in another way.
@@ -85,7 +86,7 @@ def _json_uuids(framing: Framing, data: bytes, lines: list[bytes]) -> bytes:
 def _json_uuid(framing: Framing, line: bytes) -> bytes | None:
     try:
         return framing.decode(line)[1]
-    except PARSE_ERRORS:
+    except (*PARSE_ERRORS, NewerFormatError):
         return framing.uuid_of(line)
 
 

@@ -175,8 +175,11 @@ def _field(value: Any, nested: bool) -> str:
 
 def field_count(frame: bytes) -> int:
     """With any UUID, and without any envelope."""
-    has_envelope = _ENVELOPE.fullmatch(frame, max(0, frame.rfind(ENVELOPE_MARK))) is not None
-    return len(_fields(frame.decode())) - has_envelope
+    return len(_fields(frame.decode(errors="replace"))) - has_envelope(frame)
+
+
+def has_envelope(frame: bytes) -> bool:
+    return _ENVELOPE.fullmatch(frame, max(0, frame.rfind(ENVELOPE_MARK))) is not None
 
 
 def _fields(line: str) -> list[str | None]:

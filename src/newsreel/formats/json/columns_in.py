@@ -30,12 +30,11 @@ from newsreel.formats.arrow.buffers import (
     slices,
     whole,
 )
-from newsreel.formats.arrow.envelopes import USUAL_ENVELOPE
 from newsreel.formats.arrow.text import from_text
 from newsreel.formats.arrow.types import arrow_type, gather, nest
 from newsreel.formats.arrow.uuids import uuids_from_text
-from newsreel.formats.envelope import from_json
 from newsreel.formats.framing import PARSE_ERRORS, Framing
+from newsreel.formats.json.columns_envelopes import without_envelopes
 from newsreel.formats.json.columns_out import checked_json
 from newsreel.formats.json.columns_uniform import NotUniformError, read_uniform
 from newsreel.formats.json.rows import ENVELOPE_NAME
@@ -64,26 +63,17 @@ def split_frames(framing: Framing, data: bytes) -> Numbers:
 def read_frames(
     framing: Framing, wanted: DataType, frames: Array
 ) -> tuple[list[Array], Numbers | None]:
-    frames = _without_envelopes(framing, frames)
-    if len(frames) >= _MANY_LINES:
+    is_many = len(frames) >= _MANY_LINES
+    # Lines with envelopes are not uniform, unless release 0.1.0 gave a column that name.
+    if is_many and ENVELOPE_KEY not in (framing.schema or ()):
         with contextlib.suppress(*PARSE_ERRORS):
             return cut_frames(framing, wanted, frames)
+    if may_hold(join_frames(frames), ENVELOPE_NAME):
+        frames = without_envelopes(framing, frames)
+        if is_many:
+            with contextlib.suppress(*PARSE_ERRORS):
+                return cut_frames(framing, wanted, frames)
     return parse_frames(framing, wanted, frames)
-
-
-def _without_envelopes(framing: Framing, frames: Array) -> Array:
-    """Takes out those that lie where our writers put them, and raises if any may be left."""
-    if not may_hold(join_frames(frames), ENVELOPE_NAME):
-        return frames
-    lead = rf'^\{{(?:{re.escape(dumps(framing.uuid_key).decode())}:"[0-9a-f-]{{36}}",)?'
-    member = rf"{ENVELOPE_NAME.decode()}:{USUAL_ENVELOPE},"
-    frames = pc.replace_substring_regex(frames, rf'({lead}){member}"', r'\1"', max_replacements=1)
-    for frame in frames.filter(pc.match_substring(frames, ENVELOPE_NAME)).to_pylist():
-        if (found := _LINE.decode(frame).get(ENVELOPE_KEY)) is not None:
-            if ENVELOPE_KEY in (framing.schema or ()):
-                raise ValueError("it may be an envelope or a column")
-            from_json(bytes(found))
-    return frames
 
 
 def cut_frames(

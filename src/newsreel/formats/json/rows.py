@@ -52,7 +52,7 @@ from newsreel.model.table import ENVELOPE_KEY, UUID_KEY
 NOT_STORED = "\0"
 ENVELOPE_NAME = dumps(ENVELOPE_KEY)
 
-_NEWLINE, _OPENING, _CLOSING = b"\n{}"
+_NEWLINE, _OPENING, _CLOSING, _QUOTE = b'\n{}"'
 _ABSENT: Any = msgspec.UNSET
 _decode_key_only = msgspec.json.Decoder(
     msgspec.defstruct(
@@ -181,6 +181,8 @@ class JsonFraming(Framing):
     def _enclose(self, frame: bytes, sealed: bytes) -> bytes | None:
         if frame[0] != _OPENING or self.uuid_key == ENVELOPE_KEY:
             return None
+        if frame[1] == _QUOTE and frame[2] != self._key[1]:  # Most are, and it is quick to see.
+            return b"{%s,%s" % (sealed, frame[1:])
         if frame.startswith(self._stamp_opening):
             at = len(self._stamp_opening) + len(_NIL_TEXT) + 1
             return b"%s,%s%s" % (frame[:at], sealed, frame[at:])

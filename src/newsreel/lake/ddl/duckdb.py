@@ -1,5 +1,6 @@
 """DuckDB, where a view stands for an external table."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
@@ -8,6 +9,7 @@ from newsreel.formats.framing import CSV, JSON_LINES, MAX_RECORD_BYTES
 from newsreel.lake.ddl.dialect import Dialect, block, first_not_null, same_names
 from newsreel.lake.ddl.layout import MisreadError
 from newsreel.model.schema import DataType
+from newsreel.model.table import ENVELOPE_KEY
 
 _CSV_OPTIONS = (
     "auto_detect = false",
@@ -67,10 +69,15 @@ class DuckDB(Dialect):
         if clash := next((key for key in above if key.casefold() in names | self._keys()), None):
             self.partitions, self.keys = (), []
             self.notes.append(f"The table has no partition columns: a folder above has {clash!r}.")
+        read = [(name, type) for name, _, type in columns]
+        if self.is_csv:
+            # A row's key and headers are one more field, which the view leaves out.
+            spare = (ENVELOPE_KEY + "_" * count for count in itertools.count())
+            read.append((next(name for name in spare if name not in names), "VARCHAR"))
         arguments = [
             self.string(self._pattern()),
             *(_CSV_OPTIONS if self.is_csv else _JSON_OPTIONS),
-            f"columns = {self._struct((name, type) for name, _, type in columns)}",
+            f"columns = {self._struct(read)}",
             f"hive_partitioning = {'true' if self.keys else 'false'}",
         ]
         if self.keys:

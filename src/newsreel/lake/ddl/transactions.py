@@ -1,12 +1,19 @@
-"""Whether a table's files hold rows that only a read-committed reader may hide."""
+"""Whether a table's files hold rows that only a read-committed reader may hide.
+
+Also whether a CSV row's envelope lies where an engine would take it for a column.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import Table
 from newsreel.formats.arrow.codec import decode_chunks
+from newsreel.formats.csv.rows import ENVELOPE_MARK, field_count, has_envelope
+from newsreel.formats.evolved import EvolvedFraming
 from newsreel.formats.framing import CSV, Framing
+from newsreel.formats.undecoded import Undecoded
 from newsreel.formats.uuids import OUTSIDE_TXN
 from newsreel.lake.ddl.layout import COPY_REMEDY, MisreadError
 from newsreel.model.fragment import Fragment
@@ -45,6 +52,10 @@ def check_rows(
             notes["stamped"] = "Rows carry UUIDs. Any that a publisher repeated will show twice."
         done += fragment.end - fragment.begin
         progress(completed=done, total=total)
+    # Such a row would be misread silently, so no sample will do.
+    if framing.content_type == CSV and _may_have_grown(table):
+        for fragment in fragments:
+            _check_envelopes(client, fragment, framing)
     if len(chosen) < len(fragments):
         notes["sampled"] = (
             f"Only {format_size(total)} of {format_size(_size(fragments))} was searched for "
@@ -70,6 +81,29 @@ def sample(fragments: Sequence[Fragment], budget: int) -> list[Fragment]:
 
 def _size(fragments: Sequence[Fragment]) -> int:
     return sum(fragment.end - fragment.begin for fragment in fragments)
+
+
+def _may_have_grown(table: Table) -> bool:
+    record = table.record
+    return not (record and record.id) or record.columns[-1].versions[0].since > 1
+
+
+def _check_envelopes(client: BlockingJournalClient, fragment: Fragment, framing: Framing) -> None:
+    width = len(framing.slots if isinstance(framing, EvolvedFraming) else framing.schema or ())
+    left = Undecoded(fragment.journal, fragment.begin)
+    with contextlib.closing(client.read(left.journal, left.offset, end=fragment.end)) as chunks:
+        for chunk in chunks:
+            left = left.plus(framing, chunk.data)
+            ends = [0, *framing.split(left.data)] if left.may_have_records else [0]
+            for begin, end in pairwise(ends) if ENVELOPE_MARK in left.data else ():
+                frame = left.data[begin:end]
+                if has_envelope(frame) and field_count(frame) < width:
+                    raise MisreadError(
+                        f"the key or headers of the row at offset {left.offset + begin} of "
+                        f"{left.journal!r} lie in the place of a column that was added later. "
+                        f"{COPY_REMEDY}"
+                    )
+            left = left.after(left.offset + ends[-1])
 
 
 def _stamps(

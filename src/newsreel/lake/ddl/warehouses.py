@@ -101,7 +101,8 @@ class BigQuery(_Warehouse):
             options += ["format = 'CSV'", *(f"{name} = true" for name in allowed)]
             options.append("preserve_ascii_control_characters = true")
         else:
-            options += ["format = 'NEWLINE_DELIMITED_JSON'", "ignore_unknown_values = true"]
+            options.append("format = 'NEWLINE_DELIMITED_JSON'")
+        options.append("ignore_unknown_values = true")
         if extension == ".gz":
             options.append("compression = 'GZIP'")
         if self.keys:
