@@ -26,6 +26,19 @@ def test_csv_goes_into_an_avro_table_by_key_and_comes_out_as_json(cli, client, u
     ]
 
 
+def test_keys_and_headers_go_in_and_are_printed_only_on_request(cli, client, unique):
+    table = ensure_table(client, unique, SCHEMA)
+    line = b'{"_newsreel":{"v":1,"key":{"bytes":"/w=="},"headers":[["a","b"]]},"id":1}\n'
+    cli("journals", "append", "-l", table.selector, input=line)
+    cli("journals", "append", "-l", table.selector, "--key", "id", input=b'{"id":2}\n')
+    assert cli("journals", "read", "-l", table.selector) == '{"id":1}\n{"id":2}\n'
+    lines = cli("journals", "read", "-l", table.selector, "--with-offsets").splitlines()
+    assert [(one["key"], one.get("headers")) for one in map(json.loads, lines)] == [
+        ({"bytes": "/w=="}, [["a", "b"]]),
+        (2, None),
+    ]
+
+
 def test_a_bad_record_is_named_with_what_became_of_the_others(cli, client, unique):
     table = ensure_table(client, unique, SCHEMA)
     append, records = ["journals", "append", "-l", table.selector], b'{"id":1}\n{"id":"x"}\n'

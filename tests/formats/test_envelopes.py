@@ -23,11 +23,12 @@ from newsreel.formats.enclosing import Encloser
 from newsreel.formats.envelope import Envelope
 from newsreel.formats.errors import RecordError
 from newsreel.formats.evolved import table_framing
-from newsreel.formats.framing import content_type_of
+from newsreel.formats.framing import content_type_of, without_envelope
 from newsreel.formats.json.stamping import drafts_for
 from newsreel.model.errors import InvalidInputError, NewerFormatError
 from newsreel.model.table import TableRecord
 from newsreel.model.table_changes import Alteration, altered, first_columns
+from newsreel.records.skimming import skim
 from tests.formats.test_framings import FRAMINGS, UUID, UUID_TEXT, decode, make
 
 SCHEMA = {"id": "bigint", "note": "string"}
@@ -93,6 +94,10 @@ def test_they_come_back_exactly_and_no_reader_shows_them(name, seed):
 
     assert not refusal(record, data)
     assert [framing.uuid_of(frame) for frame in frames] == stamps
+    assert [without_envelope(framing, one) for one in frames] == [
+        *map(framing.encode, rows, stamps)
+    ]
+    assert skim(framing, data)[:2] == (list(map(len, frames)), framing._decode_all(data).uuids)
     for kind in (None, Row, StrictRow):
         decoded = table_framing(record, kind)._decode_all(data)
         assert decoded.sizes == list(map(len, frames))
@@ -248,10 +253,13 @@ def test_malformed_and_later_envelopes(name):
         return framing._enclose(framing.encode({"id": 1}), framing._seal(text))
 
     assert "malformed" in refusal(record, frame(b'{"v":1,"headers":5}'))
+    if name != "csv":  # Whose envelope stays text.
+        assert len(decode(framing, frame(b'{"v":1,"key":"\xff"}')).bad) == (name != "protobuf")
     timed = frame(b'{"v":1,"ts":17}')
     assert (refusal(record, timed), framing._open(timed)[2].ts) == ("", 17)
     later = frame(b'{"v":2,"deleted":true}')
     assert "format version 2" in refusal(record, later)
+    assert skim(framing, later).sizes == [len(later)]
     for read in (framing._decode_all, lambda data: decode(framing, data)):
         with pytest.raises(NewerFormatError):
             read(later)

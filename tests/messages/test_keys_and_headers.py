@@ -13,6 +13,8 @@ import pytest
 
 import newsreel
 import newsreel.aio
+from newsreel.consumer import Application, JSONFile
+from newsreel.testing import Runner
 from tests.formats.test_envelopes import SCHEMA, Row, random_records
 from tests.formats.test_framings import FRAMINGS
 
@@ -164,3 +166,31 @@ def test_raw_appends_may_have_an_envelope(client, create):
     client.append(journal.name, b'{"id": 1, "_newsreel": {"v": 1, "headers": [["a", "b"]]}}\n')
     [message] = read(client, name)
     assert (message.value, message.headers["a"]) == ({"id": 1}, "b")
+
+
+def test_a_consumer_passes_them_on_and_dead_letters_leave_them_out(client, create, newsreel_broker):
+    source, target, dead = create(None), create(None), f"d{uuid.uuid4().hex[:12]}"
+
+    class Forward(Application):
+        name = f"forward-{source}"
+        sources = f"table={source}"
+        store = JSONFile()
+        message_type = Id
+        dead_letters = f"table={dead}"
+
+        def consume(self, shard, messages):
+            for one in messages:
+                shard.publish(f"table={target}", one.value, key=one.key, headers=one.headers)
+
+    with client.publisher(f"table={source}") as publisher:
+        publisher.publish({"id": 1}, key=b"k", headers=[("a", "1"), ("a", b"2")])
+        publisher.publish({"id": "bad"}, key="k")
+        publisher.publish({"id": 3})
+    with Runner(Forward, newsreel_broker.url) as runner:
+        runner.catch_up()
+    assert [(one.value, one.key, one.headers) for one in read(client, target)] == [
+        ({"id": 1}, b"k", [("a", "1"), ("a", b"2")]),
+        ({"id": 3}, None, []),
+    ]
+    [letter] = read(client, dead)
+    assert (letter.value["record"].strip(), letter.key) == ('{"id":"bad"}', None)

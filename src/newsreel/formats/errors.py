@@ -18,7 +18,10 @@ class RecordError(InvalidInputError):
 
 
 class BadRecordError(RecordError):
-    """The bytes `data`, at `offset` of `journal`, do not parse or do not fit."""
+    """The bytes `data`, at `offset` of `journal`, do not parse or do not fit.
+
+    The record's key and headers are left out of them.
+    """
 
     journal: str
     offset: int

@@ -169,6 +169,9 @@ class EvolvedFraming(Framing):
     def _enclose(self, frame: bytes, sealed: bytes) -> bytes | None:
         return self.writer._enclose(frame, sealed)
 
+    def _bare(self, frame: bytes) -> bytes:
+        return self.reader._bare(frame)
+
     def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
         return self._open(frame)[:2]
 

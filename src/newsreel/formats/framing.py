@@ -15,7 +15,7 @@ from newsreel.formats import uuids
 from newsreel.formats.envelope import NO_ENVELOPE, Envelope
 from newsreel.formats.errors import RecordError
 from newsreel.formats.values import fitter, is_protobuf
-from newsreel.model.errors import InvalidInputError, suggestion
+from newsreel.model.errors import InvalidInputError, NewerFormatError, suggestion
 from newsreel.model.labels import CONTENT_TYPE
 from newsreel.model.schema import AVRO, JSON_LINES, PROTOBUF, Schema, check_schema, row_type
 from newsreel.model.spec import JournalSpec
@@ -139,6 +139,10 @@ class Framing(abc.ABC):
         """The frame with an envelope in it, or None if it has no place for one."""
         return None
 
+    def _bare(self, frame: bytes) -> bytes:
+        """The frame as it would be with no envelope. Raises ValueError if it cannot tell."""
+        return frame
+
     def _open(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
         """As `decode`, with the frame's envelope."""
         return *self.decode(frame), NO_ENVELOPE
@@ -245,6 +249,14 @@ def exact_reader(framing: Framing) -> Framing:
 def strict_reader(framing: Framing) -> Framing:
     """A copy for input that is yet to be written: it refuses what a reader would round or skip."""
     return framing._strictly()
+
+
+def without_envelope(framing: Framing, data: bytes) -> bytes:
+    """A bad record's bytes, for showing. An envelope that is itself at fault stays."""
+    try:
+        return framing._bare(data)
+    except (*PARSE_ERRORS, NewerFormatError):
+        return data
 
 
 def record_too_large(size: int) -> RecordError:

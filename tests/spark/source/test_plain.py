@@ -10,6 +10,7 @@ import pytest
 
 import newsreel.spark
 from newsreel.formats.arrow.codec import decode_batch, encode_batch, to_arrow_schema
+from newsreel.formats.enclosing import Encloser
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.spark.source.json_plain import is_plainly_spelled, may_be_plain
 from tests.spark.support import make_table, store
@@ -73,6 +74,9 @@ def test_both_readers_agree_on_all_that_is_plain(spark, client, name):
     rows = [random_row(chance) for _ in range(300)]
     written = encode_batch(FRAMING, pa.Table.from_pylist(rows, to_arrow_schema(SCHEMA)))
     written += b"".join(map(FRAMING.encode, rows))
+    enclose, keys = Encloser(FRAMING).enclose, ("a", '"},', -7, b"\xff", None)
+    for row in [{}, *rows[:99]]:
+        written += enclose(FRAMING.encode(row), chance.choice(keys), {"id": "1", "s": b"\0"})
     assert is_plain(written)
 
     odd = [b'{"%s":%s}\n' % (key.encode(), value) for key in SCHEMA for value in ODD_VALUES]
@@ -94,7 +98,7 @@ def test_both_readers_agree_on_all_that_is_plain(spark, client, name):
     assert theirs.schema == ours.schema
     # As text, which tells -0.0 from 0.0, and holds years that Python cannot.
     texts = [frame.selectExpr("to_json(struct(*))").collect() for frame in (theirs, ours)]
-    assert len(texts[0]) == 2 * len(rows) + len(accepted)
+    assert len(texts[0]) == 2 * len(rows) + 100 + len(accepted)
     assert [pair for pair in zip(*texts, strict=True) if pair[0] != pair[1]] == []
 
 

@@ -42,6 +42,7 @@ from newsreel.formats.framing import (
     PROTOBUF,
     Framing,
     record_too_large,
+    without_envelope,
 )
 from newsreel.formats.json import columns_in, columns_out
 from newsreel.formats.json.rows import JsonFraming
@@ -385,7 +386,7 @@ class _Decoder:
                     fitted = fit(value)
                     line = _line({name: fitted.get(name) for name, _ in self._wanted.fields})
             except PARSE_ERRORS as error:
-                self._bad[index] = (str(error), frame)
+                self._bad[index] = (str(error), without_envelope(framing, frame))
                 uuid = uuid or framing.uuid_of(frame)
             lines.append(line)
             uuids.append(uuid or NIL)

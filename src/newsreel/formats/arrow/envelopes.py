@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from newsreel.formats.arrow.buffers import BYTES, Array
+from newsreel.formats.arrow.buffers import BYTES, TEXT, Array
 from newsreel.formats.envelope import from_json, to_json
 from newsreel.formats.framing import Framing
 
@@ -33,6 +33,7 @@ def sealed_keys(framing: Framing, keys: Array) -> Array:
 def check_envelopes(texts: Array, decode: Callable[[bytes], bytes] | None = None) -> None:
     """Raises unless a reader of rows would take each that is not null for an envelope."""
     texts = texts.drop_null()
+    texts.cast(TEXT)  # Raises unless it is UTF-8.
     if decode is None:
         texts = texts.filter(pc.invert(pc.match_substring_regex(texts, f"^{USUAL_ENVELOPE}$")))
     for text in pc.unique(texts).to_pylist():

@@ -127,11 +127,8 @@ class AvroFraming(Framing):
         begin, end = _record_span(frame, 0)
         uuid = self.uuid_of(frame)
         if frame[end:] == SYNC and frame.startswith(ENVELOPED, begin, end):
-            size, at = read_varint(frame, begin + 17)
-            if size & 1 or (stop := at + (size >> 1)) > end:
-                raise ValueError("it ends in the middle of its key and headers")
-            envelope = from_json(frame[at:stop])
-            return self._decode_columns(frame[stop:end]), uuid, envelope
+            envelope, columns = _taken_apart(frame[begin:end])
+            return self._decode_columns(columns), uuid, envelope
         if frame[end:] != SYNC or begin == end or (uuid is None and frame[begin]):
             if frame[-len(SYNC) : -2] == _NAME and frame[-2] + 1 == frame[-1]:
                 AVRO_FRAME.check(frame[-1], "a record")
@@ -139,6 +136,13 @@ class AvroFraming(Framing):
                 f"{len(frame)} bytes lie here that are not an Avro block of one record"
             )
         return self._decode_columns(frame[begin + (17 if uuid else 1) : end]), uuid, NO_ENVELOPE
+
+    def _bare(self, frame: bytes) -> bytes:
+        begin, end = _record_span(frame, 0)
+        if frame[end:] != SYNC or not frame.startswith(ENVELOPED, begin, end):
+            return frame
+        uuid = self.uuid_of(frame)
+        return _block((NOT_NULL + uuid if uuid else NULL) + _taken_apart(frame[begin:end])[1])
 
     def _decode_columns(self, data: bytes) -> Any:
         # A row from before columns were added is short, and the padding reads as their nulls.
@@ -161,6 +165,14 @@ class AvroFraming(Framing):
         branch, uuid = frame[begin : begin + 1], frame[begin + 1 : begin + 17]
         stamped = branch == NOT_NULL or (branch == ENVELOPED and uuid != uuids.NIL)
         return uuid if stamped and begin + 17 <= min(end, len(frame)) else None
+
+
+def _taken_apart(record: bytes) -> tuple[Envelope, bytes]:
+    """Of a record that begins with a pair, the envelope and the columns."""
+    size, at = read_varint(record, 17)
+    if size & 1 or (stop := at + (size >> 1)) > len(record):
+        raise ValueError("it ends in the middle of its key and headers")
+    return from_json(record[at:stop]), record[stop:]
 
 
 def _block(record: bytes) -> bytes:

@@ -89,19 +89,26 @@ class CsvFraming(Framing):
         return self._open(frame)[:2]
 
     def _open(self, frame: bytes) -> tuple[Any, bytes | None, Envelope]:
-        if (at := frame.rfind(ENVELOPE_MARK)) >= 0 and (match := _ENVELOPE.fullmatch(frame, at)):
+        envelope = NO_ENVELOPE
+        if frame.rfind(ENVELOPE_MARK) >= 0:
             try:
-                envelope = from_json(base64.b64decode(match[1], validate=True))
+                frame, envelope = self._taken_apart(frame)
             except ValueError as error:
                 if self._is_strict:
                     raise ValueError(
                         "its last field is marked as a key and headers, so quote a value of your "
                         f"own. Otherwise, {error}"
                     ) from None
-            else:
-                row = frame[:at] or (b"," if self.schema else b'""')
-                return *self._decode_row(row + b"\n"), envelope
-        return *self._decode_row(frame), NO_ENVELOPE
+        return *self._decode_row(frame), envelope
+
+    def _bare(self, frame: bytes) -> bytes:
+        return self._taken_apart(frame)[0]
+
+    def _taken_apart(self, frame: bytes) -> tuple[bytes, Envelope]:
+        if not (match := _ENVELOPE.fullmatch(frame, max(0, frame.rfind(ENVELOPE_MARK)))):
+            return frame, NO_ENVELOPE
+        row = frame[: match.start()] or (b"," if self.schema else b'""')
+        return row + b"\n", from_json(base64.b64decode(match[1], validate=True))
 
     def _decode_row(self, frame: bytes) -> tuple[Any, bytes | None]:
         line = frame.decode().removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")

@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from newsreel.formats.arrow.buffers import (
+    TEXT,
     Array,
     Numbers,
     bounds_of,
@@ -60,7 +61,9 @@ def _usual_spans(framing: Framing, frames: Array) -> tuple[Numbers, Numbers]:
         is_inside = braces[closing] + 3 < bounds[1:][rows]
         rows, closing = rows[is_inside], closing[is_inside]
         ends = braces[closing] + 3
-        found = mask_of(pc.match_substring_regex(slices(data, begins[rows], ends), _MEMBER))
+        members = slices(data, begins[rows], ends)
+        found = mask_of(pc.match_substring_regex(members, _MEMBER))
+        members.filter(found).cast(TEXT)  # Raises unless it is UTF-8.
         sizes[rows[found]] = (ends - 1 - begins[rows])[found]
         rows, closing = rows[~found], closing[~found] + 1
         if not len(rows):

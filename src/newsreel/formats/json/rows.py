@@ -16,7 +16,7 @@ import msgspec
 
 from newsreel.formats import uuids
 from newsreel.formats.digits import EXACT_INTEGERS
-from newsreel.formats.envelope import NO_ENVELOPE, Envelope, KeyOnly, from_object
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope, KeyOnly, from_json, from_object
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import (
     JSON_LINES,
@@ -54,6 +54,7 @@ ENVELOPE_NAME = dumps(ENVELOPE_KEY)
 
 _NEWLINE, _OPENING, _CLOSING, _QUOTE = b'\n{}"'
 _ABSENT: Any = msgspec.UNSET
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_key_only = msgspec.json.Decoder(
     msgspec.defstruct(
         "Line", [("envelope", KeyOnly, NO_ENVELOPE)], rename={"envelope": ENVELOPE_KEY}
@@ -188,6 +189,15 @@ class JsonFraming(Framing):
             return b"%s,%s%s" % (frame[:at], sealed, frame[at:])
         rest = frame[1:].lstrip()
         return (b"{%s%s" if rest[0] == _CLOSING else b"{%s,%s") % (sealed, rest)
+
+    def _bare(self, frame: bytes) -> bytes:
+        if ENVELOPE_NAME not in frame or not (found := _decode_members(frame).get(ENVELOPE_KEY)):
+            return frame
+        from_json(text := bytes(found))
+        before, _, after = frame.partition(self._seal(text))
+        if after.startswith(b","):
+            return before + after[1:]
+        return before.removesuffix(b",") + after
 
     def decode(self, frame: bytes) -> tuple[Any, bytes | None]:
         return self._open(frame)[:2]

@@ -112,13 +112,18 @@ class ProtobufFraming(Framing):
         envelope = NO_ENVELOPE
         if payload.startswith(ENVELOPE_TAG):
             try:
-                size, begin = read_varint(payload, len(ENVELOPE_TAG))
-                envelope = from_json(payload[begin : begin + size])
-                payload = payload[begin + size :]
+                envelope, payload = _taken_apart(payload)
             except ValueError:
                 if self._is_strict:
                     raise
         return self._decode_row(payload) if self.schema else payload, uuid, envelope
+
+    def _bare(self, frame: bytes) -> bytes:
+        at = HEADER.size + (18 if self.uuid_of(frame) else 0)
+        if not (frame.startswith(MAGIC) and frame.startswith(ENVELOPE_TAG, at)):
+            return frame
+        payload = frame[HEADER.size : at] + _taken_apart(frame[at:])[1]
+        return HEADER.pack(MAGIC, len(payload)) + payload
 
     def _decode_row(self, payload: bytes) -> dict[str, Any]:
         message = _parse(self._row_class, payload)
@@ -167,6 +172,13 @@ class ProtobufFraming(Framing):
         pool = descriptor_pool.DescriptorPool()
         pool.Add(file)
         return message_factory.GetMessageClass(pool.FindMessageTypeByName("Row"))
+
+
+def _taken_apart(payload: bytes) -> tuple[Envelope, bytes]:
+    size, begin = read_varint(payload, len(ENVELOPE_TAG))
+    if begin + size > len(payload):
+        raise ValueError("it ends in the middle of its key and headers")
+    return from_json(payload[begin : begin + size]), payload[begin + size :]
 
 
 def _starts_with_stamp(payload: bytes) -> bool:

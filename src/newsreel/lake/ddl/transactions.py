@@ -53,8 +53,8 @@ def check_rows(
         done += fragment.end - fragment.begin
         progress(completed=done, total=total)
     # Such a row would be misread silently, so no sample will do.
-    if framing.content_type == CSV and _may_have_grown(table):
-        for fragment in fragments:
+    if framing.content_type == CSV:
+        for fragment in fragments if _may_have_grown(table) else chosen:
             _check_envelopes(client, fragment, framing)
     if len(chosen) < len(fragments):
         notes["sampled"] = (
@@ -85,7 +85,9 @@ def _size(fragments: Sequence[Fragment]) -> int:
 
 def _may_have_grown(table: Table) -> bool:
     record = table.record
-    return not (record and record.id) or record.columns[-1].versions[0].since > 1
+    return (
+        not (record and record.id) or record.inherited or record.columns[-1].versions[0].since > 1
+    )
 
 
 def _check_envelopes(client: BlockingJournalClient, fragment: Fragment, framing: Framing) -> None:

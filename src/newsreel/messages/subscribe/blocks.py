@@ -15,7 +15,7 @@ from msgspec.structs import force_setattr
 from newsreel.formats import uuids
 from newsreel.formats.envelope import NO_ENVELOPE, Envelope
 from newsreel.formats.errors import OnBad, bad_record, newer_record
-from newsreel.formats.framing import JSON_LINES, NOTHING, Framing, Unreadable
+from newsreel.formats.framing import JSON_LINES, NOTHING, Framing, Unreadable, without_envelope
 from newsreel.formats.headers import NO_HEADERS, Headers
 from newsreel.formats.keys.row_keys import RowKeys
 from newsreel.formats.undecoded import Undecoded, decode_frames
@@ -221,7 +221,8 @@ class MessageBlocks(Blocks):
         batch: list[Message] = []
         for used, message in enumerate(items):
             if type(message.value) is Unreadable:
-                error = bad_record(self.journal, message.offset, *message.value)
+                data = without_envelope(self.framing, message.value.data)
+                error = bad_record(self.journal, message.offset, message.value.reason, data)
                 if self.on_bad is not None:
                     self.on_bad(error)
                 elif used:
