@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from newsreel.formats.framing import Framing, register_framing
     from newsreel.formats.headers import Headers
     from newsreel.messages.blocking import Publisher, Subscription
+    from newsreel.messages.groups.operations import Group, GroupPartition
     from newsreel.messages.subscribe.subscriber import Last, Message, Numbers, Position
     from newsreel.model.epoch import Gap
     from newsreel.model.errors import (
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
         DiskError,
         ForbiddenError,
         GapError,
+        GroupNotFoundError,
         HeadUnknownError,
         InsufficientBrokersError,
         InvalidInputError,
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
         NotAllowedError,
         OffsetNotAvailableError,
         OutcomeUnknownError,
+        PartitionsLostError,
         ProtocolError,
         RegisterMismatchError,
         StoreError,
@@ -80,6 +83,9 @@ __all__ = [
     "Framing",
     "Gap",
     "GapError",
+    "Group",
+    "GroupNotFoundError",
+    "GroupPartition",
     "Head",
     "HeadUnknownError",
     "Headers",
@@ -99,6 +105,7 @@ __all__ = [
     "Numbers",
     "OffsetNotAvailableError",
     "OutcomeUnknownError",
+    "PartitionsLostError",
     "Position",
     "ProtocolError",
     "Publisher",
@@ -124,6 +131,7 @@ _LAZY_MODULES = ("aio", "consumer", "export", "ingest", "spark")
 _LAZY_NAMES = {
     "blocking": ("Client", "connect"),
     "messages.blocking": ("Publisher", "Subscription"),
+    "messages.groups.operations": ("Group", "GroupPartition"),
     "formats.avro": ("avro_header",),
     "formats.errors": ("BadRecordError", "RecordError"),
     "formats.framing": ("Framing", "register_framing"),

@@ -8,12 +8,15 @@ import os
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from newsreel.client import groups
 from newsreel.client.folder import attach
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS, JournalClient
 from newsreel.client.watcher import REFRESH_SECONDS
 from newsreel.formats.bad_records import BadRecords
 from newsreel.formats.errors import OnBad
+from newsreel.messages.groups.options import group_options
 from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
+from newsreel.model.groups import LEASE_SECONDS, MAX_IDLE_SECONDS
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.values import Applied
 from newsreel.tables.description import Table
@@ -21,6 +24,7 @@ from newsreel.tables.specs import apply_specs
 from newsreel.wire.auth.credentials import Credentials
 
 if TYPE_CHECKING:
+    from newsreel.messages.groups.operations import Group
     from newsreel.messages.publish.publisher import Publisher
     from newsreel.messages.subscribe.subscriber import Subscription
 
@@ -164,6 +168,10 @@ class Client(JournalClient):
         skip_gaps: bool = False,
         buffer_bytes: int = BUFFER_BYTES,
         refresh_seconds: float = REFRESH_SECONDS,
+        group: str | None = None,
+        auto_commit: bool = True,
+        lease_seconds: float = LEASE_SECONDS,
+        max_idle_seconds: float = MAX_IDLE_SECONDS,
     ) -> "Subscription":
         """As `newsreel.Client.subscribe`. Use it with `async for`."""
         from newsreel.messages.subscribe.subscriber import Subscription
@@ -179,7 +187,33 @@ class Client(JournalClient):
             buffer_bytes=buffer_bytes,
             refresh_seconds=refresh_seconds,
         )
+        if member := group_options(group, auto_commit, lease_seconds, max_idle_seconds):
+            from newsreel.messages.groups.subscriber import GroupSubscription
+
+            return GroupSubscription(self, selector, options, member)
         return Subscription(self, selector, options)
+
+    async def groups(self) -> list["Group"]:
+        """All groups, in order of name, with their members, partitions and lag."""
+        from newsreel.messages.groups import operations
+
+        return await operations.list_groups(self)
+
+    async def group(self, name: str) -> "Group":
+        """The group of this name, or GroupNotFoundError."""
+        from newsreel.messages.groups import operations
+
+        return await operations.describe_group(self, name)
+
+    async def rewind_group(self, name: str, *, to: Any) -> dict[str, int]:
+        """As `newsreel.Client.rewind_group`."""
+        from newsreel.messages.groups import operations
+
+        return await operations.rewind_group(self, name, to)
+
+    async def delete_group(self, name: str) -> None:
+        """Forget a group's progress. While it has live members, it raises ConflictError."""
+        await groups.delete(self, name)
 
 
 class _Connecting:

@@ -7,13 +7,16 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from newsreel.client import groups
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.folder import attach
 from newsreel.client.journals import DEFAULT_TIMEOUT_SECONDS
 from newsreel.client.watcher import REFRESH_SECONDS
 from newsreel.formats.bad_records import BadRecords
 from newsreel.formats.errors import OnBad
+from newsreel.messages.groups.options import group_options
 from newsreel.messages.options import BUFFER_BYTES, PublishOptions, SubscribeOptions
+from newsreel.model.groups import LEASE_SECONDS, MAX_IDLE_SECONDS
 from newsreel.model.spec import Change, JournalSpec
 from newsreel.model.values import Applied
 from newsreel.tables.description import Table
@@ -22,6 +25,7 @@ from newsreel.wire.auth.credentials import Credentials
 
 if TYPE_CHECKING:
     from newsreel.messages.blocking import Publisher, Subscription
+    from newsreel.messages.groups.operations import Group
 
 __all__ = ["Client", "connect"]
 
@@ -192,6 +196,10 @@ class Client(BlockingJournalClient):
         skip_gaps: bool = False,
         buffer_bytes: int = BUFFER_BYTES,
         refresh_seconds: float = REFRESH_SECONDS,
+        group: str | None = None,
+        auto_commit: bool = True,
+        lease_seconds: float = LEASE_SECONDS,
+        max_idle_seconds: float = MAX_IDLE_SECONDS,
     ) -> "Subscription":
         """The committed messages of the journals that match, each journal's in commit order.
 
@@ -208,6 +216,12 @@ class Client(BlockingJournalClient):
         skip_gaps: log and pass over bytes that were pruned or lost, instead of raising GapError.
         buffer_bytes: how much of a journal's open transactions to hold; the rest is read again.
         refresh_seconds: how often to look for new journals.
+        group: share the journals with all who give this name, and resume where they left off.
+            `start` is then for the journals in which the group has no progress.
+        auto_commit: a message is done when the next is asked for, or on a clean close.
+            With False, only `commit()` makes it so.
+        lease_seconds: how long a member that is not heard from keeps its partitions.
+        max_idle_seconds: how long one that asks for no message keeps those that others could take.
         """
         from newsreel.messages.blocking import Subscription
 
@@ -222,4 +236,33 @@ class Client(BlockingJournalClient):
             buffer_bytes=buffer_bytes,
             refresh_seconds=refresh_seconds,
         )
+        if member := group_options(group, auto_commit, lease_seconds, max_idle_seconds):
+            from newsreel.messages.groups.blocking import GroupSubscription
+
+            return GroupSubscription(self, selector, options, member)
         return Subscription(self, selector, options)
+
+    def groups(self) -> list["Group"]:
+        """All groups, in order of name, with their members, partitions and lag."""
+        from newsreel.messages.groups import operations
+
+        return inner(self).call(operations.list_groups)
+
+    def group(self, name: str) -> "Group":
+        """The group of this name, or GroupNotFoundError."""
+        from newsreel.messages.groups import operations
+
+        return inner(self).call(operations.describe_group, name)
+
+    def rewind_group(self, name: str, *, to: Any) -> dict[str, int]:
+        """Move a group back or forward, even while it runs. Returns each journal's next number.
+
+        `to` is a start as `subscribe` takes it. One that names journals moves only those.
+        """
+        from newsreel.messages.groups import operations
+
+        return inner(self).call(operations.rewind_group, name, to)
+
+    def delete_group(self, name: str) -> None:
+        """Forget a group's progress. While it has live members, it raises ConflictError."""
+        inner(self).call(groups.delete, name)

@@ -23,7 +23,7 @@ from newsreel.server.logs import is_json
 
 # The module of each name holds a function of that name, or a Typer of that name for a group.
 _COMMANDS = ("ingest", "sql", "run", "serve", "consume", "demo", "completion")
-_GROUPS = ("journals", "tables", "shards", "brokers", "keys", "tokens")
+_GROUPS = ("journals", "tables", "groups", "shards", "brokers", "keys", "tokens")
 _SHARED_OPTIONS = ("--broker", "--data")
 
 

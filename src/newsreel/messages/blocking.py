@@ -16,6 +16,7 @@ from typing import Any, Self
 from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.formats.errors import RecordError
 from newsreel.formats.headers import HeadersLike
+from newsreel.messages.groups.options import not_in_a_group
 from newsreel.messages.inference import infer_if_needed
 from newsreel.messages.options import PublishOptions, SubscribeOptions
 from newsreel.messages.position import Position
@@ -175,6 +176,13 @@ class Subscription:
     def skipped(self) -> int:
         """The number of bad records that it has skipped."""
         return self._poller.skipped
+
+    def commit(self) -> None:
+        """Count all that was handed over as done, and return once its group has recorded that.
+
+        It raises PartitionsLostError if this member has lost a partition that it owed a commit.
+        """
+        raise not_in_a_group()
 
     def position(self) -> Position:
         """The point just after the last message or batch that was handed over."""

@@ -95,7 +95,7 @@ class Standing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     The group has no progress in the `unstarted` journals. They are new if it `knows_selector`.
     `cuts` has, by table's id, the last cut that all have reached. `seen` is for those who watch.
-    It `is_settling` while a partition that the member is to have is still another's.
+    It `is_settling` while the member waits for another, for a partition or at a cut.
     """
 
     version: int = 0

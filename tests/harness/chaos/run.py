@@ -12,6 +12,7 @@ from newsreel.client.loop_thread import LoopThread
 from newsreel.model.errors import NewsreelError
 from tests.harness.chaos import faults
 from tests.harness.chaos.checker import Violation, check_journal, check_leftovers, check_survival
+from tests.harness.chaos.groups import GroupLoad
 from tests.harness.chaos.history import Outcome
 from tests.harness.chaos.load import Load
 from tests.harness.chaos.network import Network
@@ -39,7 +40,7 @@ class Run:
         self._broker_count = self._rng.randint(4, 5)
         self._inflicted = collections.Counter()
         self._replacements = collections.defaultdict(float)
-        self._load = None
+        self._load = self._group = None
 
     def perform(self):
         with Network() as network, Site(self._folder, network, self.violations) as self._site:
@@ -66,6 +67,7 @@ class Run:
             (
                 f"seed {self._seed}: {self._broker_count} brokers, {len(histories)} journals",
                 f"appends: {_counts(Outcome, outcomes)}; {megabytes:.1f} MB",
+                self._group.summary() if self._group else "group: none",
                 f"faults: {_counts((kind.name for kind in self._kinds), self._inflicted)}",
                 f"longest time to replace a sick broker and go on: {', '.join(times) or 'none'}",
                 f"longest pause of a writer, faults included: {pause:.1f} s",
@@ -75,9 +77,11 @@ class Run:
     def _apply_load(self):
         urls = [broker.url for broker in self._site.brokers]
         self._load = load = Load(urls, ZONES, self._seed, self.violations, sync=self._sync)
+        self._group = GroupLoad(urls, self._seed, self.violations)
         with contextlib.closing(LoopThread()) as self._thread:
             try:
                 self._thread.run(load.start())
+                self._thread.run(self._group.start())
                 self._wait_for_progress()
                 deadline = time.monotonic() + self._seconds
                 for steps in faults.rounds(self._seed, self._kinds):
@@ -86,7 +90,9 @@ class Run:
                         break
                 self._note("final reads")
                 self._thread.run(load.finish(self._timeout))
+                self._thread.run(self._group.finish(self._timeout))
             finally:
+                self._thread.run(self._group.close())
                 self._thread.run(load.close())
 
     def _play(self, steps):
@@ -109,6 +115,7 @@ class Run:
         self._note("heal")
         site.heal(self._timeout)
         self._wait_for_progress()
+        self._thread.run(self._group.wait_for_progress(self._timeout))
 
     def _prepare_for(self, kinds):
         load, run = self._load, self._thread.run
@@ -116,6 +123,7 @@ class Run:
         self._site.routes = self._wait_for_routes()
         if any(kind.loses_disk for kind in kinds):
             run(load.store_everything())
+            run(self._group.store_everything())
 
     def _wait_for_replacement(self, kind, victim, began):
         self._wait_for_routes(without=victim)

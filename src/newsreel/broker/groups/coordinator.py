@@ -1,5 +1,6 @@
 """Takes groups' calls to the core, within the caller's rights, and answers once they are logged."""
 
+import functools
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -14,6 +15,7 @@ from newsreel.broker.scheduling import in_turns
 from newsreel.broker.server.rights import Rights
 from newsreel.model.coordination import log_for, logs_of
 from newsreel.model.errors import ConflictError, GroupNotFoundError, TableChangedError
+from newsreel.model.gaps import may_have_bytes
 from newsreel.model.groups import (
     KIND,
     Heartbeat,
@@ -66,6 +68,9 @@ async def answer_for_groups(
     core, term, answer = coordinator.core, coordinator.term, None
     try:
         if isinstance(call, wire.GroupHeartbeat):
+            if beat.starts:
+                await context.catch_up()
+                core.forget(call.group, functools.partial(_is_erased, context))
             answer = core.heartbeat(call.group, beat, term.env.monotonic())
         elif isinstance(call, wire.RewindGroup):
             core.rewind(call.group, call.request, call.places, reach)
@@ -142,3 +147,8 @@ async def _catch_up_with(context: Context, journals: Iterable[tuple[str, str]]) 
 def _is_current(context: Context, journal: str, table: str) -> bool:
     record = context.tables.of(journal)
     return journal in context.specs and table == (record.id if record else "")
+
+
+def _is_erased(context: Context, journal: str) -> bool:
+    is_deleted = journal not in context.specs and context.is_readable(journal)
+    return is_deleted and not may_have_bytes(context.record(journal))

@@ -110,6 +110,14 @@ class Core:
         if journals:
             self._change(state.Deleted(name, journals))
 
+    def forget(self, name: str, is_gone: Reach) -> None:
+        """Drop the progress in journals that are gone for good, or it would fill the group."""
+        group = self._groups.get(name)
+        needed = set(group.selectors.values())
+        free = (key for key, one in group.partitions.items() if not one.owner and key not in needed)
+        if journals := list(filter(is_gone, free)):
+            self._change(state.Deleted(name, journals))
+
     def outline(self, name: str, reach: Reach) -> Outline | None:
         """As much of a group as is about the journals within reach."""
         group = self._groups.get(name)
@@ -204,25 +212,27 @@ class Core:
             journal: Grant(one.grant, one.progress, plan.targets.get(journal) != id)
             for journal, one in held
         }
-        tables = {one.progress.table for one in grants.values()}
+        own, cuts = _least_cuts(group, grants), self._cuts(group, plan)
         watched = interest.journals.keys() - set(unstarted) if beat.watch else ()
         return Standing(
             version=interest.version,
             grants=grants,
             unstarted=unstarted,
             knows_selector=interest.selector in group.selectors,
-            cuts={table: cut for table, cut in self._cuts(group, plan).items() if table in tables},
+            cuts={table: cuts[table] for table in own if table in cuts},
             seen={
                 journal: max(partitions[journal].seen, partitions[journal].progress.number)
                 for journal in sorted(watched)
             },
-            is_settling=any(journal not in grants for journal in share),
+            is_settling=any(journal not in grants for journal in share)
+            or any(cut > cuts.get(table, cut) for table, cut in own.items()),
         )
 
     def _plan(self, group: Group) -> _Plan:
         if (plan := self._plans.get(group.name)) is not None:
             return plan
-        ready, stalled, unstarted, shares = (collections.defaultdict(list) for _ in range(4))
+        ready: dict[str, list[str]] = collections.defaultdict(list)
+        stalled, unstarted, shares = ready.copy(), ready.copy(), ready.copy()
         for id, member in group.members.items():
             for journal, table in member.interest.journals.items():
                 known = group.partitions.get(journal)
@@ -240,10 +250,7 @@ class Core:
     def _cuts(self, group: Group, plan: _Plan) -> dict[str, int]:
         """A partition that no member would read holds up nobody."""
         if plan.cuts is None:
-            plan.cuts = {}
-            for partition in map(group.partitions.__getitem__, plan.targets):
-                table, cut = partition.progress.table, max(partition.cut, partition.progress.cut)
-                plan.cuts[table] = min(cut, plan.cuts.get(table, cut))
+            plan.cuts = _least_cuts(group, plan.targets)
         return plan.cuts
 
     def _check_room(self, group: Group, known: Member | None, interest: Interest) -> None:
@@ -268,6 +275,15 @@ class Core:
                 f"the coordinator of group {group.name!r} is full. Delete the groups that are no "
                 "longer used, or give the members of large ones narrower selectors."
             )
+
+
+def _least_cuts(group: Group, journals: Iterable[str]) -> dict[str, int]:
+    """By table's id, the last cut that all these have reached."""
+    cuts: dict[str, int] = {}
+    for partition in map(group.partitions.__getitem__, journals):
+        table, cut = partition.progress.table, max(partition.cut, partition.progress.cut)
+        cuts[table] = min(cut, cuts.get(table, cut))
+    return cuts
 
 
 def _readers(group: Group, journals: Iterable[str]) -> list[str]:

@@ -57,6 +57,23 @@ def print_records(
     note_skipped(skipped)
 
 
+def print_as_member(client: Client, selector: str, options: RecordOptions, group: str) -> None:
+    """A batch is done once it is written out, since only then is the next asked for."""
+    with client.subscribe(
+        selector,
+        group=group,
+        follow=options.follow,
+        start=_start(options) or "beginning",
+        exact=True,
+        bad_records=options.bad_records,
+        skip_gaps=options.skip_gaps,
+    ) as subscription:
+        write_out(
+            b"".join([_line(one, options) for one in batch]) for batch in subscription.batches()
+        )
+    note_skipped(subscription.skipped)
+
+
 def _start(options: RecordOptions) -> Start | None:
     if options.last is not None:
         return Last(options.last)

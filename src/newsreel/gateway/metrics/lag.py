@@ -1,4 +1,4 @@
-"""How far shards and pipelines are behind. A broker reports it, so it shows while they are down."""
+"""How far readers are behind. A broker reports it, so it shows while they are down."""
 
 import asyncio
 import collections
@@ -36,9 +36,10 @@ class LagMetrics:
         scrape.gauge("newsreel_lag_known", "0 if this scrape could not measure lag.", is_known)
 
     async def _gather(self, scrape: Scrape) -> bool:
-        """False if a shard is left out, since one of its sources gave no head."""
+        """False if a shard or group is left out, since one of its sources gave no head."""
         from newsreel.consumer.coordination.catalog import add_lag, list_shards
         from newsreel.consumer.coordination.keys import consumer_keys
+        from newsreel.gateway.metrics.groups import group_metrics
         from newsreel.gateway.metrics.pipelines import pipeline_metrics
         from newsreel.tables.pipeline_status import pipeline_statuses
 
@@ -52,8 +53,9 @@ class LagMetrics:
             lags = {(one.application, one.id): one.lag for one in enabled if one.lag is not None}
             _shard_metrics(scrape, lags)
             pipelines = await pipeline_statuses(caller.client)
-        pipeline_metrics(scrape, pipelines)
-        return all(one.lag is not None for one in enabled)
+            pipeline_metrics(scrape, pipelines)
+            knows_groups = await group_metrics(scrape, caller.client)
+        return knows_groups and all(one.lag is not None for one in enabled)
 
 
 def _shard_metrics(scrape: Scrape, lags: dict[tuple[str, str], Lag]) -> None:

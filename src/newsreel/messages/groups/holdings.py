@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container
 
 from newsreel.model.groups import Report, Standing
 
@@ -63,15 +63,12 @@ class Holdings:
         if self.lost and self._auto_commit:
             self.lost.clear()
 
-    def finish(self) -> list[tuple[str, Holding, int]]:
-        """All that was handed out is done. Returns what is yet to be committed."""
+    def finish(self) -> None:
+        """All that was handed out is done."""
         for holding in self.active().values():
             holding.done = holding.seen = holding.handed
             if holding.is_recalled:
                 self._let_go(holding)
-        return [
-            (name, one, one.done) for name, one in self.held.items() if one.done > one.committed
-        ]
 
     def reports(self) -> dict[str, Report]:
         """A release follows its last commit's answer, so that the fate of that is known."""
@@ -108,13 +105,15 @@ class Holdings:
         """Let go of what is recalled and cannot wait for the user."""
         for journal, holding in self.held.items():
             if holding.is_recalled and (is_stalled or journal not in wanted):
+                if holding.handed > holding.done:
+                    self.lost.add(journal)
+                    holding.handed = holding.seen = holding.done
                 self._let_go(holding)
 
-    def reach(self, cuts: Mapping[Holding, int]) -> None:
-        """All before the cuts of these versions has been seen."""
-        for holding, cut in cuts.items():
-            if holding.is_active and cut > holding.cut:
-                holding.cut, self.has_news = cut, True
+    def reach(self, holding: Holding, cut: int) -> None:
+        """All before the cut of this version has been seen."""
+        if cut > holding.cut:
+            holding.cut, self.has_news = cut, True
 
     def _let_go(self, holding: Holding) -> None:
         if holding.is_active:

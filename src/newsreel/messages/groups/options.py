@@ -40,3 +40,9 @@ def group_options(
             "auto_commit, lease_seconds and max_idle_seconds are for groups. Name one with `group`."
         )
     return None
+
+
+def not_in_a_group() -> InvalidInputError:
+    return InvalidInputError(
+        "only a group has progress to commit. Subscribe with `group`, or save position() yourself."
+    )

@@ -94,6 +94,10 @@ class Feed:
     def watch(self, selector: str, seconds: float) -> None:
         self._ports.call_soon(lambda: self._start("", self._list(selector, seconds)))
 
+    def plan_again(self) -> None:
+        """A listing with nothing in it makes the reader look at what holds its journals back."""
+        self._put([])
+
     def wait_for(self, work: Coroutine[Any, Any, T]) -> Generator[None, None, T]:
         """Run something on the client's loop, yielding until it is done. It needs an idle feed."""
 

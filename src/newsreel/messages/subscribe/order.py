@@ -26,6 +26,16 @@ def next_cut(cuts: Sequence[Cut], places: Mapping[str, Place]) -> tuple[Cut | No
     return None, set()
 
 
+def last_cut(cuts: Sequence[Cut], name: str, offset: int, owes: bool) -> int:
+    """The version of the last cut that one partition has reached, or 0."""
+    place, version = Place(offset, None, owes), 0
+    for cut in cuts:
+        if _is_before(place, cut.offsets.get(name, 0)):
+            break
+        version = cut.version
+    return version
+
+
 def check_ends(journals: Sequence[Journal], ends: Mapping[str, int]) -> None:
     """A store may have a partition's rows from beyond a cut, and lack another's from before it."""
     records = {one.table.name: one.table for one in journals if one.table and one.table.cuts}

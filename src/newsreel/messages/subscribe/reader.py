@@ -17,7 +17,7 @@ from newsreel.messages.subscribe.feed import Feed, Interruption, Ports
 from newsreel.messages.subscribe.order import Place, next_cut
 from newsreel.messages.subscribe.starts import counted
 from newsreel.model.fragment import LAST_OFFSET
-from newsreel.model.table import Stamp, TableRecord
+from newsreel.model.table import Cut, Stamp, TableRecord
 from newsreel.model.values import Chunk, Journal
 
 T = TypeVar("T")
@@ -244,9 +244,8 @@ class CommittedReader(abc.ABC):
 
     def _advance(self, table: str, tracks: Sequence[Track]) -> Generator[Any]:
         """Let a table's partitions go as far as the first cut that not all have reached."""
-        cuts = self._records[table].cuts if table else ()
         while True:
-            cut, self._awaited[table] = next_cut(cuts, dict(self._places(tracks if cuts else ())))
+            cut, self._awaited[table] = self._next_cut(table, tracks)
             for track in tracks:
                 track.limit = None if cut is None else cut.offsets.get(track.journal.name, 0)
                 self._fetch(track)
@@ -260,6 +259,10 @@ class CommittedReader(abc.ABC):
                 return
             for cursor in owing:
                 yield from cursor.drain()
+
+    def _next_cut(self, table: str, tracks: Sequence[Track]) -> tuple[Cut | None, set[str]]:
+        cuts = self._records[table].cuts if table else ()
+        return next_cut(cuts, dict(self._places(tracks if cuts else ())))
 
     def _places(self, tracks: Iterable[Track]) -> Iterable[tuple[str, Place]]:
         for track in tracks:

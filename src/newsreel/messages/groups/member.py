@@ -1,0 +1,269 @@
+"""What a group's asyncio and blocking subscription share. It never waits: it asks to be polled."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from newsreel.client.journals import farewells_of
+from newsreel.client.watcher import listings
+from newsreel.messages.groups.holdings import Holding
+from newsreel.messages.groups.membership import Membership
+from newsreel.messages.groups.options import GroupOptions
+from newsreel.messages.groups.reader import SharePoller
+from newsreel.messages.groups.starts import check_counted, progress_at, table_of
+from newsreel.messages.options import SubscribeOptions
+from newsreel.messages.subscribe.decoding import group_of
+from newsreel.messages.subscribe.feed import Ports
+from newsreel.messages.subscribe.poller import END
+from newsreel.messages.subscribe.reader import WAIT
+from newsreel.model.errors import ClosedError, InvalidInputError, UnavailableError
+from newsreel.model.groups import Progress
+from newsreel.model.selector import parse_selector
+from newsreel.model.values import Journal
+
+log = logging.getLogger(__name__)
+
+
+class Member:
+    """`poll` and `rest` are for the thread that reads. Coroutines run on the client's loop."""
+
+    def __init__(
+        self, ports: Ports, selector: str, options: SubscribeOptions, group: GroupOptions
+    ) -> None:
+        self.is_open = False
+        # The next ask ends it.
+        self.is_closing = False
+        self._membership = Membership(
+            ports.client,
+            f"{socket.gethostname()}-{os.getpid()}",
+            str(parse_selector(selector)),
+            group,
+            self._starts,
+            ports.wake,
+            watch=not options.follow,
+        )
+        self.poller = SharePoller(ports, selector, options)
+        self._ports = ports
+        self._selector = selector
+        self._options = options
+        self._group = group
+        self._holdings = self._membership.holdings
+        self._listed: dict[str, Journal] = {}
+        self._first_listed: Sequence[Journal] = ()
+        # Without `follow`: the number at which each journal ends, and those that are got through.
+        self._ends: Mapping[str, int] = {}
+        self._finished: frozenset[str] = frozenset()
+        # What the poller was last assigned, by this version of the holdings.
+        self._reading: dict[str, Holding] = {}
+        self._version = 0
+        self._has_failed = False
+        self._leaving: asyncio.Task[None] | None = None
+
+    @property
+    def has_one_in_hand(self) -> bool:
+        with self._membership.lock:
+            return any(one.handed > one.seen for one in self._holdings.active().values())
+
+    @property
+    def is_spent(self) -> bool:
+        """Once it has given END: whether nothing is left for the user to commit."""
+        return self.is_closing or self._group.auto_commit
+
+    async def open(self) -> None:
+        """Join the group, and fix its start wherever it has no progress."""
+        client, membership = self._ports.client, self._membership
+        await self.poller.open()
+        journals = self._first_listed = self.poller.journals
+        kinds = {group_of(journal): journal for journal in journals}
+        await asyncio.gather(*(check_counted(client, one) for one in kinds.values()))
+        self._ends = await self.poller.end_numbers()
+        self._take_listing(journals)
+        farewells_of(client)[self.leave] = None
+        try:
+            await membership.join()
+        except asyncio.CancelledError:
+            raise
+        except BaseException:
+            self._has_failed = True
+            await self.leave()
+            raise
+        membership.spawn("listings", self._follow_listings())
+        self.is_open = True
+
+    def poll(self, arrow: bool, singly: bool) -> Any:
+        """The next batch or, `singly`, message; or WAIT or END. What came before is seen."""
+        membership, holdings = self._membership, self._holdings
+        with membership.lock:
+            holdings.ask()
+            now = membership.now()
+            is_steady = self._version == holdings.version and not self.is_closing
+            if singly and is_steady and now < holdings.expires:
+                for message in self.poller.unseen:
+                    assert message.number is not None
+                    holdings.hand(self._reading[message.journal], message.number + 1)
+                    membership.idle_since = now
+                    return message
+            membership.idle_since = None
+        try:
+            return self._read(arrow, singly)
+        except BaseException:
+            self._has_failed = self.poller.has_failed
+            raise
+        finally:
+            if holdings.has_news and not self.is_closing:
+                with contextlib.suppress(ClosedError):
+                    self._ports.call_soon(membership.hurry)
+
+    def rest(self) -> None:
+        """The user waits no longer. One whose reader has failed should keep nothing from others."""
+        self._membership.idle_since = -math.inf if self._has_failed else self._membership.now()
+
+    def finish(self, only_if_automatic: bool = False) -> None:
+        """All that was handed out is done."""
+        if self._group.auto_commit or not only_if_automatic:
+            with self._membership.lock:
+                self._holdings.finish()
+                if self._membership.idle_since is not None:
+                    self.rest()
+
+    async def commit(self) -> None:
+        await self._membership.commit()
+
+    def stop(self) -> None:
+        """Hand out no more. Any thread may call it."""
+        self.is_closing = True
+        self.poller.close()
+
+    async def leave(self) -> None:
+        await asyncio.shield(self._begin_leaving())
+
+    def abandon(self) -> None:
+        """For the garbage collector, which may not wait, nor knows what became of a message."""
+        # A closed client has left already, and a closed loop cannot.
+        with contextlib.suppress(ClosedError, RuntimeError):
+            self._ports.call_soon(self._begin_leaving)
+
+    def _begin_leaving(self) -> asyncio.Task[None]:
+        if self._leaving is None:
+            self.stop()
+            farewells = farewells_of(self._ports.client)
+            self._leaving = asyncio.create_task(self._membership.leave())
+            self._leaving.add_done_callback(lambda _: farewells.pop(self.leave, None))
+        return self._leaving
+
+    def _read(self, arrow: bool, singly: bool) -> Any:
+        membership, holdings, poller = self._membership, self._holdings, self.poller
+        while not self.is_closing:
+            if membership.error is not None:
+                raise membership.error
+            if membership.now() >= holdings.expires:
+                if membership.outage is not None:
+                    raise UnavailableError(
+                        f"cannot reach the coordinator of group {self._group.name!r}: "
+                        f"{membership.outage}"
+                    )
+                return WAIT
+            self._assign()
+            poller.let_pass(membership.standing.cuts)
+            batch = poller.poll(arrow)
+            if self.is_closing:
+                break
+            is_batch = batch is not WAIT and batch is not END
+            if is_batch and singly:
+                poller.unseen = iter(batch)
+                batch = next(poller.unseen)
+            numbers = self._ends if batch is END else poller.numbers()
+            with membership.lock:
+                # It may have been let go since it was assigned.
+                if is_batch and not self._reading[poller.last_journal].is_active:
+                    continue
+                for journal, holding in self._reading.items():
+                    if holding.is_active:
+                        holdings.hand(holding, numbers.get(journal, 0))
+                        holdings.reach(holding, poller.reached.get(journal, 0))
+                if is_batch:
+                    return batch
+                holdings.ask()
+                if self._version == holdings.version:
+                    return END if self._is_through() else WAIT
+        return END
+
+    def _assign(self) -> None:
+        with self._membership.lock:
+            if self._version == self._holdings.version:
+                return
+            self._version, active = self._holdings.version, self._holdings.active()
+        before, ends = self._reading, self._ends
+        kept = {name: one for name, one in active.items() if before.get(name) is one}
+        added = {
+            name: one
+            for name, one in active.items()
+            if name not in kept and one.handed < ends.get(name, math.inf)
+        }
+        self._reading = kept | added
+        for holdings in (kept, self._reading):
+            self.poller.assign({name: one.handed for name, one in holdings.items()})
+
+    def _is_through(self) -> bool:
+        """Without `follow`: whether the group has got to every end.
+
+        It stops wanting what is finished, so that it is given a share of the rest.
+        """
+        if self._options.follow:
+            return False
+        seen, held = dict(self._membership.standing.seen), self._holdings.active()
+        seen |= {name: one.seen for name, one in held.items()}
+        waiting = self._ends.keys() & self._listed.keys() - self._finished
+        through = {name for name in waiting if seen.get(name, -1) >= self._ends[name]}
+        uncommitted = {name for name, one in held.items() if one.handed > one.done}
+        if through - uncommitted:
+            self._finished |= through - uncommitted
+            self._ports.call_soon(self._want)
+        return through == waiting
+
+    async def _follow_listings(self) -> None:
+        client, seconds = self._ports.client, self._options.refresh_seconds
+        async for journals in listings(client, self._selector, seconds):
+            self._take_listing(journals)
+
+    def _take_listing(self, journals: Sequence[Journal]) -> None:
+        if not self._options.follow:
+            first = {(one.name, table_of(one)) for one in self._first_listed}
+            journals = [one for one in journals if (one.name, table_of(one)) in first]
+        before, self._listed = self._listed, {journal.name: journal for journal in journals}
+        if list(map(_identity, before.values())) != list(map(_identity, journals)):
+            self._want()
+
+    def _want(self) -> None:
+        listed = self._listed.items()
+        self._membership.want(
+            {name: table_of(one) for name, one in listed if name not in self._finished}
+        )
+
+    async def _starts(self, names: Sequence[str], are_new: bool) -> dict[str, Progress]:
+        """`start` is for what there was at first. What came later is read from its beginning."""
+        client, options = self._ports.client, self._options
+        listed = [self._listed[name] for name in names if name in self._listed]
+        starts = {}
+        if not (are_new or self.is_open):
+            starts = await progress_at(client, self._first_listed, options.start, options.skip_gaps)
+        starts |= await progress_at(
+            client, [one for one in listed if one.name not in starts], "beginning"
+        )
+        return {one.name: starts[one.name] for one in listed}
+
+
+def no_position() -> InvalidInputError:
+    return InvalidInputError(
+        "a group keeps its own progress, so its members have no position. Call commit(), and see "
+        "`newsreel groups list`."
+    )
+
+
+def _identity(journal: Journal) -> tuple[str, int, str]:
+    return journal.name, journal.created_revision, table_of(journal)
