@@ -57,7 +57,7 @@ async def add(broker, name, amount=1):
 async def test_a_log_is_made_at_first_use_and_is_hidden_from_users(serve, tmp_path):
     async with serve() as (broker, client):
         assert not broker.context.epochs
-        assert await asyncio.gather(*(add(broker, "a") for _ in range(3))) == [1, 2, 3]
+        assert sorted(await asyncio.gather(*(add(broker, "a") for _ in range(3)))) == [1, 2, 3]
         assert await client.journals() == await deleted_journals(client, "") == []
         assert [(one.primaries, one.replicas) for one in await client.brokers()] == [(0, 0)]
         for request in (
@@ -92,7 +92,11 @@ async def test_state_outlasts_pruning_a_restart_and_a_restore(serve, tmp_path, m
     shutil.rmtree(tmp_path / "data")
     async with serve() as (broker, client):
         assert [one.name for one in await client.restore()] == ["rides"]
+        assert broker.context.record(LOG).number
         assert await add(broker, "a") == total + 2
+    shutil.rmtree(tmp_path / "data")
+    async with serve() as (broker, client):
+        assert await add(broker, "a") == total + 3
 
 
 @pytest.mark.parametrize("owed", [0, 1])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from newsreel.broker.broker import Broker
+from newsreel.broker.catalog.continuing import continuation, history, restore_log
 from newsreel.broker.catalog.copied_tables import TableCopy, finish_restores
 from newsreel.broker.catalog.mounts import as_a_mount, with_stores
 from newsreel.broker.context import Context
@@ -33,7 +34,7 @@ from newsreel.store import notes
 from newsreel.store.base import Blob
 from newsreel.store.fragments import list_fragments
 from newsreel.store.index import FragmentIndex
-from newsreel.store.notes import HeadClaim, JournalNote
+from newsreel.store.notes import JournalNote
 from newsreel.store.table_notes import TableNotes, read_ended_notes
 from newsreel.store.urls import normalise
 from newsreel.wire.messages import Restore
@@ -79,37 +80,8 @@ async def restore(broker: Broker, request: Restore) -> tuple[list[Restored], str
         # Last, since a coordinator takes a journal that it cannot find for a deleted one.
         if store == context.settings.store or request.selector == Selector():
             logs = broker.coordinators.kinds
-            await asyncio.gather(*(_restore_log(broker, store, name) for name in logs))
+            await asyncio.gather(*(restore_log(broker.journal(name), store) for name in logs))
     return outcomes, after
-
-
-async def _restore_log(broker: Broker, store: str, name: str) -> None:
-    """A coordinator's, unless this cluster has written its own."""
-    context = broker.context
-    if context.record(name).number:
-        return
-    note = await context.in_store(
-        Work.UPKEEP, [store], lambda: notes.read_journal_note(store, name)
-    )
-    if note is None:
-        return
-    stores = note.stores(store)
-    files, claims = await _history(context, stores, name)
-    record, _ = _continuation(context, note, claims, max((one.end for one in files), default=0))
-    if stores != (context.settings.store,):
-        named = dict.fromkeys((context.settings.store, *stores))
-        record = replace(record, stores=tuple(map(context.policy.as_in_a_spec, named)))
-    await broker.journal(name).update_record(lambda latest: None if latest.number else record)
-
-
-async def _history(
-    context: Context, stores: tuple[str, ...], name: str
-) -> tuple[list[Fragment], list[HeadClaim]]:
-    def read() -> tuple[list[Fragment], list[HeadClaim]]:
-        claims = (notes.read_head_claim(one, name) for one in stores)
-        return list_fragments(stores, name), [one for one in claims if one]
-
-    return await context.in_store(Work.UPKEEP, stores, read)
 
 
 async def refuse_to_reset(context: Context, name: str) -> None:
@@ -239,7 +211,7 @@ class _Page:
         if context.record(name).number or (exists and request.read_only):
             return Restored(name, "exists" if exists else "deleted", None)
         stores = note.stores(store)
-        files, claims = await _history(context, stores, name)
+        files, claims = await history(context, stores, name)
         table = None
         if tables_named(spec):
             async with self._reading_tables:
@@ -258,7 +230,7 @@ class _Page:
             # New rows must lie after every cut, also one that only lost rows reached.
             cuts = (cut.offsets.get(name, 0) for cut in (table.cuts if table else ()))
             reached = max([stored_end, *cuts])
-            record, outcome = _continuation(context, note, claims, reached)
+            record, outcome = continuation(context, note, claims, reached)
         # A mount that is taken over gets back its flags and retention.
         is_taken_over = context.is_mounted(name) and outcome != "mounted"
         if exists and not (record.number or is_taken_over):
@@ -292,16 +264,3 @@ def _has_moved(context: Context, spec: JournalSpec, store: str, files: list[Frag
         return store != context.settings.store
     named = (normalise(context.policy.resolve(url)) for url in spec.fragment.stores)
     return store not in named and any(file.store == store for file in files)
-
-
-def _continuation(
-    context: Context, note: JournalNote, claims: list[HeadClaim], reached: int
-) -> tuple[EpochRecord, str]:
-    """The old head is certain only if the epoch was closed, and never opened again."""
-    noted = EpochRecord(number=note.number, start=note.start, gaps=note.gaps)
-    reopened = any(claim.number >= note.number for claim in claims)
-    if note.append_state is not None and not reopened and reached <= note.start:
-        epoch = new_epoch_id(context.env) if note.number else ""
-        return replace(noted, id=epoch, append_state=note.append_state), "restored"
-    seen = [reached, *(claim.start for claim in claims), *(gap.end for gap in note.gaps)]
-    return reset(noted, new_epoch_id(context.env), max(seen)), "reset"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar, cast
 
+from newsreel.broker.catalog.continuing import restore_log
 from newsreel.broker.context import NEVER_OPENED, Context
 from newsreel.broker.coordination.log import DUTIES
 from newsreel.broker.coordination.machine import Machine
@@ -113,6 +114,12 @@ class Coordinators:
             await self.context.catch_up()
         return log in self.context.epochs
 
+    async def give_up_on(self, lost: tuple[str, ...]) -> None:
+        """An operator has reset a journal that only these brokers held. Logs go the same way."""
+        for log in self.kinds:
+            if (members := self.context.record(log).members) and set(members) <= set(lost):
+                await self.client.reset_head(log)
+
     def start(self) -> None:
         self._is_running = True
         self.tick()
@@ -170,6 +177,8 @@ class Coordinators:
                 f"broker {older[0]!r} is of release 0.1.0, which has no coordinators for groups "
                 "and for transactions across journals. Upgrade every broker first."
             )
+        # The keyspace may have been lost, and its journals applied again with no `restore`.
+        await restore_log(self.journal(log), context.settings.store)
         await context.writes.put(Put(context.epochs.key(log), envelope.encode(NEVER_OPENED)), 0)
         await context.catch_up()
 

@@ -15,6 +15,7 @@ from newsreel.broker.storage.checks import check_stores, diagnose
 from newsreel.broker.storage.pruning import prune, prune_deleted
 from newsreel.cluster.keyspace.served import serve_consumer_keys
 from newsreel.model.errors import JournalNotFoundError, ProtocolError
+from newsreel.model.names import COORDINATORS_FOLDER
 from newsreel.model.spec import Change, spec_too_large
 from newsreel.wire import messages as wire
 
@@ -77,7 +78,12 @@ async def answer(broker: Broker, rights: Rights, call: wire.Call) -> object:
         case wire.ResetHead():
             journal = await broker.find(call.journal)
             await refuse_to_reset(context, call.journal)
-            return await journal.reset_head()
+            before = journal.record
+            head = await journal.reset_head()
+            is_reset = any(gap.epoch == before.id for gap in journal.record.gaps if gap.epoch)
+            if is_reset and rights.reaches(COORDINATORS_FOLDER, wire.ResetHead):
+                await broker.coordinators.give_up_on(before.members)
+            return head
         case wire.Suspend():
             return await (await broker.find(call.journal)).suspend(call.force)
         case wire.Prune():

@@ -17,6 +17,7 @@ from newsreel.cli.common.output import (
     print_table,
 )
 from newsreel.cli.journals.specs import print_applied
+from newsreel.model.names import is_internal
 from newsreel.model.spec import Change
 
 
@@ -52,10 +53,14 @@ def reset_head(
     A healthy journal is left as it is. With a selector, it asks first.
     """
     with open_client(broker, data, create=False) as client:
-        chosen = choose_journals(client, names, selector)
+        # No listing has a coordinator's log, but its error names it.
+        if names and selector is None and all(map(is_internal, names)):
+            chosen = names
+        else:
+            chosen = [one.name for one in choose_journals(client, names, selector)]
         if selector is not None and not yes:
-            confirm("reset", "journals", (one.name for one in chosen))
-        print_table(("NAME", "HEAD"), ((one.name, client.reset_head(one.name)) for one in chosen))
+            confirm("reset", "journals", chosen)
+        print_table(("NAME", "HEAD"), ((name, client.reset_head(name)) for name in chosen))
 
 
 def flush(
