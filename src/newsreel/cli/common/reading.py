@@ -17,7 +17,7 @@ from newsreel.formats.json.values import dumps
 from newsreel.messages.blocking import Subscription
 from newsreel.messages.options import Last, Numbers, Start
 from newsreel.messages.position import Position
-from newsreel.messages.subscribe.blocks import Message
+from newsreel.messages.subscribe.blocks import Message, with_metadata
 from newsreel.model.errors import DiskError, InvalidInputError, NewerFormatError, NewsreelError
 
 _SAVE_SECONDS = 1.0
@@ -133,16 +133,14 @@ def _next_batch(subscription: Subscription, follow: bool) -> list[Message] | Non
 
 
 def _line(message: Message, options: RecordOptions) -> bytes:
-    if not (options.with_metadata or options.with_offsets):
+    if options.with_metadata:
+        return dumps(with_metadata(message)) + b"\n"
+    if not options.with_offsets:
         return dumps(message.value) + b"\n"
     key, headers = spelled_key(message.key), spelled_headers(message.headers.items())
     shown: dict[str, Any]
-    if options.with_metadata:
-        shown = {"partition": message.journal, "number": message.number, "time": message.time}
-        shown |= {"key": key, "headers": headers, "value": message.value}
-    else:
-        shown = {"value": message.value, "journal": message.journal, "offset": message.offset}
-        shown |= ({} if key is None else {"key": key}) | ({"headers": headers} if headers else {})
+    shown = {"value": message.value, "journal": message.journal, "offset": message.offset}
+    shown |= ({} if key is None else {"key": key}) | ({"headers": headers} if headers else {})
     return dumps(shown) + b"\n"
 
 

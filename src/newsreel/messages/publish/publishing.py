@@ -79,7 +79,7 @@ class Publishing:
 
     async def refresh(self) -> None:
         self._check_usable()
-        self._adopt(await matching(self._client, self._selector))
+        self.adopt(await matching(self._client, self._selector))
         if self._watcher is None and not self._closed:
             self._watcher = asyncio.create_task(self._watch())
 
@@ -113,7 +113,7 @@ class Publishing:
                 frame = partitions.enclosers[journal].enclose(frame, kept, headers)
             if len(frame) > MAX_RECORD_BYTES:
                 raise record_too_large(len(frame))
-            self._queue(partitions, ((journal, frame, key),), transaction)
+            self.queue(partitions, ((journal, frame, key),), transaction)
 
     def add_batch(self, batch: Any, key: str | None) -> None:
         """Encodes all of it first, so that a row that does not fit leaves nothing published."""
@@ -126,7 +126,7 @@ class Publishing:
             transaction = self._own_transaction()
             producer = self._producer if transaction else None
             pieces = list(encode_partitions(partitions, batch, key, producer))
-            self._queue(partitions, pieces, transaction)
+            self.queue(partitions, pieces, transaction)
 
     def add_again(self, add: Callable[..., None], *what: Any) -> None:
         """After a RecordError and a `refresh`: it may fit the table as that is now."""
@@ -136,9 +136,10 @@ class Publishing:
             assert self.partitions is not None
             raise self.partitions.explained(error) from None
 
-    def _queue(
+    def queue(
         self, partitions: Partitions, pieces: Iterable[Piece], transaction: Transaction | None
     ) -> None:
+        """Frames that were encoded and dealt by `partitions`."""
         with self.outbox.lock:
             for journal, frames, key in pieces:
                 if transaction:
@@ -255,7 +256,7 @@ class Publishing:
             for journal, record, reason in rerouter.unpublished:
                 raise rolled_back(journal, f"{reason} That stops the record {record!r:.200}.")
         try:
-            self._queue(partitions, pieces, transaction)
+            self.queue(partitions, pieces, transaction)
         except BaseException:
             self.roll_back(transaction)
             raise
@@ -292,7 +293,8 @@ class Publishing:
         if self._closed:
             raise ClosedError("the publisher was closed. Make a new one to go on.")
 
-    def _adopt(self, journals: list[Journal]) -> Partitions:
+    def adopt(self, journals: list[Journal]) -> Partitions:
+        """Go by this listing. Unlike `refresh`, it begins no watch for later ones."""
         known = self.partitions
         if known is None or not known.is_of(journals):
             partitions = Partitions(journals, self._mapping, self._keyed)
@@ -310,7 +312,7 @@ class Publishing:
         refused = await without_due_acks(self._client, refused)
         journals = await refused.newer(functools.partial(self._client.journals, self._selector))
         try:
-            partitions = self._adopt(journals)
+            partitions = self.adopt(journals)
         except TableChangedError:
             partitions = Partitions(journals, self._mapping, self._keyed)
         rerouter = Rerouter(partitions)
@@ -325,7 +327,7 @@ class Publishing:
             try:
                 # With none left the old ones stay, and the next append says what became of them.
                 if journals:
-                    self._adopt(journals)
+                    self.adopt(journals)
             except (InvalidInputError, NotAllowedError, TableChangedError) as error:
                 log.warning("Publishing to %r as before: %s", self._selector, error)
 

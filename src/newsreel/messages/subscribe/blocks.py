@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from newsreel.formats import uuids
-from newsreel.formats.envelope import NO_ENVELOPE, Envelope
+from newsreel.formats.envelope import NO_ENVELOPE, Envelope, spelled_headers, spelled_key
 from newsreel.formats.errors import OnBad, bad_record, newer_record
 from newsreel.formats.framing import JSON_LINES, NOTHING, Framing, Unreadable, without_envelope
 from newsreel.formats.headers import NO_HEADERS, Headers
@@ -44,6 +44,18 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     headers: Headers = NO_HEADERS
     number: int | None = None
     time: datetime.datetime | None = None
+
+
+def with_metadata(message: Message) -> dict[str, Any]:
+    """As commands and HTTP give it in JSON."""
+    return {
+        "partition": message.journal,
+        "number": message.number,
+        "time": message.time,
+        "key": spelled_key(message.key),
+        "headers": spelled_headers(message.headers.items()),
+        "value": message.value,
+    }
 
 
 class Owed(NamedTuple):
