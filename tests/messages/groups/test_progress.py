@@ -64,6 +64,8 @@ def test_a_client_that_closes_leaves_its_groups(make_rows, newsreel_broker):
         subscription = client.subscribe(rows.selector, group=rows.group)
         next(subscription), next(subscription)
     assert rows.status().members == []
+    with pytest.raises(newsreel.ClosedError):
+        next(subscription)
     subscription.close()
     assert rows.rest() == [1, 2, 3, 4]
 
@@ -220,6 +222,22 @@ async def test_asyncio_members_commit_and_lose_nothing_when_cancelled(make_rows,
         assert sum([len(batch) async for batch in subscription.arrow()]) == 20
         await client.delete_group(rows.group)
         assert rows.group not in [one.name for one in await client.groups()]
+
+
+async def test_a_member_that_is_closed_while_it_joins_is_not_left_behind(
+    make_rows, newsreel_broker
+):
+    rows = make_rows()
+    assert rows.rest() == []
+    async with newsreel.aio.connect(newsreel_broker.url) as client:
+        for turns in range(0, 60, 4):
+            subscription = client.subscribe(rows.selector, group=rows.group, lease_seconds=300)
+            reading = asyncio.create_task(anext(subscription, None))
+            for _ in range(turns):
+                await asyncio.sleep(0.0001)
+            await subscription.close()
+            assert await reading is None
+            assert (await client.group(rows.group)).members == []
 
 
 def test_misuse_is_refused(make_rows, client, newsreel_broker):

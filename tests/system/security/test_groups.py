@@ -45,5 +45,9 @@ def test_a_narrow_token_neither_sees_nor_moves_other_tables_progress(
         narrow.delete_group(mine)
         assert admin.group(mine) == before
 
+        assert len(list(narrow.subscribe("table", group=theirs, follow=False))) == 1
+        with connect("list,read", f"table={theirs}") as rival:
+            assert list(rival.subscribe("table", group=theirs, follow=False, start="head")) == []
+
     with connect("list,append") as writer, pytest.raises(newsreel.ForbiddenError):
         writer.groups()

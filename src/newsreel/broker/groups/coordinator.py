@@ -1,6 +1,7 @@
 """Takes groups' calls to the core, within the caller's rights, and answers once they are logged."""
 
 import functools
+import hashlib
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -59,7 +60,7 @@ async def answer_for_groups(
         return await _page(coordinators, reach, call)
     check_group_name(call.group)
     if isinstance(call, wire.GroupHeartbeat):
-        beat = await _within(context, reach, call.beat)
+        beat = await _within(context, rights, reach, call.beat)
     elif not await coordinators.is_used(log_for(KIND, call.group)):
         raise no_group(call.group)
     elif isinstance(call, wire.RewindGroup):
@@ -106,13 +107,16 @@ async def _page(
     return page, size > _PAGE_BYTES and not call.group
 
 
-async def _within(context: Context, reach: Reach, beat: Heartbeat) -> Heartbeat:
+async def _within(context: Context, rights: Rights, reach: Reach, beat: Heartbeat) -> Heartbeat:
     """A journal that is out of reach is left out, as one that was deleted a moment ago must be."""
     interest = beat.interest
     if interest is not None:
         await _catch_up_with(context, interest.journals.items())
         wanted = {journal: table for journal, table in interest.journals.items() if reach(journal)}
-        interest = replace(interest, journals=wanted)
+        # One selector chooses other journals under another token.
+        scope = f"{rights.claims.selector} {rights.claims.reads}" if rights.narrow else ""
+        digest = hashlib.sha256(f"{scope} {interest.selector}".encode()).hexdigest()[:32]
+        interest = replace(interest, selector=digest, journals=wanted)
     await _catch_up_with(context, ((journal, one.table) for journal, one in beat.starts.items()))
     starts = {
         journal: start

@@ -61,7 +61,7 @@ class Member:
         # What the poller was last assigned, by this version of the holdings.
         self._reading: dict[str, Holding] = {}
         self._version = 0
-        self._has_failed = False
+        self._has_failed = self._is_cut_short = False
         self._leaving: asyncio.Task[None] | None = None
 
     @property
@@ -83,13 +83,11 @@ class Member:
         await asyncio.gather(*(check_counted(client, one) for one in kinds.values()))
         self._ends = await self.poller.end_numbers()
         self._take_listing(journals)
-        farewells_of(client)[self.leave] = None
+        if self._leaving is None:
+            farewells_of(client)[self._leave_with_client] = None
         try:
             await membership.join()
-        except asyncio.CancelledError:
-            raise
-        except BaseException:
-            self._has_failed = True
+        except Exception:
             await self.leave()
             raise
         membership.spawn("listings", self._follow_listings())
@@ -148,12 +146,17 @@ class Member:
         with contextlib.suppress(ClosedError, RuntimeError):
             self._ports.call_soon(self._begin_leaving)
 
+    async def _leave_with_client(self) -> None:
+        """It must not seem to have come to its end."""
+        self._is_cut_short = not self.is_closing
+        await self.leave()
+
     def _begin_leaving(self) -> asyncio.Task[None]:
         if self._leaving is None:
             self.stop()
             farewells = farewells_of(self._ports.client)
             self._leaving = asyncio.create_task(self._membership.leave())
-            self._leaving.add_done_callback(lambda _: farewells.pop(self.leave, None))
+            self._leaving.add_done_callback(lambda _: farewells.pop(self._leave_with_client, None))
         return self._leaving
 
     def _read(self, arrow: bool, singly: bool) -> Any:
@@ -191,6 +194,8 @@ class Member:
                 holdings.ask()
                 if self._version == holdings.version:
                     return END if self._is_through() else WAIT
+        if self._is_cut_short:
+            raise ClosedError("the client was closed while this subscription was reading.")
         return END
 
     def _assign(self) -> None:

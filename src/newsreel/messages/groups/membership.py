@@ -71,6 +71,8 @@ class Membership:
         self._name = f"{name}-{router.env.token_hex(2)}"[-MAX_ID_LENGTH:]
         self._interest = Interest(0, hashlib.sha256(selector.encode()).hexdigest()[:16], {})
         self._starts: dict[str, Progress] = {}
+        self._joining = asyncio.Lock()
+        self._was_answered = self._has_left = False
         self._due = asyncio.Event()
         self._answered = asyncio.Event()
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -86,16 +88,20 @@ class Membership:
 
     async def join(self) -> None:
         """Return once the group has progress in what it wants. Heartbeats go on until `leave`."""
-        await self._beat()
-        if self.standing.unstarted:
-            self._starts = await self._starter(
-                self.standing.unstarted, self.standing.knows_selector
-            )
+        async with self._joining:
+            if self._has_left:
+                return
             await self._beat()
-        self.spawn("heartbeats", self._keep_beating())
+            if unstarted := self.standing.unstarted:
+                self._starts = await self._starter(unstarted, self.standing.knows_selector)
+                await self._beat()
+            self.spawn("heartbeats", self._keep_beating())
 
     def spawn(self, name: str, work: Coroutine[Any, Any, None]) -> None:
         """Its failure is the member's."""
+        if self._has_left:
+            work.close()
+            return
         self._tasks[name] = task = asyncio.create_task(work)
         task.add_done_callback(self._on_task_end)
 
@@ -116,17 +122,16 @@ class Membership:
         with self.lock:
             lost, self.holdings.lost = sorted(self.holdings.lost), set()
         if lost:
-            where = repr(lost[0]) + (f" and {len(lost) - 1} more" if len(lost) > 1 else "")
             raise PartitionsLostError(
-                f"cannot commit in {where}, which this member of group {self._options.name!r} has "
-                "lost: it was not heard from for a lease, or was idle for too long, or the group "
-                "was rewound. Messages since the last commit there will come again. Its other "
-                "partitions are committed, and the subscription can go on.",
+                f"cannot commit. {self._loss(lost)}. Messages since the last commit there will "
+                "come again. Its other partitions are committed, and the subscription can go on.",
                 journals=lost,
             )
 
     async def leave(self) -> None:
         """Commit what is done, and give all up. Without brokers, that is left to the lease."""
+        async with self._joining:
+            self._has_left = True
         with self.lock:
             held = self.holdings.held.values()
             for holding in held:
@@ -138,6 +143,8 @@ class Membership:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._tell()
+        if not self._was_answered:
+            return
         try:
             async with asyncio.timeout(max(self._options.lease_seconds, _LONGEST_CALL_SECONDS)):
                 if is_due:
@@ -181,10 +188,21 @@ class Membership:
         with self.lock:
             if beat.starts is self._starts:
                 self._starts = {}
-            self.standing, self.outage = standing, None
+            self.standing, self.outage, self._was_answered = standing, None, True
+            known = set(self.holdings.lost)
             self.holdings.answered(sent_at, standing)
             self.holdings.give_up(self._interest.journals, self._is_stalled())
+            lost = sorted(self.holdings.lost - known)
+        if lost:
+            log.warning("%s. Some messages will come again.", self._loss(lost))
         self._tell()
+
+    def _loss(self, lost: Sequence[str]) -> str:
+        where = repr(lost[0]) + (f" and {len(lost) - 1} more" if len(lost) > 1 else "")
+        return (
+            f"This member of group {self._options.name!r} has lost {where}: it was not heard from "
+            "for lease_seconds, or asked for nothing for max_idle_seconds, or the group was rewound"
+        )
 
     def _heartbeat(self, leave: bool = False) -> Heartbeat:
         self._due.clear()
