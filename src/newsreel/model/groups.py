@@ -14,6 +14,7 @@ MAX_MEMBERS = 1000
 MAX_PARTITIONS = 10_000
 # Of all its partitions' names, so that whatever is said about a group fits one entry or frame.
 MAX_PARTITION_NAME_BYTES = 2 << 20
+MAX_HIDDEN = 100
 MAX_NAME_BYTES = 255
 MAX_ID_LENGTH = 64
 # The kind of its coordinators' logs.
@@ -27,12 +28,14 @@ class Progress(msgspec.Struct, frozen=True, array_like=True):
     """A group's place in a journal: the `number` of the next record to be done.
 
     `table` is the id of the journal's table, if it has one. `cut` is the version of that table's
-    last cut before which all is known to be done.
+    last cut before which all is known to be done. `hidden` has the transactions that the group's
+    start fell within, by producer and beginning, which its readers leave out.
     """
 
     number: _Natural
     table: _Short = ""
     cut: _Natural = 0
+    hidden: Annotated[tuple[tuple[int, int], ...], msgspec.Meta(max_length=MAX_HIDDEN)] = ()
 
 
 class Report(msgspec.Struct, frozen=True, array_like=True):

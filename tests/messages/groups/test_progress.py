@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import datetime
 import gc
+import json
 import threading
 
 import pytest
 
 import newsreel
+from newsreel.formats import uuids
 from newsreel.testing import wait_until
 
 
@@ -150,6 +152,26 @@ def test_other_starts_are_exact(make_rows):
         rows.subscribe(start=between + datetime.timedelta(days=1))
     with pytest.raises(newsreel.GroupNotFoundError):
         rows.status()
+
+
+def _frame(producer, flags, **fields):
+    return json.dumps({"_uuid": uuids.to_text(producer.next(flags)), **fields}).encode() + b"\n"
+
+
+def test_a_start_within_a_transaction_leaves_it_out_also_after_a_restart(make_rows, client):
+    rows, producer = make_rows(), uuids.Producer()
+    one, other = names = [f"{rows.name}-raw/{part}" for part in "ab"]
+    client.apply(*map(newsreel.JournalSpec, names))
+    for name in names:
+        client.append(name, _frame(producer, uuids.CONTINUE_TXN, id=-1))
+    client.append(other, _frame(producer, uuids.ACK_TXN))
+    start = datetime.datetime.now(datetime.UTC)
+    client.append(one, b'{"id": 0}\n' + _frame(producer, uuids.ACK_TXN) + b'{"id": 1}\n')
+    selector = f"prefix={rows.name}-raw/"
+    with rows.subscribe(selector=selector, start=start) as subscription:
+        assert next(subscription).value == {"id": 0}
+    assert rows.rest(selector=selector) == [1]
+    assert rows.status().lag_records == 0
 
 
 def test_a_table_that_is_made_again_is_read_from_its_beginning(make_rows, client):

@@ -8,6 +8,8 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 
+from msgspec.structs import replace
+
 from newsreel.broker.groups import state
 from newsreel.broker.groups.assignment import assign
 from newsreel.broker.groups.state import AnyEntry, Group, Groups, Member
@@ -171,8 +173,8 @@ class Core:
                 self._forget_cuts(group)
             cut = report.cut if report.done >= report.seen else 0
             if report.done > old.number or cut > old.cut:
-                commits[journal] = Progress(
-                    max(report.done, old.number), old.table, max(cut, old.cut)
+                commits[journal] = replace(
+                    old, number=max(report.done, old.number), cut=max(cut, old.cut)
                 )
             if report.release:
                 released.append(journal)
@@ -194,7 +196,7 @@ class Core:
                 fixed[journal] = start
             elif known.progress.table != start.table and not known.owner:
                 number = max(start.number, known.progress.number)
-                fixed[journal] = Progress(number, start.table, start.cut)
+                fixed[journal] = replace(start, number=number)
         if fixed:
             self._check_partitions(group, fixed)
             self._change(state.Progressed(group.name, fixed))

@@ -10,6 +10,7 @@ from newsreel.model.groups import Interest, Progress
 
 # Of the selectors that a group has been read by, it remembers the latest.
 _MAX_SELECTORS = 100
+_PARTITIONS_PER_ENTRY = 500
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
@@ -130,10 +131,13 @@ class Group:
                 self.selectors = {key: one for key, one in known if one in self.partitions}
 
     def entries(self) -> list[AnyEntry]:
-        """The fewest that make it again."""
+        """Those that make it again."""
         name, partitions = self.name, self.partitions
-        progress = {journal: one.progress for journal, one in partitions.items()}
-        entries: list[AnyEntry] = [Progressed(name, progress)]
+        progress = [(journal, one.progress) for journal, one in partitions.items()]
+        entries: list[AnyEntry] = [
+            Progressed(name, dict(progress[at : at + _PARTITIONS_PER_ENTRY]))
+            for at in range(0, len(progress), _PARTITIONS_PER_ENTRY)
+        ]
         for id, member in self.members.items():
             entries.append(Joined(name, id, member.name, member.lease, member.interest))
             entries += (Granted(name, [one], id, partitions[one].grant) for one in member.held)

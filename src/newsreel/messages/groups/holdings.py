@@ -15,7 +15,7 @@ class Holding:
     """
 
     grant: int
-    table: str
+    hidden: tuple[tuple[int, int], ...]
     committed: int
     done: int
     seen: int
@@ -91,9 +91,9 @@ class Holdings:
             if (grant := standing.grants.get(journal)) is None or grant.id != holding.grant:
                 self._drop(journal)
         for journal, grant in standing.grants.items():
-            number, table, cut = grant.progress.number, grant.progress.table, grant.progress.cut
+            number, hidden, cut = grant.progress.number, grant.progress.hidden, grant.progress.cut
             if journal not in self.held:
-                self.held[journal] = Holding(grant.id, table, number, number, number, number, cut)
+                self.held[journal] = Holding(grant.id, hidden, number, number, number, number, cut)
                 self.version += 1
             holding = self.held[journal]
             holding.committed, holding.is_recalled = number, grant.is_recalled

@@ -211,6 +211,7 @@ class Member:
             if name not in kept and one.handed < ends.get(name, math.inf)
         }
         self._reading = kept | added
+        self.poller.hidden = {name: one.hidden for name, one in self._reading.items()}
         for holdings in (kept, self._reading):
             self.poller.assign({name: one.handed for name, one in holdings.items()})
 

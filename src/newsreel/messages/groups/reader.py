@@ -4,8 +4,11 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from newsreel.client.journals import seek
 from newsreel.messages.options import SubscribeOptions
+from newsreel.messages.position import JournalPosition
 from newsreel.messages.subscribe.blocks import Blocks, Owed
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.order import last_cut
@@ -16,11 +19,15 @@ from newsreel.model.values import Journal
 
 
 class SharePoller(Poller):
-    """`reached` has, by journal, the version of the last cut that it has handed all over up to."""
+    """`reached` has, by journal, the version of the last cut that it has handed all over up to.
+
+    `hidden` has each journal's transactions that are to be left out.
+    """
 
     def __init__(self, ports: Ports, selector: str, options: SubscribeOptions) -> None:
         super().__init__(ports, selector, options, assigned={})
         self.reached: dict[str, int] = {}
+        self.hidden: Mapping[str, Sequence[tuple[int, int]]] = {}
         self.last_journal = ""
         self._passed: Mapping[str, int] = {}
 
@@ -43,6 +50,10 @@ class SharePoller(Poller):
             self._passed = cuts
             if self._running:
                 self._feed.plan_again()
+
+    def _start(self, journal: Journal) -> JournalPosition:
+        start = super()._start(journal)
+        return replace(start, hidden=sorted({*start.hidden, *self.hidden[journal.name]}))
 
     def _deliver(self, blocks: Blocks, owed: Owed) -> tuple[Any, int]:
         self.last_journal = blocks.journal

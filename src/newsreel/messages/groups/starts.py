@@ -7,8 +7,8 @@ from newsreel.client.journals import JournalClient, seek
 from newsreel.messages.options import Start
 from newsreel.messages.subscribe.order import last_cut
 from newsreel.messages.subscribe.starts import resolve
-from newsreel.model.errors import InvalidInputError
-from newsreel.model.groups import Progress
+from newsreel.model.errors import InvalidInputError, LimitExceededError
+from newsreel.model.groups import MAX_HIDDEN, Progress
 from newsreel.model.times import MICROS
 from newsreel.model.values import Journal
 
@@ -40,7 +40,12 @@ async def progress_at(
             )
         cuts = journal.table.cuts if journal.table else ()
         cut = last_cut(cuts, name, position.offset, bool(position.owed))
-        found[name] = Progress(number, table_of(journal), cut)
+        if len(position.hidden) > MAX_HIDDEN:
+            raise LimitExceededError(
+                f"this place falls within more than {MAX_HIDDEN} transactions of {name!r}. Give "
+                "another."
+            )
+        found[name] = Progress(number, table_of(journal), cut, tuple(position.hidden))
     return found
 
 
