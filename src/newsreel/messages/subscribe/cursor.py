@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # Values decoded from this much are still in the processor's cache when they are handed over.
 _PIECE_BYTES = 48 << 10
+_LONG_REPLAY_BYTES = 2 << 20
 
 
 class Assembler:
@@ -247,6 +248,7 @@ class Cursor:
         is_left_out = (replay.producer, replay.begin) in self._hidden or time < self._since
         try:
             if not is_left_out:
+                yield from self._pass_early(replay)
                 if replay.begin < min(self._skips_before, self._read_from):
                     yield from self._rereader.check(replay.begin, min(replay.end, self._read_from))
                 yield from self._pick(replay, time)
@@ -258,6 +260,23 @@ class Cursor:
         if is_left_out:
             yield from self._leave_out(replay)
         self._owed.popleft()
+
+    def _pass_early(self, replay: Replay) -> Generator[None]:
+        """A start deep in a transaction goes to the last mark before it, and reads no more."""
+        early = 0 if self._number is None else self._first_number - self._number
+        if early <= 0 or replay.end - replay.begin < _LONG_REPLAY_BYTES:
+            return
+        found = yield from self._new_feed().marks(self.blocks.journal, replay.begin, replay.end)
+        for mark in reversed(found):
+            for state in mark.producers:
+                is_same = (state.producer, state.begin) == (replay.producer, replay.begin)
+                if is_same and 0 < state.count <= early and state.high <= replay.through:
+                    # One whose beginning is gone must not show.
+                    yield from self._rereader.check(replay.begin, replay.begin + 1)
+                    replay.begin, replay.after = mark.offset, state.high
+                    replay.count = max(-1, replay.count - state.count)
+                    self._advance(state.count)
+                    return
 
     def _pick(self, replay: Replay, time: int) -> Generator[Any]:
         tidied_at = replay.begin

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec.structs import replace
 
-from newsreel.client.journals import JournalClient, read_known, seek
+from newsreel.client.journals import JournalClient, marks, read_known, seek
 from newsreel.client.watcher import listings
 from newsreel.model.errors import ClosedError, JournalNotFoundError, TableChangedError
 from newsreel.model.table import Stamp
@@ -76,6 +76,9 @@ class Feed:
 
     def seek(self, name: str, offset: int) -> Generator[None, None, Mark]:
         return self.wait_for(seek(self._ports.client, name, offset=offset))
+
+    def marks(self, name: str, begin: int, end: int) -> Generator[None, None, list[Mark]]:
+        return self.wait_for(marks(self._ports.client, name, begin, end))
 
     def follow(self, name: str, offset: int, end: int | None, stamp: Stamp) -> None:
         """Bytes as they come, for as long as the journal's table is at `stamp`."""
