@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from newsreel.client.journals import JournalClient, seek
+from newsreel.model.epoch import PRUNED
 from newsreel.model.errors import NewsreelError
 from newsreel.model.fragment import LAST_OFFSET
-from newsreel.model.gaps import Range, intersect, subtract
+from newsreel.model.gaps import Range, intersect, join, subtract
 from newsreel.model.times import MICROS
 from newsreel.model.units import format_duration, format_size
 from newsreel.model.values import Journal
@@ -17,6 +18,7 @@ from newsreel.records.sequencer import ProducerState
 
 # History that has no index takes longer, and its counting goes on for the next who asks.
 _COUNT_SECONDS = 4.0
+_FILES_AT_ONCE = 256
 
 
 class Lag(NamedTuple):
@@ -62,11 +64,11 @@ async def count_records(client: JournalClient, journals: Sequence[Journal]) -> i
 
 async def lag_at(client: JournalClient, journal: Journal, offset: int, head: int) -> Lag:
     """For a reader that has reached this offset. `journal` was described after `head` was had."""
-    size = sum(end - begin for begin, end in _present(journal, offset, head))
-    if not size:
-        return Lag()
+    size = _size(subtract([(offset, max(offset, head))], ((g.begin, g.end) for g in journal.gaps)))
     try:
         async with asyncio.timeout(_COUNT_SECONDS):
+            if not (size := _size(await _present(client, journal, offset, head))):
+                return Lag()
             if not (records := await _records(client, journal, offset, head)):
                 return Lag(size, records, None if records is None else 0.0)
             number = (await seek(client, journal.name, offset=offset)).number
@@ -76,16 +78,29 @@ async def lag_at(client: JournalClient, journal: Journal, offset: int, head: int
     return Lag(size, records, max(0.0, time.time() - oldest.time / MICROS))
 
 
-def _present(journal: Journal, begin: int, end: int) -> list[Range]:
-    gaps = ((gap.begin, gap.end) for gap in journal.gaps)
-    return intersect(subtract([(0, LAST_OFFSET)], gaps), (begin, end))
+def _size(ranges: Iterable[Range]) -> int:
+    return sum(end - begin for begin, end in ranges)
+
+
+async def _present(client: JournalClient, journal: Journal, begin: int, end: int) -> list[Range]:
+    """A lost range may have files in part, which readers get."""
+    holes: list[Range] = []
+    for gap in journal.gaps:
+        stored: list[Range] = []
+        at = max(begin, gap.begin)
+        while gap.reason != PRUNED and at < min(end, gap.end):
+            files = await client.fragments(journal.name, at, limit=_FILES_AT_ONCE)
+            stored += ((one.begin, one.end) for one in files)
+            at = files[-1].end if len(files) == _FILES_AT_ONCE else end
+        holes += subtract([(gap.begin, gap.end)], join(stored))
+    return intersect(subtract([(0, LAST_OFFSET)], holes), (begin, end))
 
 
 async def _records(
     client: JournalClient, journal: Journal, offset: int, head: int = LAST_OFFSET
 ) -> int | None:
     total = 0
-    for begin, end in _present(journal, offset, head):
+    for begin, end in await _present(client, journal, offset, head):
         last = await seek(client, journal.name, offset=end)
         if last.number is None:
             return None
