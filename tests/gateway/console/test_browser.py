@@ -13,8 +13,9 @@ from newsreel import Codec, FragmentSpec, JournalSpec
 from newsreel.model.fragment import fragment_path
 from newsreel.testing import BrokerProcess
 from tests.support.browser import Firefox
-from tests.support.site import ODD_NAME, SPELT_OUT
+from tests.support.site import MARKUP, ODD_NAME, SPELT_OUT
 
+GROUP_ROW = ["browser", "0", "browsed/part=000", "121"]
 JOURNALS = "#journals tbody td:first-child"
 
 
@@ -54,6 +55,8 @@ async def test_from_the_cluster_to_a_table_to_a_journal_s_timeline(page, site):
     await page.type("#filter input", "table in (rides, secret)")
     await page.until(JOURNALS, ["rides/part=000", "rides/part=001", "secret/part=000"].__eq__)
     await page.click("#tables a", "rides")
+    await page.until(".tile strong", lambda texts: texts[:1] == ["300"])
+    await page.click(".tile a", "journals")
     await page.until(JOURNALS, ["rides/part=000", "rides/part=001"].__eq__)
     await page.click("#journals a", "rides/part=000")
     legend = ["Stored 3.7 KiB", "In spool 1.9 KiB", "Pruned 1.9 KiB"]
@@ -73,8 +76,11 @@ async def test_a_token_decides_what_shows_and_stays_out_of_urls(page, site):
     token = site.secrets.token("list", "table=secret")
     await page.type("#sign-in input", f" {token} ")
     await page.until(JOURNALS, ["secret/part=000"].__eq__)
+    await page.click("#tables a", "secret")
+    await page.until("main p", lambda texts: "records are not shown" in "".join(texts))
+    await page.evaluate("history.back()")
     await page.click("#journals a", "secret")
-    await page.until("main p", lambda texts: "may not read" in "".join(texts))
+    await page.until("main p", lambda texts: "content are not shown" in "".join(texts))
     await page.click("#forget")
     await page.until("#sign-in")
     assert await page.texts("main *") == []
@@ -98,6 +104,15 @@ async def test_markup_and_escapes_show_as_text(page, site):
     await page.until(".lines div div", [SPELT_OUT].__eq__)
     await holds_no_markup()
 
+    await page.click(".brand")
+    await page.click("#failures td a", ODD_NAME)
+    assert MARKUP in (await page.until(".whole"))[0]
+    await holds_no_markup()
+    await page.click(".title a", "neighbours")
+    assert await page.until("#records tr[aria-current] .cell") == [SPELT_OUT]
+    assert (await page.texts("#records th"))[-1] == SPELT_OUT
+    await holds_no_markup()
+
     await page.click("nav a", "Consumers")
     errors = await page.until("td.error", lambda texts: sum(map(bool, texts)) == 2)
     shard_error, pipeline_error = filter(None, errors)
@@ -109,6 +124,7 @@ async def test_markup_and_escapes_show_as_text(page, site):
     assert shown.items() >= {
         *{"State": "failed", "Batches": "12", "Rows in": "3,456", "Rows out": "3,400"}.items(),
         *{"Late": "7", "Future": "8", "Bad": "9", "Broken": f"{SPELT_OUT}: 32"}.items(),
+        ("Lag, records", "1"),
         ("Watermark (UTC)", "2024-01-01 00:25:00"),
     }
     await holds_no_markup()
@@ -189,6 +205,67 @@ async def test_the_empty_page_s_command_works_and_fresh_data_ends_old_rows(page,
             client.apply(JournalSpec("rides/part=000"))
             client.append("rides/part=000", b"fresh" * 50 + b"\n")
         await page.until(".lines div div", ["fresh" * 50].__eq__)
+
+
+async def test_a_table_s_records_are_live_and_can_be_paged_searched_and_opened(
+    page, newsreel_broker
+):
+    async def numbers_are(first, last):
+        await page.until("#records td a", [str(n) for n in range(first, last - 1, -1)].__eq__)
+
+    big = 2**63 - 200
+    with newsreel.connect(newsreel_broker.url) as client:
+        client.create_table("browsed", schema={"id": "bigint", "note": "string"}, framing="avro")
+        with client.publisher("table=browsed") as publisher:
+            for number in range(120):
+                publisher.publish({"id": big + number, "note": "long " * 8000 * (number == 60)})
+            publisher.flush()
+            await page.go(newsreel_broker.url)
+            await page.type("#filter input", "browsed")
+            await page.until("#tables td", lambda texts: texts[:2] == ["browsed", "120"])
+            await page.click("#tables a", "browsed")
+            await numbers_are(119, 70)
+            publisher.publish({"id": big + 120})
+        await numbers_are(120, 71)
+        assert (await page.texts("#records .cell"))[:2] == [str(big + 120), "null"]
+
+        await page.click("#records td a", "100")
+        await page.until("h1", ["Record 100"].__eq__)
+        with client.publisher("table=browsed") as publisher:
+            publisher.publish({"id": 0})
+        await page.evaluate("history.back()")
+        await page.until(".tile strong", lambda texts: texts[:1] == ["122"])
+        await numbers_are(120, 71)
+        await page.click("#records button", "Resume")
+        await numbers_are(121, 72)
+
+        with client.subscribe("table=browsed", group="browser") as messages:
+            next(messages)
+    await page.click(".pager a", "Older")
+    await numbers_are(71, 22)
+    await page.click(".pager a", "Newer")
+    await numbers_are(121, 72)
+    await page.type("[name=to]", "7")
+    await numbers_are(16, 0)
+    assert await page.texts("tr[aria-current] a") == ["7"]
+    await page.type("[name=to]", "noon")
+    await page.until("#records .alarm", lambda texts: "is not a time" in "".join(texts))
+    await page.type("[name=value]", str(big + 60))
+    await numbers_are(60, 60)
+    assert await page.texts(".progress") == ["Found 1 in 122 records, back to the oldest."]
+    await page.click("#records td a")
+    assert json.loads((await page.until(".whole"))[0])["value"] == {
+        "id": big + 60,
+        "note": "long " * 8000,
+    }
+    await page.evaluate("history.back()")
+    await numbers_are(60, 60)
+    assert await page.evaluate("document.querySelector('[name=value]').value") == str(big + 60)
+
+    await page.resize(360, 700)
+    assert await page.evaluate("document.scrollingElement.scrollWidth") <= 360
+    await page.click("nav a", "Consumers")
+    await page.until("#groups td", lambda texts: texts[:4] == GROUP_ROW)
 
 
 async def test_back_returns_to_the_same_place_and_filter(page, newsreel_broker):

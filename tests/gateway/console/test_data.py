@@ -20,6 +20,12 @@ from tests.support.site import RIDE, get
 PAGES = (
     "overview?",
     "lag?",
+    "failures?",
+    "groups?",
+    "rows?",
+    "table?name=secret",
+    "records?name=secret",
+    "record?name=secret/part=000&number=0",
     *(f"{page}?name=secret/part=000" for page in ("journal", "fragments", "tail", "line")),
 )
 
@@ -56,7 +62,7 @@ def test_data_needs_a_good_token(site, page):
 def test_a_narrow_token_sees_nothing_beyond_its_selector(site, page):
     status, body = site.get(f"/~console/api/{page}", site.secrets.token("all", "table=rides"))
     if "name=" in page:
-        assert status == 404
+        assert (status, "pin" in body) == (404, False)
     else:
         assert status == 200
         assert not any(word in body for word in ("secret", "late", "Counts", "odd"))
@@ -80,6 +86,11 @@ def test_a_token_that_only_lists_sees_no_offsets_or_content(site):
     assert site.data("journal", token, name="secret/part=000")["row"]["head"] is None
     assert site.get("/~console/api/tail?name=secret/part=000", token)[0] == 403
     assert site.data("lag", token)["pipelines"] == []
+    assert site.data("table", name="secret")["rows"] == 1
+    assert site.data("table", token, name="secret")["rows"] is None
+    assert {rows for _, rows in site.data("rows", token)} == {None}
+    for page in ("records?name=secret", "record?name=secret/part=000&number=0", "groups"):
+        assert site.get(f"/~console/api/{page}", token)[0] == 403
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,10 @@ import msgspec
 from aiohttp import hdrs, web
 
 from newsreel.broker.broker import Broker
-from newsreel.gateway.console import journal, lag, tail
+from newsreel.gateway.console import journal, lag, table, tail
 from newsreel.gateway.console.heads import HeadsPoller
 from newsreel.gateway.console.overview import ORDERS, overview
+from newsreel.gateway.console.records.pages import one_record, page_of_records
 from newsreel.gateway.doors import Caller, Doors
 from newsreel.gateway.http.replies import INERT, RefusedError
 from newsreel.gateway.http.server import HttpServer
@@ -49,6 +50,7 @@ class Console:
         self._context = broker.context
         self._doors = doors
         self._poller = HeadsPoller(broker)
+        self._counts = table.RowCounts(broker.context)
         self._answering = 0
         # A page that has outlived its cluster must drop all that it remembers.
         self._headers = {**INERT, "X-Cluster": cluster}
@@ -60,6 +62,12 @@ class Console:
             "overview": (self._overview, Capability.LIST),
             "journal": (self._journal, Capability.LIST),
             "lag": (self._lag, Capability.LIST),
+            "failures": (self._failures, Capability.LIST),
+            "groups": (lambda caller, _: lag.groups(caller), Capability.READ),
+            "table": (self._table, Capability.LIST),
+            "rows": (self._rows, Capability.LIST),
+            "records": (self._records, Capability.READ),
+            "record": (self._record, Capability.READ),
             "fragments": (_fragments, Capability.READ),
             "tail": (_tail, Capability.READ),
             "line": (_line, Capability.READ),
@@ -100,6 +108,30 @@ class Console:
 
     async def _lag(self, caller: Caller, query: Query) -> Any:
         return await lag.lag(self._context, caller, _number(query, "page") or 0)
+
+    async def _failures(self, caller: Caller, query: Query) -> Any:
+        return await lag.failures(self._context, caller)
+
+    async def _table(self, caller: Caller, query: Query) -> Any:
+        heads, name = await self._poller.read(), query.get("name", "")
+        return await table.details(self._context, self._counts, heads, caller, name)
+
+    async def _rows(self, caller: Caller, query: Query) -> Any:
+        wanted, heads = query.get("selector", "").strip(), await self._poller.read()
+        shown = await overview(self._context, heads, caller.claims, wanted, "name", 0)
+        names = [totals.name for totals in shown["tables"]]
+        return await table.row_counts(self._counts, heads, caller, names)
+
+    async def _records(self, caller: Caller, query: Query) -> Any:
+        return await page_of_records(caller.client, self._context.threads, query)
+
+    async def _record(self, caller: Caller, query: Query) -> Any:
+        name, number, offset = (
+            query.get("name", ""),
+            _number(query, "number"),
+            _number(query, "offset"),
+        )
+        return await one_record(caller.client, self._context.threads, name, number, offset)
 
 
 async def _fragments(caller: Caller, query: Query) -> Any:

@@ -2,6 +2,7 @@
 
 const TOKEN_KEY = "newsreel-token";
 const TIMEOUT_MS = 15_000;
+const PATIENCE_MS = 1000;
 // The one that all in memory came from.
 let cluster;
 
@@ -38,6 +39,26 @@ export async function ask(page, parameters, signal) {
     throw new ApiError(410, "The broker has started again, on other data.");
   }
   return JSON.parse(body);
+}
+
+/** Data that a page can do without for a moment, since it depends on etcd or the stores. */
+export class Aside {
+  data = null;
+  problem = "";
+  #asking = null;
+
+  constructor(...request) {
+    this.request = request;
+  }
+
+  /** If the answer is late, it shows at the next refresh. */
+  update() {
+    this.#asking ??= ask(...this.request)
+      .then((data) => ({ data, problem: "" }), ({ message }) => ({ data: null, problem: message }))
+      .then((outcome) => Object.assign(this, outcome))
+      .finally(() => (this.#asking = null));
+    return Promise.race([this.#asking, new Promise((resolve) => setTimeout(resolve, PATIENCE_MS))]);
+  }
 }
 
 export const bytesOf = (base64) => Uint8Array.from(atob(base64), (each) => each.charCodeAt(0));

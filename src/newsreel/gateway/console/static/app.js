@@ -11,8 +11,10 @@ import { line } from "./line.js";
 import { overview } from "./overview.js";
 import { link } from "./parts.js";
 import { arrive, restore } from "./places.js";
+import { record } from "./record.js";
+import { tableView } from "./table.js";
 
-const VIEWS = new Map(Object.entries({ overview, journal, line, lag }));
+const VIEWS = new Map(Object.entries({ overview, journal, line, lag, record, table: tableView }));
 const POLL_MS = 2000;
 const TYPING_MS = 400;
 
@@ -37,8 +39,9 @@ async function start() {
   running = new AbortController();
   const { signal } = running;
   const { view, parameters } = address();
-  frame(view, parameters, arrive());
-  refresh = VIEWS.get(view)(parameters, signal);
+  const isReturn = arrive();
+  frame(view, parameters, isReturn);
+  refresh = VIEWS.get(view)(parameters, signal, isReturn);
   const show = (...parts) => signal.aborted || patch(main, parts.flat().filter(Boolean));
   while (!signal.aborted) {
     const woken = new Promise((resolve) => (wake = resolve));
@@ -140,6 +143,20 @@ main.addEventListener("click", async ({ target }) => {
     target.textContent = "Copied";
   }
 });
+main.addEventListener("submit", (event) => {
+  event.preventDefault();
+  refresh.actions[event.target.dataset.action](Object.fromEntries(new FormData(event.target)));
+  wake();
+});
+main.addEventListener("change", ({ target }) => {
+  if ("submits" in target.dataset) refresh.actions[target.dataset.submits](target.value);
+});
+for (const type of ["focusin", "pointerdown"]) {
+  main.addEventListener(type, ({ target }) => {
+    const action = target.closest("[data-focus]")?.dataset.focus;
+    if (action) refresh.actions[action]();
+  });
+}
 addEventListener("hashchange", start);
 document.addEventListener("visibilitychange", () => wake());
 start();

@@ -45,6 +45,7 @@ export function patch(parent, children) {
 }
 
 function patchElement(old, fresh) {
+  const isRenewed = old.dataset.key !== fresh.dataset.key;
   for (const name of old.getAttributeNames()) {
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -52,4 +53,9 @@ function patchElement(old, fresh) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   patch(old, [...fresh.childNodes]);
+  // What was typed in it, and how far down it was scrolled, last until its key changes.
+  if (isRenewed) {
+    old.reset?.();
+    old.scrollTop = 0;
+  }
 }

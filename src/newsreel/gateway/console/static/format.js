@@ -23,5 +23,11 @@ export function duration(seconds) {
 
 export const ago = (seconds) => (seconds == null ? "–" : `${duration(Math.round(seconds))} ago`);
 
+/** A record's time, which is in microseconds. */
+export function exactly(micros, digits = 3) {
+  const fraction = String(micros % 1e6).padStart(6, "0").slice(0, digits);
+  return `${moment(Math.floor(micros / 1e6))}.${fraction}`;
+}
+
 /** In UTC, as are the logs and the folders of a store. */
 export const moment = (unix) => new Date(unix * 1000).toISOString().slice(0, 19).replace("T", " ");

@@ -3,7 +3,7 @@
 import { ask } from "./api.js";
 import { h } from "./dom.js";
 import { count, duration, rate, size } from "./format.js";
-import { card, labelChips, route, sparkline, state, table, tile } from "./parts.js";
+import { card, labelChips, link, route, sparkline, state, table, tile } from "./parts.js";
 import { Tail } from "./tail.js";
 import { Timeline } from "./timeline.js";
 
@@ -52,12 +52,13 @@ async function noteFailure(part, work) {
   }
 }
 
-const heading = ({ row }) =>
+const heading = ({ row, table }) =>
   h(
     "div.title",
     h("h1", row.name),
     state(row.state),
     h("div", labelChips(row.labels, MAX_LABELS)),
+    table && h("a", { href: link("table", { name: table, partition: row.name }) }, "See its records"),
     row.problem && h("p.alarm", row.problem),
   );
 

@@ -1,17 +1,21 @@
 // Brokers by zone, and the tables and journals that a selector chooses.
 
-import { ask, hasToken } from "./api.js";
+import { Aside, ask, hasToken } from "./api.js";
 import { h } from "./dom.js";
+import { failures } from "./failures.js";
 import { count, plural, rate, size } from "./format.js";
 import {
-  card, command, journalLink, labelChips, link, pager, route, selectorLink, sparkline, state, table,
+  card, command, journalLink, labelChips, link, pager, route, sparkline, state, table, tableLink,
   tile,
 } from "./parts.js";
 
 export function overview(parameters, signal) {
   const { selector, order, page } = parameters;
+  const failed = new Aside("failures", {}, signal);
+  const rows = new Aside("rows", { selector }, signal);
   return async (show) => {
-    const data = await ask("overview", { selector, order, page }, signal);
+    const asked = ask("overview", { selector, order, page }, signal);
+    const [data] = await Promise.all([asked, failed.update(), rows.update()]);
     const figures = {
       rate: (row) => (data.rated ? row.rate : null),
       size: (bytes) => size(data.offsets ? bytes : null),
@@ -19,8 +23,8 @@ export function overview(parameters, signal) {
     };
     show(
       tiles(data, figures),
-      !selector && !data.totals.journals && firstSteps(),
-      h("div.columns", brokers(data, figures), tables(data, figures)),
+      h("div.notices", failures(failed), !selector && !data.totals.journals && firstSteps()),
+      h("div.columns", brokers(data, figures), tables(data, new Map(rows.data), figures)),
       journals(data, figures, parameters),
     );
   };
@@ -67,10 +71,11 @@ function brokers({ brokers }, figures) {
   return card("brokers", "Brokers", "", table(columns, ordered, "No broker is a member."));
 }
 
-function tables({ tables, table_count }, figures) {
+function tables({ tables, table_count }, rows, figures) {
   const trouble = (row) => row.troubled > 0 && h("span.alarm", ` ${row.troubled} in trouble`);
   const columns = [
-    ["Table", (row) => [selectorLink(`table=${row.name}`, row.name), trouble(row)]],
+    ["Table", (row) => [tableLink(row.name), trouble(row)]],
+    ["Rows", (row) => count(rows.get(row.name)), "number"],
     ["Journals", (row) => count(row.journals), "number"],
     ["Written", (row) => figures.size(row.written), "number.steady"],
     ["Rate", (row) => rate(figures.rate(row)), "number.steady"],

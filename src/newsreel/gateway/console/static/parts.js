@@ -21,6 +21,13 @@ export function link(path, parameters = {}) {
 
 export const journalLink = (name) => h("a.name", { href: link("journal", { name }) }, name);
 
+export const tableLink = (name) => h("a.name", { href: link("table", { name }) }, name);
+
+export function recordLink({ journal, number, offset }, text) {
+  const which = number == null ? { offset: String(offset) } : { number: String(number) };
+  return h("a", { href: link("record", { name: journal, ...which }) }, text);
+}
+
 export const selectorLink = (selector, text = selector, kind = "name") =>
   h(`a.${kind}`, { href: link("", { selector }), title: selector }, text);
 
