@@ -34,6 +34,7 @@ def unlabelled(columns):
         (",column_1, ", [], "column_1_2,column_1,column_3"),
         (" Price (€) ,two\r\nlines,`a.b`", [], "Price (€),two lines,`a.b`"),
         ("_uuid", [], "_uuid_2"),
+        ("_newsreel", [], "_newsreel_2"),
         ("NAME,e\u0301", ["name", "é"], "name,é"),
         ("ID,id", ["id", "ID_2"], "ID_2,id"),
         ("x,x", ["x", "x_2"], "x,x_2"),
