@@ -17,6 +17,7 @@ from tests.harness.chaos.history import Outcome
 from tests.harness.chaos.load import Load
 from tests.harness.chaos.network import Network
 from tests.harness.chaos.servers import ZONES, Site
+from tests.harness.chaos.transactions import TransactionLoad
 
 _LEAST_ACKNOWLEDGED_PER_KIND = 10
 
@@ -40,7 +41,7 @@ class Run:
         self._broker_count = self._rng.randint(4, 5)
         self._inflicted = collections.Counter()
         self._replacements = collections.defaultdict(float)
-        self._load = self._group = None
+        self._load = self._group = self._transactions = None
 
     def perform(self):
         with Network() as network, Site(self._folder, network, self.violations) as self._site:
@@ -68,6 +69,7 @@ class Run:
                 f"seed {self._seed}: {self._broker_count} brokers, {len(histories)} journals",
                 f"appends: {_counts(Outcome, outcomes)}; {megabytes:.1f} MB",
                 self._group.summary() if self._group else "group: none",
+                self._transactions.summary() if self._transactions else "transactions: none",
                 f"faults: {_counts((kind.name for kind in self._kinds), self._inflicted)}",
                 f"longest time to replace a sick broker and go on: {', '.join(times) or 'none'}",
                 f"longest pause of a writer, faults included: {pause:.1f} s",
@@ -78,10 +80,12 @@ class Run:
         urls = [broker.url for broker in self._site.brokers]
         self._load = load = Load(urls, ZONES, self._seed, self.violations, sync=self._sync)
         self._group = GroupLoad(urls, self._seed, self.violations)
+        self._transactions = TransactionLoad(urls, self._seed, self.violations)
         with contextlib.closing(LoopThread()) as self._thread:
             try:
                 self._thread.run(load.start())
                 self._thread.run(self._group.start())
+                self._thread.run(self._transactions.start())
                 self._wait_for_progress()
                 deadline = time.monotonic() + self._seconds
                 for steps in faults.rounds(self._seed, self._kinds):
@@ -91,8 +95,10 @@ class Run:
                 self._note("final reads")
                 self._thread.run(load.finish(self._timeout))
                 self._thread.run(self._group.finish(self._timeout))
+                self._thread.run(self._transactions.finish(self._timeout))
             finally:
                 self._thread.run(self._group.close())
+                self._thread.run(self._transactions.close())
                 self._thread.run(load.close())
 
     def _play(self, steps):
@@ -116,6 +122,7 @@ class Run:
         site.heal(self._timeout)
         self._wait_for_progress()
         self._thread.run(self._group.wait_for_progress(self._timeout))
+        self._thread.run(self._transactions.wait_for_progress(self._timeout))
 
     def _prepare_for(self, kinds):
         load, run = self._load, self._thread.run
@@ -124,6 +131,7 @@ class Run:
         if any(kind.loses_disk for kind in kinds):
             run(load.store_everything())
             run(self._group.store_everything())
+            run(self._transactions.store_everything())
 
     def _wait_for_replacement(self, kind, victim, began):
         self._wait_for_routes(without=victim)
