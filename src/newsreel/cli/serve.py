@@ -1,5 +1,6 @@
 """`newsreel serve`: run a broker."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -113,6 +114,12 @@ def serve(
             "allow-store", "URL,URL", "Stores in which specs may name a place, or `any`."
         ),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        shared_option(
+            "allow-origin", "URL,URL", "Origins whose web pages may use tables, or `any`."
+        ),
+    ] = None,
     file_root: Annotated[
         Path | None,
         shared_option(
@@ -131,6 +138,7 @@ def serve(
     from newsreel.server.broker import run_broker_process
     from newsreel.server.config import BrokerConfig
 
+    origins = tuple(" ".join(allow_origin or ()).replace(",", " ").split())
     with usage_errors():
         config = BrokerConfig(
             listen=listen,
@@ -141,7 +149,7 @@ def serve(
             host=host,
             store=store,
             advertise=advertise,
-            security=security,
+            security=dataclasses.replace(security, allow_origins=origins),
             allow_stores=tuple(allow_store or ()),
             file_root=file_root and Path(os.path.abspath(file_root.expanduser())),
             **given(max_append=max_append, max_staged=max_staged, max_connections=max_connections),

@@ -9,6 +9,7 @@ from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette.routes import ProcessId
 from newsreel.gateway.gazette.server import make_grpc_server
 from newsreel.gateway.http.journals import make_http_server
+from newsreel.gateway.http.tables.door import TableDoor
 from newsreel.gateway.metrics.broker import add_metrics
 from newsreel.gateway.port import probes
 from newsreel.gateway.port.listener import Port
@@ -40,9 +41,12 @@ class Adapters:
         self.http = make_http_server(self._doors, readiness=readiness)
         self.grpc = make_grpc_server(self._doors, ProcessId(cluster, me.id, me.zone), self.http)
         add_metrics(self.http, broker, self._doors, security.peer_credentials(), port)
+        self._tables = TableDoor(self._doors, broker.context.threads)
+        self._tables.add_to(self.http)
         Console(broker, self._doors, cluster).add_to(self.http)
 
     async def close(self) -> None:
         await self.grpc.close()
         await self.http.close()
+        await self._tables.close()
         await self._doors.close()

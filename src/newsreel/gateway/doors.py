@@ -42,15 +42,18 @@ class Doorman:
         self._loopback = loopback
         self._verify = security.verifier
 
-    def check_origin(self, host: str | None, origin: str | None) -> None:
+    def check_origin(self, host: str | None, origin: str | None, for_tables: bool = False) -> None:
         """Keep web pages out: a browser reaches loopback and intranets on any site's behalf."""
         host = (host or "localhost").lower()
         # A site can point its own name at 127.0.0.1, which makes it the same origin.
         local = is_loopback(re.sub(r":[0-9]*$", "", host).strip("[]"))
         if self._loopback and not local and not self._security.needs_tokens:
             raise ForbiddenError("this server serves only localhost. Use that name or 127.0.0.1.")
-        if origin is not None and origin.lower() != f"{self._security.scheme}://{host}":
-            raise ForbiddenError("this server does not serve web pages of another origin.")
+        if origin is None or origin.lower() == f"{self._security.scheme}://{host}":
+            return
+        if not (for_tables and self._security.allows_origin(origin)):
+            remedy = " To let this one use tables, name it in `serve --allow-origin`." * for_tables
+            raise ForbiddenError(f"this server does not serve web pages of another origin.{remedy}")
 
     @contextlib.asynccontextmanager
     async def admit(self, authorization: str | None, need: Capability) -> AsyncIterator[Claims]:

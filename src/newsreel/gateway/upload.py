@@ -30,7 +30,7 @@ class Upload:
         self._digest = hashlib.sha1(usedforsecurity=False)
         self._room = staging.room()
         folder = str(staging.folder)
-        self._body = tempfile.SpooledTemporaryFile(_MEMORY_BYTES, dir=folder)  # noqa: SIM115
+        self.file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES, dir=folder)  # noqa: SIM115
 
     @property
     def sha1(self) -> str:
@@ -45,8 +45,8 @@ class Upload:
             await asyncio.to_thread(self._keep, data)
 
     async def commit(self, name: str, conditions: Conditions | None = None) -> Commit:
-        self._body.seek(0)
-        content = take_content(self._body)
+        self.file.seek(0)
+        content = take_content(self.file)
         # Callers share the client, and must not wait while another's large append is checked.
         submit = submit_apart if isinstance(content, FileRange) else submit_content
         self.sent = submit(self.client, name, content, conditions)
@@ -59,13 +59,13 @@ class Upload:
             return
         self._room.close()
         with contextlib.suppress(OSError):  # Closing tries a failed write once more.
-            self._body.close()
+            self.file.close()
 
     def _keep(self, data: bytes) -> None:
         self._digest.update(data)
         try:
-            self._body.write(data)
-            self._body.flush()
+            self.file.write(data)
+            self.file.flush()
         except OSError as error:
             raise DiskError(
                 f"the broker cannot hold this upload: {error.strerror}. Nothing was appended."

@@ -43,6 +43,7 @@ INDEX = Format("a fragment's index", 1)
 AVRO_FRAME = Format("an Avro frame", 1)
 # A record's key and headers.
 ENVELOPE = Format("an envelope", 1)
+HTTP_POSITION = Format("a position in a table", 1)
 POSITION = Format("a subscription's position", 2)
 INGEST_LEDGER = Format("an ingest ledger", 2)
 

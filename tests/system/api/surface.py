@@ -166,7 +166,9 @@ def routes():
     from newsreel.gateway.gazette import messages
 
     source = "".join(file.read_text() for file in Path(gateway.__file__).parent.rglob("*.py"))
-    for path in sorted(set(re.findall(r'"(/(?:debug|v1)/[\w/]+)"', source))):
+    for path in sorted(
+        set(re.findall(r'"(/(?:debug|v1)/[\w/]+|/~tables|/~openapi.json)"', source))
+    ):
         yield f"route {path}"
     for file in sorted(Path(messages.__file__).parent.glob("*.proto")):
         for method in re.findall(r"rpc (\w+)", file.read_text()):

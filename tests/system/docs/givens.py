@@ -91,6 +91,13 @@ def _(reader):
     """)
 
 
+@_for("docs/reference/http.md")
+def _(reader):
+    """Its web page is tried in tests/gateway/http/test_browser.py."""
+    _serve(reader)
+    yield
+
+
 @_for("docs/reference/ingest.md")
 def _(reader):
     _serve(reader)

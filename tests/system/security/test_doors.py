@@ -224,6 +224,8 @@ DOORS = LISTINGS | {
     "HTTP GET": web("broker", f"GET /{JOURNAL}"),
     "HTTP HEAD": web("broker", f"HEAD /{JOURNAL}"),
     "HTTP PUT": web("broker", f"PUT /{JOURNAL}", b""),
+    "HTTP table GET": web("broker", f"GET /~tables/{APP}_in"),
+    "HTTP table POST": web("broker", f"POST /~tables/{APP}_in", []),
     "JSON read": web("broker", "POST /v1/journals/read", {"journal": JOURNAL}),
     "gRPC Apply": rpc("broker", lambda stub, _: stub.Apply(changes=DELETION)),
     "gRPC Read": rpc("broker", lambda stub, _: stub.Read(journal=JOURNAL)),

@@ -6,7 +6,7 @@ import functools
 import logging
 import re
 import urllib.parse
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from typing import Any
 
 from aiohttp import HttpVersion11, hdrs, web
@@ -18,7 +18,15 @@ from newsreel.gateway.doors import Doors
 from newsreel.gateway.gazette.journals.reading import fragment_at, readable_head
 from newsreel.gateway.gazette.routes import route_of, route_token
 from newsreel.gateway.gazette.statuses import journal_name, status_for
-from newsreel.gateway.http.replies import INERT, RefusedError, error_response, receive_piece
+from newsreel.gateway.http.replies import (
+    INERT,
+    RefusedError,
+    as_boolean,
+    check_parameters,
+    error_response,
+    invite_body,
+    receive_piece,
+)
 from newsreel.gateway.http.server import HttpServer
 from newsreel.gateway.port import probes
 from newsreel.gateway.upload import Upload, uploading
@@ -30,8 +38,6 @@ from newsreel.wire.auth.tokens import Capability
 
 log = logging.getLogger(__name__)
 
-_BOOLEANS = {"true": True, "t": True, "1": True, "on": True, "": True}
-_BOOLEANS |= {"false": False, "f": False, "0": False, "off": False}
 _CLOSE_ERROR = "X-Close-Error"
 _RENAMED_BYTES = 4 << 10
 
@@ -79,9 +85,7 @@ class _Exchange:
             self._doors.staging.check_size(request.content_length or 0)
             # First, so that a misspelt name does not cost the upload.
             await self._locate(upload.client)
-            if request.version >= HttpVersion11 and hdrs.EXPECT in request.headers:
-                await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-                request.writer.output_size = 0
+            await invite_body(request)
             await _receive_body(request, upload, mender_for(self._doors.table_of(self._name)))
             commit = await upload.commit(self._name)
         headers = {
@@ -220,27 +224,15 @@ def _fragment_headers(fragment: Fragment, location: Location) -> dict[str, str]:
 
 
 def _check_upload(request: web.BaseRequest) -> None:
-    _check_parameters(request, ())
+    check_parameters(request, ())
     if request.headers.get(hdrs.CONTENT_ENCODING, "identity").lower() != "identity":
         raise RefusedError(415, "a body is appended as it is. Send it with no Content-Encoding.")
     if hdrs.CONTENT_RANGE in request.headers:
         raise RefusedError(400, "an append is whole, and cannot be resumed. Omit Content-Range.")
 
 
-def _check_parameters(request: web.BaseRequest, known: Collection[str]) -> None:
-    for key in request.query:
-        if key not in known:
-            takes = " and ".join(known) or "none"
-            raise errors.InvalidInputError(
-                f"unknown parameter {key!r}: {request.method} takes {takes}."
-                + errors.suggestion(key, known)
-            )
-        if len(request.query.getall(key)) > 1:
-            raise errors.InvalidInputError(f"the parameter {key!r} is repeated. Give it once.")
-
-
 def _read_parameters(request: web.BaseRequest) -> tuple[int, bool]:
-    _check_parameters(request, ("offset", "block"))
+    check_parameters(request, ("offset", "block"))
     if hdrs.RANGE in request.headers:
         raise errors.InvalidInputError("a Range header is not supported. Ask with ?offset=N.")
     offset, block = request.query.get("offset", "0"), request.query.get("block", "false")
@@ -248,6 +240,4 @@ def _read_parameters(request: web.BaseRequest) -> tuple[int, bool]:
         raise errors.InvalidInputError(
             f"offset {offset!r} is neither a byte offset nor -1, which means the head."
         )
-    if block.lower() not in _BOOLEANS:
-        raise errors.InvalidInputError(f"block {block!r} is neither true nor false.")
-    return int(offset), _BOOLEANS[block.lower()]
+    return int(offset), as_boolean("block", block)

@@ -1,8 +1,9 @@
-"""What HTTP handlers share: plain-text answers, the status of each error, and reading a body."""
+"""What HTTP handlers share: plain-text answers, each error's status, and reading a request."""
 
 import asyncio
+from collections.abc import Collection
 
-from aiohttp import web
+from aiohttp import HttpVersion11, hdrs, web
 from aiohttp.http import HttpProcessingError
 
 from newsreel.gateway import upload
@@ -15,6 +16,8 @@ INERT = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_BOOLEANS = {"true": True, "t": True, "1": True, "on": True, "": True}
+_BOOLEANS |= {"false": False, "f": False, "0": False, "off": False}
 # The first class that fits decides.
 _STATUSES: dict[type[Exception], int] = {
     errors.LimitExceededError: 413,
@@ -39,7 +42,13 @@ class RefusedError(Exception):
     """A request that is wrong as HTTP, before any journal is involved."""
 
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
-        self.response = text(status, message, headers)
+        super().__init__(message)
+        self.status = status
+        self.headers = headers or {}
+
+    @property
+    def response(self) -> web.Response:
+        return text(self.status, str(self), self.headers)
 
 
 def status_of(error: errors.NewsreelError) -> int:
@@ -54,6 +63,33 @@ def error_headers(error: errors.NewsreelError) -> dict[str, str]:
 
 def error_response(error: errors.NewsreelError, prefix: str = "") -> web.Response:
     return text(status_of(error), f"{prefix}{error}", error_headers(error))
+
+
+def check_parameters(
+    request: web.BaseRequest, known: Collection[str], repeatable: Collection[str] = ()
+) -> None:
+    for key in request.query:
+        if key not in known:
+            takes = " and ".join(", ".join(known).rsplit(", ", 1)) or "none"
+            raise errors.InvalidInputError(
+                f"unknown parameter {key!r:.80}: {request.method} takes {takes}."
+                + errors.suggestion(key, known)
+            )
+        if key not in repeatable and len(request.query.getall(key)) > 1:
+            raise errors.InvalidInputError(f"the parameter {key!r} is repeated. Give it once.")
+
+
+def as_boolean(name: str, given: str) -> bool:
+    if given.lower() not in _BOOLEANS:
+        raise errors.InvalidInputError(f"{name} {given!r:.80} is neither true nor false.")
+    return _BOOLEANS[given.lower()]
+
+
+async def invite_body(request: web.BaseRequest) -> None:
+    """Answer a caller who waits for leave to send it."""
+    if request.version >= HttpVersion11 and hdrs.EXPECT in request.headers:
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0
 
 
 async def receive_piece(request: web.BaseRequest, outcome: str = "") -> bytes:

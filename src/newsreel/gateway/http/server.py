@@ -17,6 +17,8 @@ from newsreel.model.errors import NewsreelError
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 _CLOSE_SECONDS = 1.0
+# Of a URL, and of a header. A position in a table of a thousand partitions must fit.
+MAX_LINE_BYTES = 32 << 10
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -42,6 +44,7 @@ class HttpServer:
         self._readiness = readiness
         self._fallback = fallback
         self._routes: list[tuple[str, Collection[str], Handler]] = []
+        self._doors: dict[str, Handler] = {}
         self.add_route(probes.LIVE, self._probe)
         self.add_route(probes.READY, self._probe)
         # Cancellation is what ends a tail whose client has left.
@@ -52,6 +55,8 @@ class HttpServer:
             auto_decompress=False,
             keepalive_timeout=IDLE_SECONDS,
             logger=log,
+            max_line_size=MAX_LINE_BYTES,
+            max_field_size=MAX_LINE_BYTES,
         )
 
     def add_route(
@@ -65,6 +70,10 @@ class HttpServer:
         self._routes.append((path, methods, handler))
         self._routes.sort(key=lambda route: -len(route[0]))
 
+    def add_door(self, path: str, handler: Handler) -> None:
+        """For "/~name" and all beneath it. The handler itself checks the origin and the method."""
+        self._doors[path] = handler
+
     def protocol_factory(self) -> asyncio.Protocol:
         protocol: asyncio.Protocol = self._server()
         return protocol
@@ -74,6 +83,8 @@ class HttpServer:
         await self._server.shutdown(_CLOSE_SECONDS)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if door := self._doors.get("/".join(request.path.split("/", 2)[:2])):
+            return await door(request)
         try:
             headers = request.headers
             self._doorman.check_origin(headers.get(hdrs.HOST), headers.get(hdrs.ORIGIN))

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,13 +16,16 @@ from newsreel.wire.auth.watched import Watched
 log = logging.getLogger(__name__)
 
 _STRONG_KEY_BYTES = 32
+_ANY_ORIGIN = "any"
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Security:
     """`cert_file` turns TLS on, and is also what this server shows to those it calls.
 
-    `ca_file` is whom it trusts when it calls. `client_ca_file` makes TLS mutual.
+    `ca_file` is whom it trusts when it calls. `client_ca_file` makes TLS mutual. Web pages of
+    `allow_origins` may use a broker's tables.
     """
 
     auth_keys: str | None = field(default=None, repr=False)
@@ -33,6 +37,7 @@ class Security:
     ca_file: Path | None = None
     client_ca_file: Path | None = None
     insecure: bool = False
+    allow_origins: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.auth_keys is not None and self.auth_keys_file is not None:
@@ -42,6 +47,17 @@ class Security:
         if self.cert_file is None and (self.key_file or self.client_ca_file):
             flag = "--tls-key-file" if self.key_file else "--tls-client-ca-file"
             raise InvalidInputError(f"{flag} means nothing without --tls-cert-file. Add that.")
+        for origin in self.allow_origins:
+            if origin != _ANY_ORIGIN and not _ORIGIN.fullmatch(_as_sent(origin)):
+                raise InvalidInputError(
+                    f"--allow-origin {origin!r} is not an origin. Write one with no path, such as "
+                    f"https://app.example.com or http://localhost:3000, or `{_ANY_ORIGIN}`."
+                )
+        if _ANY_ORIGIN in self.allow_origins and not (self.auth_keys or self.auth_keys_file):
+            raise InvalidInputError(
+                f"with --allow-origin {_ANY_ORIGIN} and no keys, every site that you visit could "
+                "read and write your tables. Name the origins, or add --auth-keys-file."
+            )
 
     @functools.cached_property
     def keys(self) -> Watched[Keys] | None:
@@ -75,6 +91,11 @@ class Security:
     def is_private(self) -> bool:
         """Whether it is only for the user who runs it."""
         return not (self.insecure or self.needs_tokens)
+
+    def allows_origin(self, origin: str) -> bool:
+        if _ANY_ORIGIN in self.allow_origins and self.needs_tokens:
+            return origin.isascii()
+        return "://" in origin and origin in map(_as_sent, self.allow_origins)
 
     def credentials(self) -> Credentials:
         """For this process as a client: the token that it was given, or else one of its own."""
@@ -111,3 +132,8 @@ class Security:
             log.warning("A key is short enough to guess. Make one with `newsreel keys create`.")
         if self.tls is None and not loopback:
             log.warning("Without TLS, tokens can be read on the network. Add --tls-cert-file.")
+
+
+def _as_sent(origin: str) -> str:
+    """A browser leaves out the scheme's usual port."""
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.lower().rstrip("/"))

@@ -22,12 +22,6 @@ from newsreel.gateway.port.security import Security
 from newsreel.testing import eventually
 
 
-@pytest.fixture(scope="module")
-def client(newsreel_broker):
-    with newsreel.connect(newsreel_broker.url) as client:
-        yield client
-
-
 @pytest.fixture
 def name(client):
     name = f"http/{uuid.uuid4().hex}/part=000"
