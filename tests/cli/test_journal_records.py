@@ -85,3 +85,25 @@ def test_a_position_file_of_a_later_version_is_refused_and_kept(cli, client, uni
     message = cli.fails("journals", "read", "-l", table.selector, "--position", "at.json")
     assert "at.json: this is a subscription's position of format version 99" in message
     assert saved.read_text() == '{"version":99}'
+
+
+def test_tables_read_starts_exactly_and_prints_the_last_oldest_first(cli, client, unique):
+    a, b = ensure_table(client, unique, None, partitions=2).journal_names
+    for id, name in enumerate([a, b, b, a, b, a]):
+        client.append(name, b'{"id":%d}\n' % id)
+
+    def read(*flags):
+        return [json.loads(line) for line in cli("tables", "read", unique, *flags).splitlines()]
+
+    rows = read("--last", "4", "--with-metadata", "--position", "at.json")
+    assert [row.pop("value")["id"] for row in rows] == [2, 3, 4, 5]
+    since = rows[1].pop("time")
+    assert rows[1] == {"partition": a, "number": 1, "key": None, "headers": []}
+    assert sorted(row["id"] for row in read("--since", since)) == [3, 4, 5]
+    assert sorted(row["id"] for row in read("--number", f"{a}=2", "--number", f"{b}=2")) == [4, 5]
+    assert cli("journals", "read", a, "--since", since) == '{"id":3}\n{"id":5}\n'
+    assert cli("journals", "read", a, "--number", "2") == '{"id":5}\n'
+    client.append(b, b'{"id":6}\n')
+    assert read("--last", "4", "--position", "at.json") == [{"id": 6}]
+    assert "Name the one" in cli.fails("tables", "read", unique, "--number", "1")
+    assert "Choose one" in cli.run("tables", "read", unique, "--last=1", "--since=1h", status=2)[1]

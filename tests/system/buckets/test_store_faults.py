@@ -161,3 +161,29 @@ def test_a_store_that_fails_to_list_is_not_taken_for_one_without_history(client,
         failing = False
         assert client.journal(name).spec.fragment.stores == plan.stores
         client.delete(name)
+
+
+@pytest.mark.long
+def test_a_subscription_goes_on_while_a_new_primary_cannot_count_its_records(s3, serve):
+    outage = Outage(s3.port)
+    with ScriptedServer(outage) as door, serve(s3.new_url(endpoint=door.endpoint)) as broker:
+        with newsreel.connect(broker.url) as client:
+            client.apply(JournalSpec("rides"))
+            client.append("rides", b"0\n")
+            client.flush("rides")
+            broker.kill()
+            broker.start()
+            client.append("rides", b"1\n")
+        outage.begin(503, "SlowDown")
+        with newsreel.connect(broker.url, timeout=2) as client:
+            live = client.subscribe("name=rides", start="head")
+            client.append("rides", b"2\n")
+            message = next(live)
+            # It may have counted before the outage.
+            assert (message.value, message.number) in ((2, None), (2, 2))
+            assert message.time is not None
+        outage.reply = None
+        with newsreel.connect(broker.url) as client:
+            client.append("rides", b"3\n")
+            message = next(client.subscribe("name=rides", start=live.position()))
+            assert (message.value, message.number) == (3, 3)

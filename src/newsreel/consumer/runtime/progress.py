@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from newsreel.consumer.coordination.records import Failure
 from newsreel.consumer.runtime.key_shares import KeyShare, unsifted
@@ -36,9 +37,13 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     landed_acks: dict[str, bytes] = {}
     partitionings: dict[str, Partitioning] = {}
     shares: dict[str, KeyShare] = {}
+    # Only as stored: the sources' numbers and times, where release 0.1.0 passes over them.
+    numbering: dict[str, tuple[int | None, list[list[tuple[int, int]]]]] = {}
 
     @property
     def _record_version(self) -> int:
+        if any(at.first_number or at.since or at.hidden for at in self.sources.values()):
+            return CHECKPOINT.version
         # Version 1 would go on with every row of the shard's own sources.
         return CHECKPOINT.version if unsifted(self.shares) else 1
 
@@ -49,13 +54,18 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.read_through.get(failure.journal, 0) > failure.offset
 
     def encode(self) -> bytes:
-        return envelope.encode(self)
+        numbering = {name: (at.number, at.times) for name, at in self.sources.items()}
+        sources = {name: replace(at, number=None, times=[]) for name, at in self.sources.items()}
+        return envelope.encode(replace(self, sources=sources, numbering=numbering))
 
     @classmethod
     def decode(cls, data: bytes | None, shard: str) -> "Checkpoint":
         if data is None:
             return cls()
-        return envelope.decode(data, cls, f"the checkpoint of the shard {shard!r}")
+        stored = envelope.decode(data, cls, f"the checkpoint of the shard {shard!r}")
+        for name, numbering in stored.numbering.items():
+            stored.sources[name].number, stored.sources[name].times = numbering
+        return replace(stored, numbering={})
 
 
 @dataclasses.dataclass

@@ -25,6 +25,7 @@ from newsreel.records.sequencer import Replay, Sequencer, Stamps
 
 # A shorter run of one transaction's rows is cheaper in the sequencer's plain loop.
 LONG_RUN = 64
+_DATETIMES = list[datetime.datetime]
 # The value of a record that a sieve took out. Unlike a blank line, it has a number.
 _SIFTED: Any = object()
 _KEY, _HEADERS = operator.attrgetter("key"), operator.attrgetter("headers")
@@ -124,6 +125,9 @@ class Blocks(abc.ABC):
 
         runs, done = self.long_runs(stamps)[::-1], 0
         for stop, time in times:
+            is_pending = flags[done:stop].count(uuids.CONTINUE_TXN) == stop - done
+            if is_pending and stop < len(items) and all(clocks[done:stop]):
+                continue  # These commit nothing, so they can go with the next.
             while done < stop:
                 if runs and runs[-1][0] <= done:
                     # It commits nothing, so it may run on into later times.
@@ -257,5 +261,7 @@ def _each(function: Callable[..., object], *arguments: Iterable[Any]) -> None:
 def _datetimes(times: list[int]) -> Iterable[datetime.datetime]:
     if times[0] == times[-1]:
         return repeat(as_datetime(times[0]))
+    # A quarter of the cost of `datetime`'s own arithmetic. A float holds microseconds until 2242.
     distinct = set(times)
-    return map(dict(zip(distinct, map(as_datetime, distinct), strict=True)).__getitem__, times)
+    made = msgspec.convert([one / 1e6 for one in distinct], _DATETIMES, strict=False)
+    return map(dict(zip(distinct, made, strict=True)).__getitem__, times)

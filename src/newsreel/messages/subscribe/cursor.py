@@ -38,6 +38,10 @@ class Assembler:
         self.blocks = blocks
         self._left = Undecoded(blocks.journal, offset)
 
+    @property
+    def end(self) -> int:
+        return self._left.end
+
     def add(self, chunk: Chunk | None, only_if_readable: bool = False) -> Block:
         """None is the end of the input."""
         blocks, left = self.blocks, self._left
@@ -74,7 +78,7 @@ class Cursor:
         skips_before: int = 0,
     ) -> None:
         self.blocks = blocks
-        self.is_unplaced = start.number is None and not (start.producers or start.owed)
+        self._is_unplaced = start.number is None and not (start.producers or start.owed)
         self._next_batch = deliver
         self._assembler = Assembler(blocks, start.offset)
         self._sequencer = Sequencer(start.producers)
@@ -129,6 +133,10 @@ class Cursor:
         self.blocks = self._assembler.blocks = blocks
         self._sequencer.spill(0)
 
+    def goes_on_at(self, offset: int) -> bool:
+        """If not, call `move_to` before adding a chunk from there."""
+        return offset == self._assembler.end and not self._is_unplaced
+
     def move_to(self, offset: int, mark: Mark | None) -> None:
         """Go on after a gap, or from an unplaced start, without the transactions that span it.
 
@@ -143,7 +151,7 @@ class Cursor:
         self._hidden = {(one.producer, one.begin) for one in states.values() if one.begin >= 0}
         self._assembler, self._times = Assembler(self.blocks, offset), Times()
         self._number = mark.number if mark else None
-        self._read_from, self.is_unplaced = offset, False
+        self._read_from, self._is_unplaced = offset, False
 
     def pieces(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk in parts, each of which must be added before the next is asked for."""
@@ -405,4 +413,6 @@ def _runs_of_time(block: Block, times: Times) -> list[tuple[int, int]]:
 
 def _each_time(runs: list[tuple[int, int]]) -> list[int]:
     stops, times = zip(*runs, strict=True)
+    if len(runs) == 1:
+        return [times[0]] * stops[0]
     return list(chain.from_iterable(map(repeat, times, map(operator.sub, stops, (0, *stops)))))

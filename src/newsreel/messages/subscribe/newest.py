@@ -20,19 +20,28 @@ async def newest(
     """
     names = sorted(heads)
     found: dict[tuple[str, int], tuple[Mark, int]] = {}
+    seen = {name: [heads[name]] for name in names}
 
     async def find(name: str, place: int) -> tuple[Mark, int]:
         if (name, place) not in found:
             found[name, place] = await _record_at(client, name, heads[name], place)
+            seen[name].append(found[name, place][0])
         return found[name, place]
 
     async def earliest(name: str) -> int:
         place = max(0, heads[name].count - count)
         return min(max(place, (await find(name, place))[0].count), heads[name].count)
 
+    async def at_time(name: str, time: int) -> Mark:
+        for mark in seen[name]:
+            if mark.last_time < time and (time <= mark.time or mark is heads[name]):
+                return mark
+        seen[name].append(mark := await seek(client, name, time=time))
+        return mark
+
     async def split(time: int) -> dict[str, int]:
         doubtful = [name for name in names if low[name] < high[name]]
-        marks = await asyncio.gather(*(seek(client, name, time=time) for name in doubtful))
+        marks = await asyncio.gather(*(at_time(name, time) for name in doubtful))
         pairs = zip(doubtful, marks, strict=True)
         return high | {name: min(max(mark.count, low[name]), high[name]) for name, mark in pairs}
 

@@ -90,6 +90,8 @@ class Poller(CommittedReader):
         if isinstance(start, Last) or start == "head" or not options.follow:
             journals, heads, marks = await self._with_heads(journals, start)
             self._ends = {} if options.follow else heads
+            if start == "head" and marks is None:
+                self._starts, start = {name: unplaced(head) for name, head in heads.items()}, None
         if isinstance(start, Position):
             self._tables, self._since = dict(start._tables), start._since
             self._unidentified = start._journals if start._version == 1 else ()

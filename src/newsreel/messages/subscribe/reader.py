@@ -137,7 +137,7 @@ class CommittedReader(abc.ABC):
         if self._decoder(track.journal).scan(track.journal.name, chunk):
             self._decode_anew()
         cursor, has_listed = track.cursor, False
-        if chunk.offset != track.fetched or cursor.is_unplaced:
+        if not cursor.goes_on_at(chunk.offset):
             seeking = seek(self._ports.client, track.journal.name, offset=chunk.offset)
             cursor.move_to(chunk.offset, (yield from self._wait_for(counted(seeking))))
         # Where no broker checks a table's version, a record may follow a change not yet listed.

@@ -22,6 +22,7 @@ from newsreel.model.errors import (
     InvalidInputError,
     OffsetNotAvailableError,
     StoreError,
+    UnavailableError,
     suggestion,
 )
 from newsreel.model.units import Time, unix_micros
@@ -81,7 +82,7 @@ async def resolve(
         heads = heads or await counted(whole_heads(client, journals, wait=False))
         if heads is None:
             found = await _each(journals, (client.head(one.name) for one in journals))
-            return {name: JournalPosition(head.offset) for name, head in found.items()}
+            return {name: unplaced(head.offset) for name, head in found.items()}
         return _whole({one.name: at_mark(one, heads[one.name]) for one in journals})
     time = time_of(start)
     return _whole(await _each(journals, (at_time(client, one, time) for one in journals)))
@@ -176,11 +177,11 @@ async def resumed(
 
 
 async def counted(seeking: Awaitable[T]) -> T | None:
-    """None if the records cannot be counted now. A reader that can do without goes on."""
+    """None if the records cannot be counted now, as when a new primary finds its store down."""
     try:
         return await seeking
-    except StoreError as error:
-        log.warning("Messages have no numbers, and the start may cut a transaction: %s", error)
+    except (StoreError, UnavailableError) as error:
+        log.warning("Going on without the brokers' count of records: %s", error)
         return None
 
 
@@ -194,8 +195,8 @@ async def _first_owed(
 ) -> int | None:
     """The number of the first message that a position owes, if it owes any."""
     for due in saved.owed:
-        begin = due.offsets[0] if isinstance(due, Reread) else due.begin
-        async with contextlib.aclosing(stamps_of(client, journal, begin, saved.offset)) as blocks:
+        span = (due.offsets[0], saved.offset) if isinstance(due, Reread) else (due.begin, due.end)
+        async with contextlib.aclosing(stamps_of(client, journal, *span)) as blocks:
             async for stamps in blocks:
                 places = range(len(stamps.offsets))
                 if (
