@@ -21,7 +21,7 @@ from newsreel.model.units import format_duration, parse_time
 if TYPE_CHECKING:
     from newsreel.messages.groups.operations import Group, GroupPartition
 
-groups = typer.Typer(help="List, rewind and delete the groups that subscribers share work in.")
+groups = typer.Typer(help="List, rewind and delete groups of subscribers.")
 
 GroupArgument = Annotated[
     str, typer.Argument(metavar="GROUP", callback=checked_by(check_group_name), help="Its name.")

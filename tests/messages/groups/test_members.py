@@ -86,7 +86,7 @@ def test_nobody_passes_a_cut_while_another_member_is_before_it(make_rows, client
     client.alter_table(rows.name, partitions=3)
     rows.add(32)
     seen = [next(slow)]
-    gather([quick], seen, 1 + sum(one.lag_records > 0 for one in rows.status().partitions[:1]))
+    gather([quick], seen, 2)
     wait_until(lambda: seen.extend(quick.poll(0.01)) or all(owners(rows)))
     assert {one.value["id"] for one in seen + quick.poll(0.5)} < set(before)
     gather([quick, slow], seen, 64)

@@ -47,7 +47,7 @@ def _close_while_failing(subscription):
     ],
     ids=["close", "with", "exception", "finally", "garbage"],
 )
-def test_the_message_in_hand_is_done_only_after_a_clean_close(make_rows, end, resumes_at):
+def test_the_message_in_hand_is_done_only_after_a_clean_close(make_rows, end, resumes_at, caplog):
     rows = make_rows()
     rows.add(5)
     subscription = rows.subscribe(lease_seconds=300)
@@ -57,6 +57,7 @@ def test_the_message_in_hand_is_done_only_after_a_clean_close(make_rows, end, re
     gc.collect()
     wait_until(lambda: not rows.status().members)
     assert rows.rest() == list(range(resumes_at, 5))
+    assert "has lost" not in caplog.text
 
 
 def test_a_client_that_closes_leaves_its_groups(make_rows, newsreel_broker):
@@ -109,6 +110,8 @@ def test_without_auto_commit_only_commit_counts(make_rows):
         subscription.commit()
         assert rows.status().partitions[0].number == 2
         assert len(list(subscription)) == 3
+    with pytest.raises(newsreel.ClosedError, match="Commit before"):
+        subscription.commit()
     with rows.subscribe(auto_commit=False, follow=False) as subscription:
         assert [one.number for one in subscription] == [2, 3, 4]
         subscription.commit()

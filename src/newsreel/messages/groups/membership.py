@@ -31,6 +31,7 @@ _BEATS_PER_LEASE = 6
 _SETTLING_SECONDS = 0.1
 # A coordinator that is slower than this may be cut off, so another broker is asked.
 _LONGEST_CALL_SECONDS = 4.0
+_CLOSED = "the subscription was closed, so its last messages will come again. Commit before that."
 
 # Given journals that have no progress, and whether they are new to the group: where they start.
 Starter = Callable[[Sequence[str], bool], Awaitable[dict[str, Progress]]]
@@ -108,6 +109,9 @@ class Membership:
     async def commit(self) -> None:
         """Return once all that `holdings` has as done is committed, or raise."""
         with self.lock:
+            is_owed = any(one.handed > one.committed for one in self.holdings.held.values())
+            if self._has_left and (is_owed or self.holdings.lost):
+                raise ClosedError(_CLOSED)
             due = [(name, one, one.done) for name, one in self.holdings.held.items()]
         held, outage = self.holdings.held, self.outage
         while any(held.get(name) is one and one.committed < done for name, one, done in due):
@@ -137,7 +141,7 @@ class Membership:
             for holding in held:
                 holding.is_active = False
             is_due = any(one.done > one.committed for one in held)
-        self.error = self.error or ClosedError("the subscription was closed, and cannot commit.")
+        self.error = self.error or ClosedError(_CLOSED)
         tasks = list(self._tasks.values())
         for task in tasks:
             task.cancel()
@@ -193,7 +197,7 @@ class Membership:
             self.holdings.answered(sent_at, standing)
             self.holdings.give_up(self._interest.journals, self._is_stalled())
             lost = sorted(self.holdings.lost - known)
-        if lost:
+        if lost and not self._has_left:
             log.warning("%s. Some messages will come again.", self._loss(lost))
         self._tell()
 
