@@ -9,6 +9,7 @@ from newsreel.consumer.coordination.catalog import apply_shards, list_shards
 from newsreel.consumer.coordination.keys import keys_through
 from newsreel.tables.making import ensure_table
 from newsreel.testing import Runner
+from newsreel.testing.postgres import PostgresServer
 from tests.cli.conftest import alone, cli  # noqa: F401
 
 
@@ -16,6 +17,12 @@ from tests.cli.conftest import alone, cli  # noqa: F401
 def client(newsreel_broker):
     with newsreel.connect(newsreel_broker.url) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with PostgresServer() as server:
+        yield server
 
 
 def shards_of(runner):

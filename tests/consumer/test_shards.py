@@ -65,7 +65,7 @@ def test_gazettes_yaml_is_read_and_written_back():
     specs = [one.spec, two.spec, ShardSpec("007", labels={"no": "1.10"}, min_txn_duration=0)]
     for count in range(1, 4):
         text = format_shards("App", [(spec, 3) for spec in specs[:count]])
-        found = [(app, change.spec, change.revision) for app, change in parse_shards(text, "f")]
+        found = [(app, change.spec, change.revision) for app, change, _ in parse_shards(text, "f")]
         assert found == [("App", spec, 3) for spec in specs[:count]]
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from newsreel.consumer.application import Application
+    from newsreel.consumer.event_time import EventTime
     from newsreel.consumer.queries import QueryError, query
     from newsreel.consumer.shard import Shard
     from newsreel.consumer.spec import ShardSpec, Source
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Application",
     "BrokenStoreError",
+    "EventTime",
     "FencedError",
     "JSONFile",
     "Postgres",
@@ -45,6 +47,7 @@ __all__ = [
 # Brokers and commands list shards, and should not load what only running them needs.
 _MODULES = {
     "Application": "application",
+    "EventTime": "event_time",
     "QueryError": "queries",
     "Shard": "shard",
     "ShardSpec": "spec",

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
+    from newsreel.consumer.event_time import EventTime
     from newsreel.consumer.shard import Shard
     from newsreel.consumer.state import Store
     from newsreel.messages.subscribe.blocks import Message
@@ -45,6 +46,9 @@ class Application:
     batch_size: ClassVar[int | None] = None
     """The most messages in a batch: by default 1,024, or 65,536 as Arrow."""
 
+    event_time: ClassVar["EventTime | None"] = None
+    """How messages tell the time, for `shard.watermark` and `shard.set_event_timer`."""
+
     bad_records: ClassVar[str | None] = None
     """With "skip", a record that does not parse or fit is logged and counted, and stops nothing."""
     dead_letters: ClassVar[str] = ""
@@ -78,7 +82,13 @@ class Application:
         raise NotImplementedError
 
     def on_timer(self, shard: "Shard", name: str) -> None:
-        """A timer of `shard.set_timer` is due. This runs inside a transaction."""
+        """A timer is due. This runs inside a transaction."""
+
+    def on_reset(self, shard: "Shard") -> None:
+        """Delete this shard's state from PostgreSQL or a store of your own, for a rewind.
+
+        It runs before `open`, and commits with the rewind. Embedded stores are emptied without it.
+        """
 
     def end_transaction(self, shard: "Shard") -> None:
         """The transaction is about to commit. Write or publish what was gathered in memory."""

@@ -13,6 +13,7 @@ import msgspec
 
 from newsreel.consumer.application import Application
 from newsreel.consumer.coordination.records import ApplicationRecord
+from newsreel.consumer.event_time import EventTime
 from newsreel.consumer.queries import Query, queries_of
 from newsreel.consumer.spec import ShardSpec, check_application_name
 from newsreel.consumer.state import Store
@@ -24,7 +25,7 @@ from newsreel.model.errors import InvalidInputError, MissingExtraError, suggesti
 from newsreel.model.selector import parse_selector
 from newsreel.tables.making import table_specs
 
-_HOOKS = ("open", "consume", "consume_arrow", "on_timer", "end_transaction", "close")
+_HOOKS = ("open", "consume", "consume_arrow", "on_timer", "on_reset", "end_transaction", "close")
 _MAX_BATCH = 1 << 16
 
 
@@ -38,6 +39,7 @@ class Definition:
     arrow: bool
     batch_size: int
     queries: list[Query]
+    event_time: EventTime | None
 
 
 def load_application(target: str) -> type[Application]:
@@ -151,8 +153,19 @@ def _define(cls: type[Application]) -> Definition:
         spec.max_txn_duration or 1.0,
         spec.min_txn_duration or 0.0,
         any(query.key for query in queries),
+        cls.on_reset is not Application.on_reset,
     )
-    return Definition(cls, name, record, arrow, size, queries)
+    return Definition(cls, name, record, arrow, size, queries, _event_time(cls, arrow))
+
+
+def _event_time(cls: type[Application], arrow: bool) -> EventTime | None:
+    # Anything else of that name is the application's own.
+    if not isinstance(settings := cls.event_time, EventTime):
+        return None
+    columns = cls.columns if arrow and cls.columns is not None else ["*"]
+    if isinstance(settings.of, str) and settings.of not in columns and "*" not in columns:
+        raise InvalidInputError(f"event_time needs the column {settings.of!r}. Add it to columns.")
+    return settings
 
 
 def _check_hook(cls: type[Application], name: str) -> None:

@@ -1,22 +1,24 @@
 """The handle that an application's methods get."""
 
 import datetime
-import time
 import types
 from collections.abc import Mapping
 from typing import Any
 
+from newsreel.consumer.event_time import clamped, event_micros
+from newsreel.consumer.runtime.context import Clock
 from newsreel.consumer.runtime.outputs import Outputs
+from newsreel.consumer.runtime.timers import MAX_NAME, Timers, is_name
+from newsreel.consumer.runtime.watermark import Watermark
 from newsreel.consumer.spec import ShardSpec
+from newsreel.consumer.state.timers.table import EVENT, WALL, Timer
 from newsreel.formats.headers import HeadersLike
 from newsreel.formats.json.values import dumps
 from newsreel.messages.subscribe.blocks import Message
-from newsreel.model.errors import InvalidInputError, LimitExceededError, NewsreelError
+from newsreel.model.errors import InvalidInputError, NewsreelError
 from newsreel.model.spec import _seconds
+from newsreel.model.units import as_datetime, unix_seconds
 from newsreel.tables.dead_letters import dead_letter
-
-MAX_TIMERS = 1000
-_MAX_TIMER_NAME = 256
 
 
 class Shard:
@@ -30,7 +32,9 @@ class Shard:
         spec: ShardSpec,
         db: Any,
         outputs: Outputs,
-        timers: dict[str, float],
+        timers: Timers,
+        clock: Clock,
+        watermark: Watermark | None,
         dead_letters: str,
     ) -> None:
         self.id = spec.id
@@ -38,8 +42,10 @@ class Shard:
         self._db = db
         self.journal = ""
         self._outputs = outputs
-        self._timers = dict(timers)
-        self._next_timer = min(timers.values(), default=None)
+        self._timers = timers
+        self._clock = clock
+        self._watermark = watermark
+        self._ringing: Timer | None = None
         self._dead_letters = dead_letters
         self._set_aside = 0
         self._read_only = False
@@ -79,8 +85,24 @@ class Shard:
 
     @property
     def timers(self) -> Mapping[str, float]:
-        """The timers that are set, each with its time in unix seconds."""
+        """The timers of both kinds that are set, each with its time in unix seconds."""
         return types.MappingProxyType(self._timers)
+
+    @property
+    def now(self) -> datetime.datetime:
+        """The clock that `set_timer` goes by, which a test can advance."""
+        return as_datetime(self._now())
+
+    @property
+    def watermark(self) -> datetime.datetime | None:
+        """How far event time has come, or None before it has begun. Earlier messages are late."""
+        reached = self._event_clock().reached
+        return None if reached is None else as_datetime(clamped(reached / 1e6))
+
+    @property
+    def due(self) -> datetime.datetime | None:
+        """In `on_timer`, the time that the timer was set for."""
+        return self._ringing and as_datetime(self._ringing[1])
 
     def set_timer(
         self, name: str, when: float | str | datetime.timedelta | datetime.datetime
@@ -90,33 +112,41 @@ class Shard:
         It replaces a timer of the same name. Timers commit with the transaction, and move with
         the shard.
         """
-        self._check_writable()
-        if not isinstance(name, str) or len(name) > _MAX_TIMER_NAME:
-            raise InvalidInputError(
-                f"a timer's name is text of up to {_MAX_TIMER_NAME} characters."
-            )
-        if name not in self._timers and len(self._timers) >= MAX_TIMERS:
-            raise LimitExceededError(
-                f"a shard has at most {MAX_TIMERS} timers. Keep deadlines in its state, and set "
-                "one timer for the earliest."
-            )
-        at = (
-            when.timestamp()
-            if isinstance(when, datetime.datetime)
-            else time.time() + _seconds(when)
-        )
-        self._timers[name] = at
-        self._next_timer = at if self._next_timer is None else min(at, self._next_timer)
+        if isinstance(when, datetime.datetime):
+            seconds = unix_seconds("a timer's time", when)
+        else:
+            seconds = self._now() / 1e6 + _seconds(when)
+        self._set(name, WALL, clamped(seconds))
+
+    def set_event_timer(self, name: str, at: datetime.datetime | float | str) -> None:
+        """As `set_timer`, for when the watermark reaches a datetime, unix seconds or ISO text."""
+        self._event_clock()
+        self._set(name, EVENT, event_micros(at))
 
     def cancel_timer(self, name: str) -> None:
-        """Remove a timer, if it is set."""
+        """Remove a timer of either kind, if it is set."""
         self._check_writable()
-        self._timers.pop(name, None)
+        if is_name(name):
+            self._timers.cancel(name)
 
-    def _due_timers(self, now: float) -> list[tuple[float, str]]:
-        """`_next_timer` may be early, since moving or cancelling a timer leaves it alone."""
-        self._next_timer = min((at for at in self._timers.values() if at > now), default=None)
-        return sorted((at, name) for name, at in self._timers.items() if at <= now)
+    def _set(self, name: str, clock: int, at: int) -> None:
+        self._check_writable()
+        if not is_name(name):
+            raise InvalidInputError(f"a timer's name is text of up to {MAX_NAME} characters.")
+        self._timers.set(name, clock, at)
+
+    def _now(self) -> int:
+        # A clock that a test has advanced stops at each timer, so one that repeats rings each time.
+        if self._clock.ahead and self._ringing and self._ringing[0] == WALL:
+            return self._ringing[1]
+        return self._clock.now()
+
+    def _event_clock(self) -> Watermark:
+        if self._watermark is None:
+            raise InvalidInputError(
+                "for event time, give the class `event_time = newsreel.consumer.EventTime()`."
+            )
+        return self._watermark
 
     def _dead_letter(self, journal: str, offset: int, reason: str, record: Any) -> None:
         if not self._dead_letters:

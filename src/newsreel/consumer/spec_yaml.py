@@ -22,10 +22,11 @@ _DURATIONS = ("max_txn_duration", "min_txn_duration")
 
 
 class AppChange(NamedTuple):
-    """`application` is None if the file does not say."""
+    """`application` is None if the file does not say. `floored` sources state a `min_offset`."""
 
     application: str | None
     change: ShardChange
+    floored: frozenset[str] = frozenset()
 
 
 def parse_shards(content: bytes | str, source: str) -> list[AppChange]:
@@ -76,10 +77,11 @@ def _walk(
         at_fault = journals.node_at_fault(error, settings) or node
         raise at_fault.error(str(error).removeprefix(f"{error.field}: ")) from None
     revision = journals.read_revision(entries.get("revision"))
-    yield (
-        entries["id"],
-        AppChange(application, ShardChange(spec.id, None if delete else spec, revision)),
-    )
+    change = ShardChange(spec.id, None if delete else spec, revision)
+    sources = settings["sources",].node.items() if ("sources",) in settings else ()
+    stated = (_entries(one, Source.__struct_fields__) for one in sources if one.is_mapping)
+    floored = frozenset(one["journal"].text() for one in stated if "min_offset" in one)
+    yield entries["id"], AppChange(application, change, floored)
 
 
 def _settings(entries: dict[str, Node]) -> dict[FieldPath, Setting]:

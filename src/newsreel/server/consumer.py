@@ -21,6 +21,7 @@ from newsreel.cluster.membership import Member
 from newsreel.consumer.coordination.host import Host
 from newsreel.consumer.coordination.keys import open_keys
 from newsreel.consumer.definition import Definition
+from newsreel.consumer.runtime.context import Clock
 from newsreel.gateway.consumer_port import consumer_port
 from newsreel.gateway.port.listener import bind
 from newsreel.model.errors import DiskError
@@ -63,7 +64,10 @@ def run_consumer_process(
 
 @contextlib.asynccontextmanager
 async def open_consumer(
-    definition: Definition, config: ConsumerConfig, stop: asyncio.Event | None = None
+    definition: Definition,
+    config: ConsumerConfig,
+    stop: asyncio.Event | None = None,
+    clock: Clock | None = None,
 ) -> AsyncIterator[Consumer]:
     """Runs shards and answers queries. Leaving the block without an error hands the shards over.
 
@@ -85,7 +89,7 @@ async def open_consumer(
         machine = config.host or socket.gethostname()
         id = config.id or f"{re.sub(r'[^A-Za-z0-9.-]', '-', machine)[:100]}-{folder_id[:6]}"
         me = Member(id, config.zone, machine, url, folder_id, secrets.token_hex(8))
-        host = Host(definition, client, keys, me, scratch, config.lease_seconds)
+        host = Host(definition, client, keys, me, scratch, config.lease_seconds, clock or Clock())
         tasks = Tasks(stack)
         tasks.start(host.mirror.run())
         await (retry_while_unavailable(host.join, stop) if stop else host.join())

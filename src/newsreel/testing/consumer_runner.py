@@ -1,6 +1,7 @@
 """An application inside the test's own process, where a debugger and coverage can see it."""
 
 import contextlib
+import datetime
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,9 +11,12 @@ from newsreel.blocking import Client, connect
 from newsreel.client.blocking import inner
 from newsreel.client.loop_thread import LoopThread
 from newsreel.consumer.coordination.records import Role
+from newsreel.consumer.event_time import Duration, event_micros, micros_of
 from newsreel.consumer.queries import QueryError
+from newsreel.consumer.runtime.context import Clock
 from newsreel.consumer.runtime.progress import Goal, ShardMovedError
-from newsreel.model.errors import JournalNotFoundError, NewsreelError
+from newsreel.consumer.state.timers.table import WALL
+from newsreel.model.errors import InvalidInputError, JournalNotFoundError, NewsreelError
 from newsreel.testing.consumer import ask
 from newsreel.testing.waiting import eventually
 from newsreel.wire.auth.credentials import Credentials
@@ -49,6 +53,7 @@ class Runner:
         self._definition = define(application)
         self._broker = broker
         self._timeout = timeout
+        self._clock = Clock()
         self._stack = contextlib.ExitStack()
         self._running = contextlib.AsyncExitStack()
         self._consumer: Consumer
@@ -111,6 +116,36 @@ class Runner:
 
         return self._thread.wait(read_all)
 
+    def advance(self, by: Duration) -> None:
+        """Put the shards' clock forward, and wait until the timers on the way have rung in turn."""
+        if (micros := micros_of(by)) < 0:
+            raise InvalidInputError("a clock cannot go back. Advance it by a positive duration.")
+        self.catch_up()
+        self._clock.ahead += micros
+        now = self._clock.now()
+        self._thread.run(self._catch_up(lambda shard: shard._timers.due(WALL, now) is None))
+
+    def advance_watermark(self, to: datetime.datetime | float | str) -> None:
+        """Raise each shard's watermark to this time, and wait until its event timers have rung."""
+        if self._definition.event_time is None:
+            raise InvalidInputError(f"{self._definition.name} has no event_time, so no watermark.")
+        goal = event_micros(to)
+
+        def has_reached(shard: "Shard") -> bool:
+            watermark = shard._event_clock()
+            return (
+                watermark.goal is None
+                and watermark.reached is not None
+                and watermark.reached >= goal
+            )
+
+        self.catch_up()
+        self._clock.watermarks = dict.fromkeys(self._consumer.host.specs, goal)
+        try:
+            self._thread.run(self._catch_up(has_reached))
+        finally:
+            self._clock.watermarks = {}
+
     def restart(self) -> None:
         """Stop, and start again on an empty disk."""
         self._thread.wait(self._running.aclose)
@@ -123,10 +158,10 @@ class Runner:
         config = ConsumerConfig(
             broker=self.client.url, folder=self._folder, listen="127.0.0.1:0", lease_seconds=3600
         )
-        opening = open_consumer(self._definition, config)
+        opening = open_consumer(self._definition, config, clock=self._clock)
         self._consumer = await self._running.enter_async_context(opening)
 
-    async def _catch_up(self) -> None:
+    async def _catch_up(self, until: Callable[["Shard"], bool] | None = None) -> None:
         host = self._consumer.host
         await host.defaults.complete()
         await host.mirror.catch_up()
@@ -158,7 +193,12 @@ class Runner:
                     goals[id] = await local.admit([None])
                 except (ShardMovedError, QueryError):
                     return False
-            return local.committed.has_reached(goals[id])
+            if until is None or not local.committed.has_reached(goals[id]):
+                return local.committed.has_reached(goals[id])
+            try:
+                return await local.ask(lambda _, shard: until(shard))
+            except ShardMovedError:
+                return False
 
         async def all_are_done() -> Any:
             return all([await is_done(id) for id in ids])

@@ -1,17 +1,10 @@
 """The store that the manual shows, which has only the public interface to go by."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from newsreel.consumer import Application, RecoveryError
 from newsreel.testing import Runner, ShardFailedError, StoreContract
-
-PAGE = Path(__file__).parents[3] / "docs/reference/consumer-stores.md"
-[CODE] = re.findall(r"```python\n([^`]*\(ShardStore\)[^`]*)```", PAGE.read_text())
-DOCUMENTED = {}
-exec(CODE, DOCUMENTED)
+from tests.consumer.stores import DOCUMENTED
 
 
 @pytest.fixture

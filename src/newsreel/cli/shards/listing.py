@@ -9,6 +9,7 @@ from newsreel.cli.common.output import (
     BrokerOption,
     DataOption,
     ListOutput,
+    note,
     print_json,
     print_table,
 )
@@ -25,7 +26,7 @@ from newsreel.model.units import format_time
 
 if TYPE_CHECKING:
     from newsreel.consumer.coordination.catalog import ShardStatus
-    from newsreel.consumer.coordination.records import Failure
+    from newsreel.consumer.coordination.records import Failure, Rewind
 
 
 @etcd_options
@@ -55,6 +56,10 @@ def list_shards(
     else:
         headers = ("APP", "ID", "STATE", "LAG", "PRIMARY", "STANDBYS", "ERROR")
         print_table(headers, map(_row, found), right=(3,))
+        for shard in found:
+            if shard.rewind:
+                waits = "waits to be rewound: --to {to} --state {state}"
+                note(f"{shard.application} {shard.id} {waits.format(**_rewind_json(shard.rewind))}")
 
 
 def _as_json(shard: "ShardStatus") -> dict[str, Any]:
@@ -74,6 +79,7 @@ def _as_json(shard: "ShardStatus") -> dict[str, Any]:
         "state": shard.state,
         "error": shard.failure and str(shard.failure),
         "failure": shard.failure and _failure_json(shard.failure),
+        "rewind": shard.rewind and _rewind_json(shard.rewind),
         **lag_fields(shard.lag),
         "read_through": shard.read_through,
         "primary": shard.replicas[0].member.id if shard.has_primary else None,
@@ -91,6 +97,11 @@ def _failure_json(failure: "Failure") -> dict[str, Any]:
         "offset": failure.offset if failure.journal else None,
         "number": failure.number,
     }
+
+
+def _rewind_json(rewind: "Rewind") -> dict[str, str]:
+    to = format_time(rewind.time / 1e6) if rewind.time else "beginning"
+    return {"to": to, "state": "reset" if rewind.reset else "keep"}
 
 
 def _row(shard: "ShardStatus") -> tuple[Any, ...]:

@@ -58,6 +58,7 @@ def retry(
     shards are named.
     """
     from newsreel.consumer.coordination.catalog import retry_shards
+    from newsreel.consumer.coordination.rewinds import cancel_rewind
     from newsreel.consumer.recovery import start_over, write_off
 
     if accept_loss and rebuild:
@@ -76,6 +77,7 @@ def retry(
             if shard.state == "failed" and not shard.replicas:
                 outcome = "waits for a process"
             if rebuild:
+                access.run(cancel_rewind(access.keys, shard))
                 access.run(start_over(access.log(shard)))
                 outcome = _rebuilding(access, shard)
             elif accept_loss:
@@ -93,9 +95,10 @@ def retry(
 
 def _rebuilding(access: ShardAccess, shard: "ShardStatus") -> str:
     from newsreel.consumer.coordination.catalog import application_record
+    from newsreel.consumer.coordination.records import EMBEDDED_STORES
 
     record = access.run(application_record(access.keys, shard.application))
-    if record is None or record.store in ("JSONFile", "RocksDB", "SQLite"):
+    if record is None or record.store in EMBEDDED_STORES:
         return "rebuilding"
     if record.store == "Postgres":
         return "rebuilding only if its row in newsreel_checkpoints was deleted"

@@ -1,7 +1,7 @@
 """`newsreel shards apply` and `edit`: specs as YAML files."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -56,7 +56,7 @@ def apply(
         changes = _by_application(access, found, app)
         if force:
             changes = {k: [replace(one, revision=None) for one in v] for k, v in changes.items()}
-        _apply(access, changes, dry_run)
+        _apply(access, changes, found, dry_run)
     note_dry_run(dry_run)
 
 
@@ -86,7 +86,7 @@ def edit(
                 if old is None or change.spec != old.spec:
                     changes.setdefault(name, []).append(change)
         if changes:
-            _apply(access, changes, dry_run=False)
+            _apply(access, changes, found, dry_run=False)
         else:
             note("Nothing changed.")
 
@@ -112,7 +112,7 @@ def _by_application(
     from newsreel.consumer.coordination.catalog import list_applications
 
     usual = app
-    if usual is None and any(name is None for name, _ in found):
+    if usual is None and any(name is None for name, _, _ in found):
         known = access.run(list_applications(access.keys))
         if len(known) != 1:
             some = f" There are {', '.join(known)}." if known else ""
@@ -121,15 +121,20 @@ def _by_application(
             )
         [usual] = known
     changes: dict[str, list[ShardChange]] = {}
-    for name, change in found:
+    for name, change, _ in found:
         if app is not None and name not in (None, app):
             raise InvalidInputError(f"the file says `app: {name}`, and --app says {app}. Keep one.")
         changes.setdefault(name or usual or "", []).append(change)
     return changes
 
 
-def _apply(access: ShardAccess, changes: dict[str, list["ShardChange"]], dry_run: bool) -> None:
-    from newsreel.consumer.coordination.catalog import application_record, apply_shards
+def _apply(
+    access: ShardAccess,
+    changes: dict[str, list["ShardChange"]],
+    found: Sequence["AppChange"],
+    dry_run: bool,
+) -> None:
+    from newsreel.consumer.coordination.catalog import application_record, apply_shards, list_shards
 
     def apply_all(dry_run: bool) -> list[tuple[str, str, str]]:
         return [
@@ -142,9 +147,43 @@ def _apply(access: ShardAccess, changes: dict[str, list["ShardChange"]], dry_run
 
     if len(changes) > 1 and not dry_run:
         apply_all(dry_run=True)
-    print_table(("APP", "ID", "OUTCOME"), apply_all(dry_run))
+    floored = {(one.change.id, journal) for one in found for journal in one.floored}
+    behind = []
+    for name, own in changes.items():
+        before = {shard.id: shard for shard in access.run(list_shards(access.keys, name))}
+        for change in own:
+            if change.id in before and _looks_like_a_rewind(before[change.id], change, floored):
+                behind.append((name, change.id))
+    rows = [
+        (name, id, outcome + ", not rewound" * ((name, id) in behind))
+        for name, id, outcome in apply_all(dry_run)
+    ]
+    print_table(("APP", "ID", "OUTCOME"), rows)
+    for name, id in behind[:1]:
+        note(
+            "A min_offset only moves a shard forward. To read input again, run "
+            f"`newsreel shards rewind {id} --app {name} --to beginning`, or --to a time."
+        )
     for name in changes:
         if access.run(application_record(access.keys, name)) is None:
             note(
                 f"No application named {name} has run yet. Its shards wait for `newsreel consume`."
             )
+
+
+def _looks_like_a_rewind(
+    shard: "ShardStatus", change: "ShardChange", floored: Container[tuple[str, str]]
+) -> bool:
+    """Whether it gives a min_offset that the shard is past: a new one, or a 0 that is written."""
+    floors = {source.journal: source.min_offset for source in shard.spec.sources}
+    for source in change.spec.sources if change.spec else ():
+        name, floor = source.journal, source.min_offset
+        is_meant = floor != floors.get(name, 0) or (not floor and (shard.id, name) in floored)
+        # How far it has read is known only a second later.
+        if (
+            is_meant
+            and name in floors
+            and floor < max(1, floors[name], shard.read_through.get(name, 0))
+        ):
+            return True
+    return False

@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 # A deletion takes three operations. What does no harm if it is left behind goes afterwards.
 CHANGES_PER_TRANSACTION = MAX_TRANSACTION_OPERATIONS // 3
-_GO_WITH_A_SHARD = (records.SPECS, records.FAILURES)
+_GO_WITH_A_SHARD = (records.SPECS, records.FAILURES, records.REWINDS)
 _GO_AFTER_IT = (records.PROGRESS, records.RETRIES)
 _HEAD_SECONDS = 5.0
 
@@ -60,7 +60,8 @@ class ShardStatus(msgspec.Struct):
 
     `state` is running, recovering, failed, disabled or unassigned. `read_through` is a second
     or so old. `lag` is None until `add_lag`, and if a source's head cannot be had.
-    `failure` stays, in any state, until the shard has committed past it.
+    `failure` stays, in any state, until the shard has committed past it. A `rewind` has yet
+    to take effect.
     """
 
     application: str
@@ -72,6 +73,7 @@ class ShardStatus(msgspec.Struct):
     replicas: list[ReplicaStatus]
     failure: Failure | None
     read_through: dict[str, int]
+    rewind: records.Rewind | None = None
     lag: Lag | None = None
 
     @property
@@ -112,6 +114,7 @@ def _statuses(application: str, entries: dict[str, Entry]) -> Iterable[ShardStat
     assignments = _table(entries, records.ASSIGNMENTS, Assignment)
     claims = _table(entries, records.CLAIMS, records.Claim)
     progress = _table(entries, records.PROGRESS, records.Progress)
+    rewinds = _table(entries, records.REWINDS, records.Rewind)
     failures = _table(entries, records.FAILURES, Failure)
     reports: dict[str, dict[str, records.ReplicaRecord]] = collections.defaultdict(dict)
     for name, record in _table(entries, records.REPLICAS, records.ReplicaRecord).items():
@@ -132,7 +135,15 @@ def _statuses(application: str, entries: dict[str, Entry]) -> Iterable[ShardStat
         entry = entries[records.SPECS + id]
         revisions = (entry.revision, entry.create_revision)
         yield ShardStatus(
-            application, spec, *revisions, state, bool(holder), replicas, failure, read
+            application,
+            spec,
+            *revisions,
+            state,
+            bool(holder),
+            replicas,
+            failure,
+            read,
+            rewinds.get(id),
         )
 
 

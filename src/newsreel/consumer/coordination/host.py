@@ -22,7 +22,7 @@ from newsreel.consumer.coordination.registration import register
 from newsreel.consumer.coordination.reports import Reports
 from newsreel.consumer.coordination.roles import Duty, choose_stand_in, duty
 from newsreel.consumer.definition import Definition
-from newsreel.consumer.runtime.context import ProcessContext
+from newsreel.consumer.runtime.context import Clock, ProcessContext
 from newsreel.consumer.runtime.directory import Directory
 from newsreel.consumer.runtime.failures import BackOff
 from newsreel.consumer.runtime.local_shard import STOP_SECONDS, LocalShard
@@ -48,6 +48,7 @@ class Host:
         me: Member,
         folder: Path,
         lease_seconds: float,
+        clock: Clock,
     ) -> None:
         self.definition = definition
         self.name = definition.name
@@ -66,9 +67,10 @@ class Host:
         directory = Directory(client, dict(definition.cls.outputs), definition.cls.dead_letters)
         tenure = Tenure(self.own_keys, self.membership.key)
         self._process = ProcessContext(
-            definition, me.id, client, self.own_keys, directory, folder, self._loop, tenure
+            definition, me.id, client, self.own_keys, directory, folder, self._loop, tenure, clock
         )
         self._retries = mirror.key_range(records.RETRIES, records.Retry)
+        self._rewinds = mirror.key_range(records.REWINDS, records.Rewind)
         self.back_offs: dict[str, BackOff] = collections.defaultdict(BackOff)
         self._alarms: dict[str, asyncio.TimerHandle] = {}
         self._stale: set[str] = set()
@@ -77,6 +79,7 @@ class Host:
         self._leaving = False
         self.specs.on_change(self._on_spec)
         self._retries.on_change(self._on_retry)
+        self._rewinds.on_change(self._on_rewind)
         self.membership.members.on_change(self._on_member)
         self.allocator.assignments.on_change(self._review)
         self._reports.on_change(self._review)
@@ -186,6 +189,15 @@ class Host:
     def _on_retry(self, id: str) -> None:
         if id in self._retries:
             self.retry(id, self._retries[id].value.restart)
+
+    def _on_rewind(self, id: str) -> None:
+        """A primary looks for one as it starts, once it has fenced the state."""
+        if (row := self._rewinds.get(id)) is None:
+            return
+        local = self.local_shards.get(id)
+        if local is None or local.committed.checkpoint.rewind != row.value.id:
+            self.back_offs[id].failure = None
+            self.retry(id, restart=local is not None and local.leads)
 
     def _on_member(self, _: str) -> None:
         for id in {*self.specs, *self.local_shards}:

@@ -22,11 +22,13 @@ CLAIMS = "primaries/"
 REPLICAS = "replicas/"
 PROGRESS = "progress/"
 RETRIES = "retries/"
+REWINDS = "rewinds/"
 # A shard's last failure, until it has committed past that.
 FAILURES = "failures/"
 
 # Marks the shards that were made for a source journal, not applied by anyone.
 DEFAULT_LABEL = "newsreel/default-shard"
+EMBEDDED_STORES = ("JSONFile", "RocksDB", "SQLite")
 
 
 class ApplicationRecord(msgspec.Struct, frozen=True):
@@ -43,6 +45,7 @@ class ApplicationRecord(msgspec.Struct, frozen=True):
     max_txn_duration: float
     min_txn_duration: float
     routes_by_key: bool = True
+    has_on_reset: bool = False
 
 
 class Claim(msgspec.Struct, frozen=True):
@@ -101,6 +104,17 @@ class Retry(msgspec.Struct, frozen=True):
     """Each writing of it wakes a failed shard. With `restart`, a healthy one recovers anew too."""
 
     restart: bool = False
+
+
+class Rewind(msgspec.Struct, frozen=True):
+    """It is there until a checkpoint has its `id`. With `reset`, state and timers are discarded.
+
+    `time` is in unix microseconds, or None for the beginning.
+    """
+
+    id: str
+    time: int | None
+    reset: bool
 
 
 def decode(entry: Entry, kind: type[T]) -> T:

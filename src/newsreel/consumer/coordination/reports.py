@@ -39,6 +39,7 @@ class Reports:
         self._records = mirror.key_range(records.REPLICAS, ReplicaRecord)
         self._progress = mirror.key_range(records.PROGRESS, Progress)
         self._failures = mirror.key_range(records.FAILURES, Failure)
+        self._rewinds = mirror.key_range(records.REWINDS, records.Rewind)
         self._reporters: dict[str, set[str]] = collections.defaultdict(set)
         self._wanted: dict[str, tuple[ReplicaRecord, bool]] = {}
         self._unwritten: dict[str, None] = {}
@@ -121,12 +122,13 @@ class Reports:
         lease = self._membership.lease
         if not lease:
             raise UnavailableError("this process has no lease.")
-        ids = list(itertools.islice(self._unwritten, MAX_TRANSACTION_OPERATIONS // 3))
+        ids = list(itertools.islice(self._unwritten, MAX_TRANSACTION_OPERATIONS // 4))
         expect: dict[str, int] = {}
         operations: list[Put | Delete] = []
         for id in ids:
             del self._unwritten[id]
             operations += self._operations(id, lease, expect)
+            operations += self._rewind_operations(id, expect)
             operations += self._failure_operations(id, expect)
         if not operations:
             return
@@ -157,6 +159,14 @@ class Reports:
             return operations
         expect[key] = self._claims.revision(id)
         return operations
+
+    def _rewind_operations(self, id: str, expect: dict[str, int]) -> list[Delete]:
+        row, local = self._rewinds.get(id), self._local_shards.get(id)
+        if row is None or local is None or local.committed.checkpoint.rewind != row.value.id:
+            return []
+        self._passed[id] = self._failures.revision(id)
+        expect[self._rewinds.key(id)] = row.revision
+        return [Delete(self._rewinds.key(id))]
 
     def _failure_operations(self, id: str, expect: dict[str, int]) -> list[Put | Delete]:
         """The failure of whoever leads is the shard's, and is kept with no lease."""

@@ -59,6 +59,11 @@ class RecoveryLog:
     keyspace: Keyspace
     name: str
 
+    @property
+    def timers_name(self) -> str:
+        """The journal of timers that the store has no table for. No shard's id has a `=`."""
+        return f"{self.name}=timers"
+
     async def create(self) -> None:
         """Make the journal, unless it exists."""
         try:

@@ -100,3 +100,5 @@ async def discard(log: RecoveryLog) -> None:
     with contextlib.suppress(JournalNotFoundError):
         await log.client.flush(log.name)
         await log.client.prune(log.name, end=base_of(await log.client.head(log.name)))
+        await log.client.flush(log.timers_name)
+        await log.client.prune(log.timers_name, end=(await log.client.head(log.timers_name)).offset)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from pathlib import Path
@@ -16,6 +17,17 @@ from newsreel.consumer.runtime.tenure import Tenure
 T = TypeVar("T")
 
 
+@dataclasses.dataclass
+class Clock:
+    """What timers go by, in microseconds. A test may put it `ahead`, and raise watermarks."""
+
+    ahead: int = 0
+    watermarks: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def now(self) -> int:
+        return time.time_ns() // 1000 + self.ahead
+
+
 @dataclasses.dataclass(frozen=True)
 class ProcessContext:
     """`client`, `keys`, `directory` and `tenure` belong to `loop`. `keys` are the application's."""
@@ -28,6 +40,7 @@ class ProcessContext:
     folder: Path
     loop: asyncio.AbstractEventLoop
     tenure: Tenure
+    clock: Clock
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Run something on the loop, from a shard's thread."""

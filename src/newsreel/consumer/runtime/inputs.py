@@ -1,6 +1,7 @@
 """A shard's sources, as batches of committed messages."""
 
-from collections.abc import Callable, Generator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Generator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -10,6 +11,7 @@ from newsreel.client.tables import Table
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import Poison, PoisonSearch
 from newsreel.consumer.runtime.key_shares import Sieve, unsifted
+from newsreel.consumer.runtime.merged_feed import MergedFeed
 from newsreel.consumer.runtime.origin import Origin
 from newsreel.consumer.runtime.progress import Checkpoint
 from newsreel.consumer.runtime.sources import Sources
@@ -19,7 +21,7 @@ from newsreel.messages.inference import infer_if_needed
 from newsreel.messages.position import JournalPosition
 from newsreel.messages.subscribe.blocks import Blocks, Owed
 from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder, group_of
-from newsreel.messages.subscribe.feed import Ports
+from newsreel.messages.subscribe.feed import Feed, Ports
 from newsreel.messages.subscribe.reader import CommittedReader, Track
 from newsreel.model.values import Chunk, Journal
 
@@ -29,15 +31,16 @@ _OPEN_TRANSACTION_BYTES = 16 << 20
 class BadMessageError(Exception):
     """The next message cannot be consumed. All before it were."""
 
-    def __init__(self, journal: str, offset: int, reason: str) -> None:
-        super().__init__(journal, offset, reason)
-        self.journal, self.offset, self.reason = journal, offset, reason
+    def __init__(self, journal: str, offset: int, number: int | None, reason: str) -> None:
+        super().__init__(journal, offset, number, reason)
+        self.journal, self.offset, self.number, self.reason = journal, offset, number, reason
 
 
 class Inputs(CommittedReader):
     """It belongs to the shard's thread, where it also decodes. `wake` says to `poll` again.
 
-    Besides the spec's journals, it reads those that its `shares` have yet to sift.
+    Besides the spec's journals, it reads those that its `shares` have yet to sift. For an
+    application with event time, records come in the order of their times, and a batch has one.
     """
 
     def __init__(
@@ -55,8 +58,11 @@ class Inputs(CommittedReader):
         super().__init__(ports, _OPEN_TRANSACTION_BYTES, follow=True)
         self.shares = checkpoint.shares
         # Of the last batch.
-        self.journal = ""
+        self.journal, self.time = "", 0
         self._items: list[Any] = []
+        self._is_whole = True
+        self._paused_at: Any = None
+        self._merged = MergedFeed(ports) if process.definition.event_time else None
         self._definition = process.definition
         self._spec = spec
         self._sources = sources
@@ -82,14 +88,40 @@ class Inputs(CommittedReader):
         except BadRecordError as error:
             remedy = 'To go on without such records, give the class `bad_records = "skip"`.'
             reason = f"{undecodable(error)}. {remedy}"
-            raise BadMessageError(error.journal, error.offset, reason) from None
+            cursor = self._cursors.get(error.journal)
+            number = cursor.next_number if cursor and cursor.owes else None
+            raise BadMessageError(error.journal, error.offset, number, reason) from None
+
+    def pause_at(self, place: int | None) -> bool:
+        """Have positions say that the last batch is consumed only up to here; None for all of it.
+
+        It cannot if records were left out of the batch, since those would be set aside again.
+        """
+        self._paused_at = self._items[place] if place is not None and self._is_whole else None
+        return self._is_whole
+
+    def sources_read(self) -> tuple[Collection[str], Collection[str]]:
+        """All of them, and those that no cut holds back."""
+        assert self._merged is not None
+        return self._running.keys(), self._merged.journals
+
+    def consumed_through(self) -> int | None:
+        """A time before which all records have been handed over."""
+        return self._merged.through if self._merged else None
+
+    def look_at_heads(self) -> None:
+        assert self._merged is not None
+        self._merged.look()
 
     def last_offsets(self) -> list[int]:
         return self._cursors[self.journal].blocks.offsets(self._items)
 
     def read_through(self) -> dict[str, int]:
         for name, cursor in self._cursors.items():
-            if (offset := cursor.drained_offset) > self._read_through.get(name, -1):
+            is_paused = name == self.journal and self._paused_at is not None
+            if not is_paused and (offset := cursor.drained_offset) > self._read_through.get(
+                name, -1
+            ):
                 self._read_through[name] = offset
         return dict(self._read_through)
 
@@ -98,7 +130,10 @@ class Inputs(CommittedReader):
 
     def positions(self) -> dict[str, JournalPosition]:
         """Sources that the spec has dropped keep theirs, in case they come back."""
-        own = {name: cursor.position() for name, cursor in self._cursors.items()}
+        own = {
+            name: cursor.position(self._paused_at if name == self.journal else None)
+            for name, cursor in self._cursors.items()
+        }
         self._read_through.update((name, at.offset) for name, at in own.items() if not at.owed)
         return self._saved | own
 
@@ -115,6 +150,12 @@ class Inputs(CommittedReader):
     @property
     def _is_arrow(self) -> bool:
         return self._definition.arrow
+
+    def _main_feed(self) -> Feed:
+        if self._merged is None:
+            return super()._main_feed()
+        self._feeds.add(self._merged)
+        return self._merged
 
     def _start(self, journal: Journal) -> JournalPosition:
         return self._starts.pop(journal.name)
@@ -204,6 +245,8 @@ class Inputs(CommittedReader):
 
     def _deliver(self, blocks: Blocks, owed: Owed) -> tuple[Any, int]:
         journal, owed = blocks.journal, owed.first(self._definition.batch_size)
+        if self._merged is not None:
+            owed = owed.first(bisect_right(owed.times, owed.times[0]))
         if floor := self._floors.get(journal):
             is_below, run = next(groupby(offset < floor for offset in blocks.offsets(owed.items)))
             owed = owed.first(len(list(run)))
@@ -217,13 +260,14 @@ class Inputs(CommittedReader):
         # A copy, since the application may sort or empty its list.
         batch, used = blocks.deliver(owed.first(len(owed.items)))
         self.journal, self._items = journal, owed.items[:used]
+        self.time, self._is_whole = owed.times[0], len(batch) == used
         return batch, used
 
     def _pass_poison(
         self, blocks: Blocks, owed: Owed, offset: int, poison: Poison
     ) -> tuple[Any, int]:
         if not (self._set_aside and poison.is_to_blame):
-            raise BadMessageError(blocks.journal, offset, poison.reason)
+            raise BadMessageError(blocks.journal, offset, owed.number, poison.reason)
         batch, _ = blocks.deliver(owed)
         for value in batch.to_pylist() if self._definition.arrow else [one.value for one in batch]:
             self._set_aside(blocks.journal, offset, poison.reason, value)

@@ -14,11 +14,13 @@ from typing import Any, TypeVar
 from newsreel.cluster.keyspace.base import Entry
 from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.records import CLAIMS, Claim, Failure, Role
+from newsreel.consumer.coordination.rewinds import cannot_reset
 from newsreel.consumer.recovery import RecoveryLog
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import HEALED_SECONDS, BackOff, describe, trace
 from newsreel.consumer.runtime.outputs import OutdatedOutputError
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters, Goal, moved
+from newsreel.consumer.runtime.rewinding import rewound
 from newsreel.consumer.runtime.shard_loop import Mailbox, ShardLoop
 from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.runtime.tenure import SUCCESSION_SECONDS
@@ -27,6 +29,8 @@ from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec, log_name
 from newsreel.consumer.state import FencedError, ShardStore
 from newsreel.consumer.state.hosting import HostedContext, attach
+from newsreel.consumer.state.timers.journal import JournalTimers
+from newsreel.consumer.state.timers.table import TimerTable
 from newsreel.model.errors import NewsreelError, UnavailableError
 
 T = TypeVar("T")
@@ -38,6 +42,10 @@ MAX_WAITING_QUERIES = 1024
 STOP_SECONDS = 10.0
 _PROOF_SECONDS = 5.0
 _CLAIM_LOST = "this process has lost its claim to the shard."
+
+
+class _NeedsEmptyStateError(Exception):
+    """Embedded state is to be reset, so it must be attached again."""
 
 
 class LocalShard:
@@ -62,7 +70,7 @@ class LocalShard:
         self._on_change = on_change
         self._mailbox = Mailbox(spec)
         self._mailbox.lead = lead
-        self._state: ShardStore | None = None
+        self._interruptible: Sequence[ShardStore | TimerTable] = ()
         self._primary_since = math.inf
         # While its claim has this lease, nobody else has committed.
         self._lease = 0
@@ -194,8 +202,8 @@ class LocalShard:
         return {name: head.offset for name, head in zip(names, heads, strict=True)}
 
     def _interrupt(self) -> None:
-        if self._state is not None:
-            self._state.interrupt()
+        for one in self._interruptible:
+            one.interrupt()
 
     def _abandon(self) -> None:
         log.warning("shard %s is still busy after %g s, and is left behind", self.id, STOP_SECONDS)
@@ -256,23 +264,34 @@ class LocalShard:
             self._process.loop.call_soon_threadsafe(callback, *arguments)
 
     def _run(self) -> None:
-        process, failure = self._process, None
-        name = process.definition.name
+        failure = None
         try:
-            context = HostedContext(
-                shard=f"{name}/{self.id}",
-                folder=process.folder / secrets.token_hex(8),
-                log=RecoveryLog(process.client, process.keys, log_name(self.spec, name)),
-                loop=process.loop,
-            )
-            with contextlib.closing(attach(process.definition.cls.store, context)) as state:
-                self._state = state
-                self._stand_by(state)
-                if not self._mailbox.stop:
-                    self._lead(state)
+            with contextlib.suppress(_NeedsEmptyStateError):
+                self._attach(starts_empty=False)
+                return
+            self._attach(starts_empty=True)
         except BaseException as error:
             failure = error
-        self._tell(self._end, failure)
+        finally:
+            self._tell(self._end, failure)
+
+    def _attach(self, starts_empty: bool) -> None:
+        process, name = self._process, self._process.definition.name
+        context = HostedContext(
+            shard=f"{name}/{self.id}",
+            folder=process.folder / secrets.token_hex(8),
+            log=RecoveryLog(process.client, process.keys, log_name(self.spec, name)),
+            loop=process.loop,
+            starts_empty=starts_empty,
+        )
+        with contextlib.closing(attach(process.definition.cls.store, context)) as state:
+            index = context.folder.with_suffix(".timers")
+            timers = context.timers or JournalTimers(context.log, process.loop, index)
+            with contextlib.closing(timers):
+                self._interruptible = state, timers
+                self._stand_by(state)
+                if not self._mailbox.stop:
+                    self._lead(state, timers, context)
 
     def _stand_by(self, state: ShardStore) -> None:
         mailbox, caught_up, told = self._mailbox, None, False
@@ -296,7 +315,7 @@ class LocalShard:
             raise FencedError(_CLAIM_LOST)
         return claim
 
-    def _lead(self, state: ShardStore) -> None:
+    def _lead(self, state: ShardStore, timers: TimerTable, context: HostedContext) -> None:
         process, mailbox = self._process, self._mailbox
         # A process that wakes from a pause has a stale mirror, and would fence its own successor.
         claim, claimed_at = self._claim(), time.monotonic()
@@ -307,8 +326,12 @@ class LocalShard:
         if stored is not None:
             time.sleep(max(0.0, claimed_at + SUCCESSION_SECONDS - time.monotonic()))
         checkpoint = Checkpoint.decode(stored, self.id)
+        transactions = Transactions(
+            process, state, timers, checkpoint, self.committed, mailbox.wake.set
+        )
+        transactions.resend_acks()
+        self._rewind(transactions, context, is_new=stored is None)
         self._lease, self._primary_since = claim.lease, time.monotonic()
-        transactions = Transactions(process, state, checkpoint, self.committed, mailbox.wake.set)
         ShardLoop(
             process,
             transactions,
@@ -317,3 +340,24 @@ class LocalShard:
             self._back_off,
             lambda: self._tell(self._become, Role.PRIMARY),
         ).run()
+
+    def _rewind(self, transactions: Transactions, context: HostedContext, is_new: bool) -> None:
+        """Have the first commit make the rewind that waits, unless an earlier one has."""
+        process, old = self._process, transactions.checkpoint
+        entry = process.start(process.keys.get(records.REWINDS + self.id)).result()
+        rewind = records.decode(entry, records.Rewind) if entry else None
+        if rewind is not None and rewind.id == old.rewind:
+            rewind = None
+        reset = rewind is not None and rewind.reset and not is_new
+        if context.is_log_taken and reset != context.starts_empty:
+            raise _NeedsEmptyStateError if reset else FencedError("its rewind was replaced.")
+        if rewind is None:
+            return
+        by_hook = reset and not context.is_log_taken
+        if by_hook and not process.definition.record.has_on_reset:
+            raise cannot_reset(process.definition.name)
+        checkpoint = process.start(rewound(process, self.spec, old, rewind)).result()
+        transactions.rewind(checkpoint, by_hook)
+        self._back_off.failure = None
+        self._back_off.hurry()
+        log.info("shard %s is being rewound", self.id, extra={"shard": self.id})

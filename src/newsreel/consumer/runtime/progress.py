@@ -9,13 +9,18 @@ import msgspec
 from msgspec.structs import replace
 
 from newsreel.consumer.coordination.records import Failure
+from newsreel.consumer.event_time import clamped
 from newsreel.consumer.runtime.key_shares import KeyShare, unsifted
+from newsreel.consumer.runtime.watermark import WatermarkState
 from newsreel.consumer.spec import ShardSpec
+from newsreel.consumer.state.timers.table import EVENT, WALL, Stored, Timer
 from newsreel.messages.position import JournalPosition
 from newsreel.model import envelope
 from newsreel.model.errors import UnavailableError
 from newsreel.model.formats import CHECKPOINT
 from newsreel.model.transactions import Partitioning
+
+_NONE_STORED = Stored()
 
 
 class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -23,8 +28,10 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `acks` has the frame that commits the last output to each journal; sending it again is safe.
     `landed_acks` are of earlier transactions, and only serve to roll back what came after. All that
-    was committed before a source's `read_through` offset has been consumed. `timers` are in unix
-    seconds. `partitionings` has, for each table that took the last output, its version then.
+    was committed before a source's `read_through` offset has been consumed. `timers` and
+    `event_timers` are in unix seconds; with `cancelled_timers`, they are what has changed since the
+    `stored_timers`. `rewind` is the id of the last one.
+    `partitionings` has, for each table that took the last output, its version then.
     `shares` has one for each table that it reads.
     """
 
@@ -37,6 +44,11 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     landed_acks: dict[str, bytes] = {}
     partitionings: dict[str, Partitioning] = {}
     shares: dict[str, KeyShare] = {}
+    event_timers: dict[str, float] = {}
+    cancelled_timers: list[str] = []
+    stored_timers: Stored = _NONE_STORED
+    watermark: WatermarkState | None = None
+    rewind: str = ""
     # Only as stored: the sources' numbers and times, where release 0.1.0 passes over them.
     numbering: dict[str, tuple[int | None, list[list[tuple[int, int]]]]] = {}
 
@@ -44,14 +56,37 @@ class Checkpoint(msgspec.Struct, frozen=True, omit_defaults=True):
     def _record_version(self) -> int:
         if any(at.first_number or at.since or at.hidden for at in self.sources.values()):
             return CHECKPOINT.version
-        # Version 1 would go on with every row of the shard's own sources.
-        return CHECKPOINT.version if unsifted(self.shares) else 1
+        # Version 1 would go on with every row of the shard's own sources, and lose these timers.
+        has_more = self.stored_timers.count or self.event_timers or self.watermark
+        return CHECKPOINT.version if unsifted(self.shares) or has_more else 1
 
     def is_past(self, failure: Failure, spec: ShardSpec) -> bool | None:
         """None if the failure is at no record that the shard is to read."""
         if failure.journal not in (*spec.journals, *unsifted(self.shares)):
             return None
+        position = self.sources.get(failure.journal)
+        # A transaction's records lie before the offset where they are consumed.
+        if failure.number is not None and position and position.next_number is not None:
+            return position.next_number > failure.number
         return self.read_through.get(failure.journal, 0) > failure.offset
+
+    def recent_timers(self) -> dict[str, Timer | None]:
+        recent: dict[str, Timer | None] = dict.fromkeys(self.cancelled_timers)
+        for clock, timers in ((WALL, self.timers), (EVENT, self.event_timers)):
+            recent |= {name: (clock, clamped(at)) for name, at in timers.items()}
+        return recent
+
+    def with_timers(self, stored: Stored, recent: Mapping[str, Timer | None]) -> "Checkpoint":
+        def of(clock: int) -> dict[str, float]:
+            return {name: one[1] / 1e6 for name, one in recent.items() if one and one[0] == clock}
+
+        return replace(
+            self,
+            timers=of(WALL),
+            event_timers=of(EVENT),
+            cancelled_timers=[name for name, timer in recent.items() if timer is None],
+            stored_timers=stored,
+        )
 
     def encode(self) -> bytes:
         numbering = {name: (at.number, at.times) for name, at in self.sources.items()}

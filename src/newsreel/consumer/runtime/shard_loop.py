@@ -21,12 +21,14 @@ from newsreel.consumer.runtime.failures import (
     trace,
 )
 from newsreel.consumer.runtime.inputs import BadMessageError, Inputs
+from newsreel.consumer.runtime.pacer import Pacer
 from newsreel.consumer.runtime.progress import moved
 from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.runtime.transactions import HandlerError, Transactions
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.consumer.state import BrokenStoreError, StateError
+from newsreel.consumer.state.timers.table import WALL
 from newsreel.formats.bad_records import skips
 from newsreel.formats.errors import RecordError
 from newsreel.model.errors import GapError, NewsreelError, UnavailableError
@@ -76,7 +78,6 @@ class ShardLoop:
 
     def run(self) -> None:
         transactions, mailbox = self._transactions, self._mailbox
-        transactions.resend_acks()
         try:
             while not mailbox.stop:
                 self._spec = mailbox.spec
@@ -134,6 +135,8 @@ class ShardLoop:
             defaults.min_txn_duration if spec.min_txn_duration is None else spec.min_txn_duration
         )
         quiet_since: float | None = None
+        settings, watermark = self._process.definition.event_time, transactions.watermark
+        pacer = settings and watermark and Pacer(settings, watermark, transactions, inputs)
         while not self._is_interrupted():
             mailbox.wake.clear()
             if settled := transactions.previous.done():
@@ -146,6 +149,8 @@ class ShardLoop:
             # Each bad message costs a rollback, which should not reach back past the last one.
             urgent = self._search.passed or (settled and bool(mailbox.questions))
             due = age is not None and (age >= longest or urgent)
+            if pacer and not due and pacer.step():
+                continue
             try:
                 batch = None if due else inputs.poll()
             except StateError:
@@ -154,8 +159,13 @@ class ShardLoop:
                 self._stop_at(error, inputs)
                 return
             if batch is not None:
-                transactions.consume(inputs.journal, batch)
+                if pacer:
+                    pacer.take(batch)
+                else:
+                    transactions.consume(inputs.journal, batch)
                 continue
+            if pacer and not due:
+                pauses.append(pacer.rest())
             if transactions.began is not None:
                 left = 0.0 if due else transactions.began + shortest - now
                 if settled and left <= 0:
@@ -180,12 +190,15 @@ class ShardLoop:
 
     def _fire_timers(self) -> float | None:
         """Returns the seconds until the next."""
-        transactions = self._transactions
-        if transactions.next_timer is not None and transactions.next_timer <= time.time():
-            transactions.fire_timers(time.time())
-        at = transactions.next_timer
+        transactions, clock = self._transactions, self._process.clock
+        if (goal := clock.watermarks.get(self._spec.id)) is not None:
+            transactions.raise_watermark(goal)
+        if transactions.timers.earliest(WALL) is None:
+            return None
+        transactions.ring(WALL, clock.now())
+        at = transactions.timers.earliest(WALL)
         # The wall clock may be set, or the machine sleep, meanwhile.
-        return None if at is None else min(max(0.0, at - time.time()), 60.0)
+        return None if at is None else min(max(0.0, (at - clock.now()) / 1e6), 60.0)
 
     def _note_healing(self) -> float | None:
         """Forget a failure that is over. Returns the seconds until it may be, if time decides."""
@@ -233,7 +246,7 @@ class ShardLoop:
         self._transactions.previous.result()
         if isinstance(error, BadMessageError):
             self._search.retry(error.journal, error.offset)
-            self._fail(Failure(error.reason, error.journal, error.offset))
+            self._fail(Failure(error.reason, error.journal, error.offset, error.number))
         elif isinstance(error, GapError):
             whose = "" if error.journal in self._spec.journals else ", in the shard that has it"
             remedy = (

@@ -17,16 +17,21 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from newsreel.client.acks import append_late_acks
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.inputs import undecodable
 from newsreel.consumer.runtime.key_shares import KeyShare
 from newsreel.consumer.runtime.outputs import Acks, Outputs
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters
+from newsreel.consumer.runtime.timers import Timers
+from newsreel.consumer.runtime.watermark import Watermark, WatermarkState
 from newsreel.consumer.shard import Shard
 from newsreel.consumer.spec import ShardSpec
 from newsreel.consumer.state import ShardStore
 from newsreel.consumer.state.base import finished
+from newsreel.consumer.state.timers.table import EVENT, TimerTable
 from newsreel.formats.bad_records import log_skipped
 from newsreel.formats.errors import BadRecordError
 from newsreel.messages.position import JournalPosition
@@ -35,6 +40,9 @@ from newsreel.model.errors import JournalNotFoundError, NotAllowedError
 from newsreel.model.transactions import Partitioning
 
 T = TypeVar("T")
+
+# Between them, the shard may commit and answer.
+_RINGS_AT_A_TIME = 1024
 
 
 class HandlerError(Exception):
@@ -52,6 +60,7 @@ class Transactions:
         self,
         process: ProcessContext,
         state: ShardStore,
+        timer_table: TimerTable,
         checkpoint: Checkpoint,
         committed: Committed,
         wake: Callable[[], object],
@@ -60,6 +69,10 @@ class Transactions:
         self.previous: Future[None] = finished()
         # The time on the monotonic clock, while a transaction is open.
         self.began: float | None = None
+        self.timers: Timers
+        self.watermark: Watermark | None = None
+        self._timer_table = timer_table
+        self._must_reset = False
         self._process = process
         self._state = state
         self._committed = committed
@@ -72,15 +85,18 @@ class Transactions:
         self._has_opened = False
         self._shard: Shard
 
-    @property
-    def next_timer(self) -> float | None:
-        return self._shard._next_timer
-
     def resend_acks(self) -> None:
         """They commit the last primary's last transaction, and roll back what it wrote after."""
         process = self._process
         ends = process.start(_resend_acks(process, self.checkpoint)).result()
         process.loop.call_soon_threadsafe(self._committed.advance, {}, ends)
+
+    def rewind(self, checkpoint: Checkpoint, reset: bool) -> None:
+        """Have `open` commit this checkpoint, with `reset` after the application's `on_reset`."""
+        had_timers = self.checkpoint.stored_timers.count
+        self.checkpoint, self._must_reset = checkpoint, reset
+        if reset and had_timers:
+            self._timer_table.clear()
 
     def open(self, spec: ShardSpec) -> None:
         """Make the instance, and commit what its `open` does."""
@@ -88,14 +104,27 @@ class Transactions:
         if self._has_opened:
             # This undoes a failed transaction and whatever `close` did, and readies the state.
             self._state.rollback()
+        else:
+            self._timer_table.open(checkpoint.stored_timers)
         self._has_opened = True
+        self.timers = Timers(
+            self._timer_table, checkpoint.stored_timers, checkpoint.recent_timers()
+        )
+        if settings := self._process.definition.event_time:
+            self.watermark = Watermark(settings, checkpoint.watermark or WatermarkState())
+        clocks = self._process.clock, self.watermark
         self._shard = Shard(
-            spec, self._state.db, self._outputs, checkpoint.timers, cls.dead_letters
+            spec, self._state.db, self._outputs, self.timers, *clocks, cls.dead_letters
         )
         self._outputs.begin(self.previous)
         try:
-            with _calling("open"):
+            with calling("open"):
                 self._application = cls()
+            if self._must_reset:
+                self._must_reset = False
+                with calling("on_reset"):
+                    self._application.on_reset(self._shard)
+            with calling("open"):
                 self._application.open(self._shard)
         except HandlerError:
             self._outputs.abort().result()
@@ -108,7 +137,7 @@ class Transactions:
     def close(self) -> None:
         application, self._application = self._application, None
         if application is not None:
-            with _calling("close"):
+            with calling("close"):
                 application.close(self._shard)
 
     def begin(self) -> None:
@@ -122,12 +151,12 @@ class Transactions:
         self._shard.journal = journal
         self._counters.messages += len(batch)
         hook = "consume_arrow" if self._process.definition.arrow else "consume"
-        with _calling(hook):
+        with calling(hook):
             getattr(self._application, hook)(self._shard, batch)
 
     def set_aside(self, journal: str, offset: int, reason: str, record: Any) -> None:
         self.begin()
-        with _calling("dead_letters"):
+        with calling("dead_letters"):
             self._shard._dead_letter(journal, offset, reason, record)
 
     def skip(self, bad: BadRecordError) -> None:
@@ -138,15 +167,30 @@ class Transactions:
             log_skipped(bad.journal, bad.offset, bad.reason)
         self._counters.bad_records += 1
 
-    def fire_timers(self, now: float) -> None:
-        shard = self._shard
-        for at, name in shard._due_timers(now):
-            # An earlier one's handler may have moved or cancelled it.
-            if shard._timers.get(name) == at:
-                self.begin()
-                del shard._timers[name]
-                with _calling("on_timer"):
+    def ring(self, clock: int, now: int) -> bool:
+        """Ring some of the timers that are due by `now`, in order. True if none is left."""
+        shard, timers = self._shard, self.timers
+        for _ in range(_RINGS_AT_A_TIME):
+            if (earliest := timers.earliest(clock)) is None or earliest > now:
+                return True
+            self.begin()
+            if (turn := timers.due(clock, now)) is None:
+                return True
+            at, name = turn
+            timers.cancel(name)
+            if clock == EVENT and self.watermark is not None:
+                self.watermark.reach(at)
+            shard._ringing = clock, at
+            try:
+                with calling("on_timer"):
                     self._application.on_timer(shard, name)
+            finally:
+                shard._ringing = None
+        return False
+
+    def raise_watermark(self, goal: int) -> None:
+        if self.watermark is not None and self.watermark.raise_to(goal):
+            self.begin()
 
     def commit(
         self,
@@ -157,13 +201,20 @@ class Transactions:
         assert self.began is not None
         self.previous.result()
         shard, counters = self._shard, self._counters
-        with _calling("end_transaction"):
+        with calling("end_transaction"):
             self._application.end_transaction(shard)
         written, acks, landed, partitionings = self._outputs.end()
         before = self.checkpoint.read_through
-        timers = dict(shard._timers)
-        checkpoint = Checkpoint(
-            sources, read_through, acks.frames, timers, landed, partitionings, shares
+        self.timers.prepare_commit()
+        checkpoint = replace(
+            self.checkpoint.with_timers(self.timers.stored, self.timers.recent),
+            sources=sources,
+            read_through=read_through,
+            acks=acks.frames,
+            landed_acks=landed,
+            partitionings=partitionings,
+            shares=shares,
+            watermark=self.watermark and self.watermark.state(),
         )
         now = time.monotonic()
         counters.transactions, counters.consuming_seconds = 1, now - self.began
@@ -253,7 +304,7 @@ async def _resend_acks(process: ProcessContext, checkpoint: Checkpoint) -> dict[
 
 
 @contextlib.contextmanager
-def _calling(hook: str) -> Iterator[None]:
+def calling(hook: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # Even sys.exit() must not end the shard's thread unseen.

@@ -10,17 +10,24 @@ from newsreel.consumer.recovery import records
 from newsreel.consumer.recovery.errors import RecoveryError
 from newsreel.consumer.recovery.log import EXTERNAL, Hint, RecoveryLog
 from newsreel.consumer.state.base import ShardStore, Store, StoreContext
+from newsreel.consumer.state.timers.table import TimerTable
 from newsreel.consumer.state.waiting import Waiter
 from newsreel.model.errors import GapError
 
 
 @dataclasses.dataclass(kw_only=True)
 class HostedContext(StoreContext):
-    """`log` belongs to `loop`, which runs on another thread. Embedded state takes the log."""
+    """`log` belongs to `loop`, which runs on another thread. Embedded state takes the log.
+
+    A store that has a table for timers sets `timers`. With `starts_empty`, embedded state drops
+    what it recovers, and its first commit makes that final.
+    """
 
     log: RecoveryLog
     loop: asyncio.AbstractEventLoop
+    starts_empty: bool = False
     is_log_taken: bool = False
+    timers: TimerTable | None = None
 
 
 def attach(store: Store, context: HostedContext) -> ShardStore:

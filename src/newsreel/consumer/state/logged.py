@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import contextlib
+import itertools
 import logging
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 from newsreel.consumer.recovery.errors import StateError
 from newsreel.consumer.recovery.player import Player
 from newsreel.consumer.recovery.recorder import Recorder
-from newsreel.consumer.recovery.records import MAX_WRITE_BYTES, Change, Write
+from newsreel.consumer.recovery.records import MAX_WRITE_BYTES, Change, Remove, Write
 from newsreel.consumer.state.base import ShardStore, StoreContext
 from newsreel.consumer.state.hosting import HostedContext
 from newsreel.consumer.state.waiting import Waiter
@@ -43,6 +44,7 @@ class LoggedState(ShardStore):
         self._caught_up: Future[None] = Future()
         self._caught_up.set_running_or_notify_cancel()
         self._recorder: Recorder | None = None
+        self._dropped: list[str] = []
         # The rest belongs to the loop.
         self._player: Player | None = None
         self._task: asyncio.Task[Any] | None = None
@@ -81,16 +83,20 @@ class LoggedState(ShardStore):
 
     def promote(self) -> bytes | None:
         checkpoint = self._waiter.run(self._take_over(), self._context.loop)
+        if self._context.starts_empty:
+            for file in sorted(self.folder.iterdir()):
+                self._dropped.append(file.name)
+                file.unlink()
         self.open_files()
         return checkpoint
 
     def commit(self, checkpoint: bytes, after: Future[Any]) -> Future[None]:
         assert self._recorder is not None
         self._waiter.check()
+        dropped, self._dropped = self._dropped, []
         try:
-            return self._recorder.record(
-                self.changes(), self, checkpoint, after, self._context.folder
-            )
+            changes = itertools.chain(map(Remove, dropped), self.changes())
+            return self._recorder.record(changes, self, checkpoint, after, self._context.folder)
         except OSError as error:
             raise StateError(
                 f"cannot commit in {self._context.folder}: {error}. "

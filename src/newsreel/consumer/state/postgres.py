@@ -16,6 +16,9 @@ from psycopg.rows import tuple_row
 
 from newsreel.consumer.recovery.errors import BrokenStoreError, FencedError, StateError
 from newsreel.consumer.state.base import ShardStore, StoreContext, finished
+from newsreel.consumer.state.hosting import HostedContext
+from newsreel.consumer.state.timers import postgres as timers
+from newsreel.consumer.state.timers.table import NAME as TIMERS
 from newsreel.consumer.state.waiting import Waiter
 from newsreel.model.formats import POSTGRES_CHECKPOINT
 
@@ -71,11 +74,14 @@ class PostgresShard(ShardStore):
         self._shard = context.shard
         self._waiter = Waiter()
         self._table: sql.Composable = sql.Identifier(TABLE)
+        self._timers = TIMERS
         self._fence = 0
         self._connection: psycopg.Connection[Any] | None = None
         self._socket: socket.socket | None = None
         self._socket_lock = threading.Lock()
         self._transaction: contextlib.AbstractContextManager[object] | None = None
+        if isinstance(context, HostedContext):
+            context.timers = timers.PostgresTimers(self._shard, self._on_timers, self._make_timers)
 
     def promote(self) -> bytes | None:
         with self._reported("start"):
@@ -170,6 +176,20 @@ class PostgresShard(ShardStore):
                 self._run(_CREATE)
         # The server has quoted the schema's name.
         self._table = sql.SQL(f"{found[0].replace('%', '%%')}.{TABLE}")
+        self._timers = f"{found[0]}.{TIMERS}"
+
+    def _make_timers(self) -> None:
+        # Even IF NOT EXISTS needs the right to create, and fails in a race with itself.
+        if self._on_timers(_FIND, self._timers).fetchone() is None:
+            self._on_timers(_LOCK, *_lock_of(""))
+            self._on_timers(timers.CREATE)
+
+    def _on_timers(self, statement: str, *values: object) -> psycopg.Cursor[tuple[Any, ...]]:
+        table = sql.SQL(self._timers.replace("%", "%%"))
+        with self._reported("keep timers"):
+            cursor = psycopg.Cursor(self.db, row_factory=tuple_row)
+            # A plan that was made while the table was small would go on scanning it.
+            return cursor.execute(sql.SQL(statement).format(timers=table), values, prepare=False)
 
     def _evict(self) -> None:
         self._run(_EVICT, *_lock_of(self._shard))

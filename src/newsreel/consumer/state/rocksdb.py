@@ -20,6 +20,8 @@ from newsreel.consumer.recovery.records import Change, Remove, Resize
 from newsreel.consumer.state.base import StoreContext
 from newsreel.consumer.state.logged import LoggedState
 from newsreel.consumer.state.rocksdb_wal import buffering_options, count_writes, pickles_in
+from newsreel.consumer.state.timers.rocksdb import RocksTimers
+from newsreel.consumer.state.timers.table import NAME as TIMERS
 from newsreel.consumer.state.values import Values
 
 MakeOptions = Callable[[], rocksdict.Options]
@@ -51,6 +53,7 @@ class RocksShard(LoggedState):
         self._make_options = options or rocksdict.Options
         self._make_database_options = options or (lambda: buffering_options(context.folder))
         self._families = families
+        self._context.timers = RocksTimers(lambda: self.db, lambda: self._family_options(TIMERS))
         self._values = values
         # A handle that the application keeps holds its folder's lock, so each opening has its own.
         self._live_folders = (context.folder / f"live-{n}" for n in itertools.count())
@@ -137,7 +140,7 @@ class RocksShard(LoggedState):
         with _reported("open"):
             found = rocksdict.Rdict.list_cf(str(live)) if self._sizes else []
             names = {_DEFAULT, *found, *self._families}
-            families = {name: self._options(self._families.get(name)) for name in names}
+            families = {name: self._family_options(name) for name in names}
             self.db = rocksdict.Rdict(str(live), options, families)
         self._resources.callback(_close, self.db)
         # Column families, iterators and snapshots take these over.
@@ -145,6 +148,13 @@ class RocksShard(LoggedState):
         self.db.set_loads(self._values.loads)
         # Opening has changed the files, so the next commit makes an image.
         self._wal_name = ""
+
+    def _family_options(self, name: str) -> rocksdict.Options:
+        options = self._options(self._families.get(name))
+        if name == TIMERS:
+            # They must have the database's `raw_mode`, but FIFO compaction would lose timers.
+            options.set_compaction_style(rocksdict.DBCompactionStyle.level())
+        return options
 
     def _options(self, make: MakeOptions | None) -> rocksdict.Options:
         options = (make or self._make_options)()

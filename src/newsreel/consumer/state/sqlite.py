@@ -10,6 +10,7 @@ from newsreel.consumer.recovery.records import Change
 from newsreel.consumer.state.base import StoreContext
 from newsreel.consumer.state.logged import LoggedState
 from newsreel.consumer.state.sqlite_wal import WalReader
+from newsreel.consumer.state.timers.sqlite import SQLiteTimers
 
 FILE = "state.db"
 _CACHE_KIB = 32 << 10
@@ -33,6 +34,7 @@ class SQLiteShard(LoggedState):
         self._is_guarded = False
         self._was_rolled_back = False
         self._frames: int | None = None
+        self._context.timers = SQLiteTimers(self._own_cursor)
 
     def open_files(self) -> None:
         path = self.folder / FILE
@@ -114,6 +116,12 @@ class SQLiteShard(LoggedState):
         if self._opening is not None:
             self._opening.close(True)
         self._files.close()
+
+    def _own_cursor(self) -> apsw.Cursor:
+        """Its rows are plain, whatever the application has set on the connection."""
+        cursor = apsw.Cursor(self.db)
+        cursor.row_trace = lambda _, row: row
+        return cursor
 
     def _let_open(self) -> None:
         """In `open` the application commits by itself. A reader keeps all of that in the WAL."""

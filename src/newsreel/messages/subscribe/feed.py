@@ -49,10 +49,12 @@ class Feed:
     a new listing or an error. With `join`, a chunk is taken with those of its journal that wait
     behind it."""
 
-    def __init__(self, ports: Ports, join: bool = False) -> None:
+    def __init__(self, ports: Ports, join: bool = False, max_queued_bytes: int = 0) -> None:
         self._ports = ports
         self._join = join
-        self._max_queued_bytes = MAX_QUEUED_BYTES_TO_JOIN if join else MAX_QUEUED_BYTES
+        self._max_queued_bytes = max_queued_bytes or (
+            MAX_QUEUED_BYTES_TO_JOIN if join else MAX_QUEUED_BYTES
+        )
         self._events: collections.deque[Any] = collections.deque()
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._refused: dict[str, Stamp] = {}

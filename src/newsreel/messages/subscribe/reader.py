@@ -113,7 +113,7 @@ class CommittedReader(abc.ABC):
 
         `watch` is a selector whose later journals are read too, and the seconds between listings.
         """
-        feed = self._feed = self._new_feed()
+        feed = self._feed = self._main_feed()
         if watch:
             feed.watch(*watch)
         yield from self._take_up(journals)
@@ -289,6 +289,9 @@ class CommittedReader(abc.ABC):
     def _wait_for(self, work: Coroutine[Any, Any, T]) -> Generator[None, None, T]:
         """Run something on the client's loop."""
         return self._new_feed().wait_for(work)
+
+    def _main_feed(self) -> Feed:
+        return self._new_feed()
 
     def _new_feed(self) -> Feed:
         feed = Feed(self._ports, join=self._is_arrow)

@@ -1,9 +1,0 @@
-import pytest
-
-from newsreel.testing.postgres import PostgresServer
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    with PostgresServer() as server:
-        yield server
