@@ -62,6 +62,12 @@ class Reached(msgspec.Struct, frozen=True, array_like=True):
         own = Step(ordinal, tally.end, tally.number, max(time, self.time))
         return Reached(self.reading, tally, [*kept, own])
 
+    def grown(self, tally: Tally, time: int) -> "Reached":
+        """The same file, counted further."""
+        *earlier, own = self.steps
+        own = Step(own.ordinal, tally.end, tally.number, max(time, own.time))
+        return Reached(self.reading, tally, [*earlier, own])
+
 
 def _reach(ordinal: int) -> int:
     """For how many files a step to this one is kept."""

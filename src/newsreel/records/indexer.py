@@ -147,7 +147,8 @@ class Indexer:
 
     async def count(self, start: Tally, end: int, read: Read) -> list[Tally]:
         """The tallies from `start` on, about a block apart. The last is at `end`."""
-        counter, tallies = Counter(self.framing, start), [start]
+        framing = self.framing
+        counter, tallies = Counter(framing, start), [start]
         blocks = in_blocks(read(start.end, end) if start.end < end else (), BLOCK_BYTES)
 
         def work() -> list[Replay] | None:
@@ -159,14 +160,14 @@ class Indexer:
             return None
 
         while partial := await self.source.run(work):
+            assert framing is not None
             for replay in partial:
-                counter.add_records(await self._recount(replay))
+                counter.add_records(await self._recount(framing, replay))
             tallies.append(counter.tally())
         return tallies
 
-    async def _recount(self, replay: Replay) -> int:
-        assert self.framing is not None
-        recount = Recount(self.framing, replay)
+    async def _recount(self, framing: Framing, replay: Replay) -> int:
+        recount = Recount(framing, replay)
 
         def work(pieces: Iterator[Buffer]) -> None:
             for block in in_blocks(pieces, BLOCK_BYTES):
@@ -293,25 +294,20 @@ class Indexer:
             if (old := self._in_spool(held.end - 1)) is None:
                 if before.tally.end != held.begin:
                     raise UnavailableError(f"{self.source.name!r} is changing brokers.")
-                reached = self._own(before).then(before.tally, 0)
+                reached = before.then(before.tally, 0)
                 old = Segment(held.begin, reached, before.time, [before.tally], held.times)
             if old.end >= held.end:
                 return old.reached
+            reading = self._reading_after(old.reached)
             *marks, last = await self.count(old.reached.tally, held.end, held.read)
-            own = old.reached.steps[-1]
-            step = index.Step(
-                own.ordinal, last.end, last.number, max(own.time, held.times.at(last.end - 1))
-            )
-            reached = Reached(old.reached.reading, last, [*old.reached.steps[:-1], step])
+            reached = replace(old.reached, reading=reading).grown(last, held.times.at(last.end - 1))
             tallies = _spaced(old.tallies, marks)
-            self._held[held.begin] = Segment(
-                held.begin, reached, old.time_before, tallies, held.times
-            )
+            self._held[held.begin] = dataclasses.replace(old, reached=reached, tallies=tallies)
             return reached
 
     async def _count_file(self, file: Fragment, before: Reached) -> Reached:
         begin, found = before.tally.end, await self.load(file.end)
-        blocks = found and found[1].blocks
+        blocks, reading = found and found[1].blocks, self._reading_after(before)
         try:
             read = functools.partial(read_file, file, found and blocks_of(file, found[0], blocks))
             *marks, last = await self.count(before.tally, file.end, read)
@@ -325,14 +321,15 @@ class Indexer:
                 before.time, min(int(file.mod_time * MICROS), await self._latest_time(file)), 1
             )
             pages, size = index.times_pages(Times([file.begin], [time])), file.stored_size
-        reached = self._own(before).then(last, pages[-1].times().micros[-1])
+        reached = replace(before, reading=reading).then(last, pages[-1].times().micros[-1])
         described = folder_in_journal(file), file.sha1, size, pages[0].time
         header = Header(begin, file.end, *described, before.time, reached)
         await self._keep(header, Body(pages, blocks, _spaced([before.tally], marks)))
         return reached
 
-    def _own(self, reached: Reached) -> Reached:
-        return replace(reached, reading=reading_of(self.framing))
+    def _reading_after(self, before: Reached) -> str:
+        """Counts are of a framing only if all before them are. A spec can change at any time."""
+        return before.reading if before.reading == reading_of(self.framing) else ""
 
     async def _keep(self, header: Header, body: Body) -> None:
         source = self.source
@@ -347,7 +344,8 @@ class Indexer:
 
     def _follow_spec(self) -> None:
         if (spec := self.source.spec) is not self._spec:
-            self._spec, self._framing = spec, counting_framing(spec)
+            # A deleted journal's last bytes are still counted, as they were.
+            self._spec, self._framing = spec, counting_framing(spec) if spec else self._framing
             # It may have been erased and made again, and then counts from 0.
             self._recent = {}
 

@@ -15,7 +15,15 @@ from newsreel.records.counter import Tally
 from newsreel.records.index import TIMES_PER_PAGE, Step
 from newsreel.records.indexer import Indexer
 from newsreel.records.marks import Mark
-from newsreel.records.segments import Read, Segment, Source, blocks_of, page_at, read_file
+from newsreel.records.segments import (
+    Read,
+    Segment,
+    Source,
+    blocks_of,
+    page_at,
+    read_file,
+    reading_of,
+)
 from newsreel.store.base import Pieces
 from newsreel.store.codecs import BLOCK_BYTES
 from newsreel.wire import messages as wire
@@ -53,9 +61,13 @@ class Seeker:
     async def _answer(self, call: Query, find_head: Callable[[], Awaitable[int]]) -> object:
         if isinstance(call, wire.ReadTimes):
             return await self.times(call.offset, call.end)
+        reading, head = reading_of(self.indexer.framing), await find_head()
+        answer: object
         if isinstance(call, wire.ListMarks):
-            return await self.marks(await find_head(), call.offset, call.end)
-        return await self.seek(await find_head(), call.offset, call.number, call.time)
+            answer = await self.marks(head, call.offset, call.end)
+        else:
+            answer = await self.seek(head, call.offset, call.number, call.time)
+        return answer if reading == reading_of(self.indexer.framing) else None
 
     def _finished(self, key: bytes, task: asyncio.Task[object]) -> None:
         if self._slow.get(key) is task:

@@ -116,10 +116,10 @@ def page_at(pages: list[TimesPage], offset: int) -> tuple[Times, int]:
     return pages[place - 1].times(), pages[place].offset if place < len(pages) else LAST_OFFSET
 
 
-def counting_framing(spec: JournalSpec | None) -> Framing | None:
+def counting_framing(spec: JournalSpec) -> Framing | None:
     """None if this process lacks it."""
     with contextlib.suppress(InvalidInputError, MissingExtraError):
-        return None if spec is None else framing_for(spec)
+        return framing_for(spec)
     return None
 
 

@@ -32,6 +32,7 @@ def check_journal(history, store):
     audit.check_heads()
     audit.check_readings()
     audit.check_gaps()
+    audit.check_numbering()
     return audit.violations
 
 
@@ -188,6 +189,16 @@ class _Audit:
                 offset = span.end
             if offset != len(content):
                 self._report("broken read", f"{reader} ended at {offset}, not {len(content)}")
+
+    def check_numbering(self):
+        content = self._content
+
+        def records_between(begin, end):
+            lines = content[content.rfind(b"\n", 0, begin) + 1 : end].split(b"\n")[:-1]
+            return sum(bool(line.strip()) for line in lines)
+
+        for rule, detail in self._history.numbering.faults(records_between):
+            self._report(rule, detail)
 
     def check_gaps(self):
         for begin, end in self._history.gaps:

@@ -6,6 +6,8 @@ import re
 import zlib
 from dataclasses import dataclass, field
 
+from tests.harness.numbering import Numbering
+
 HEADER = re.compile(rb"<([\w-]+) (\d+) (\d+)>")
 # Chunks are merged into spans of about this size, so that a long run fits in memory.
 _SPAN_BYTES = 64 << 10
@@ -90,6 +92,7 @@ class History:
     appends: list[Append] = field(default_factory=list)
     heads: list[HeadAnswer] = field(default_factory=list)
     readings: dict[str, Reading] = field(default_factory=dict)
+    numbering: Numbering = field(default_factory=Numbering)
     # The ranges that the last listing called lost or pruned.
     gaps: list[tuple[int, int]] = field(default_factory=list)
 

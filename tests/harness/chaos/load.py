@@ -11,7 +11,7 @@ import traceback
 
 from msgspec.structs import replace
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, read_known, seek
 from newsreel.model import errors
 from newsreel.model.spec import Change, FragmentSpec, JournalSpec
 from newsreel.testing import eventually
@@ -174,6 +174,7 @@ class Load:
             self._acting.append(self._spawn(self._meddle(spec, random.Random(self._rng.random()))))
         watcher = self._connect(PATIENT_SECONDS)
         self._acting += [self._spawn(self._watch_head(watcher, one)) for one in self.histories]
+        self._acting += [self._spawn(self._seek(watcher, one)) for one in self.histories]
         for zone in self._zones:
             client = self._connect(PATIENT_SECONDS, zone)
             for history in self.histories:
@@ -281,6 +282,20 @@ class Load:
             await ask_head(client, history)
             await asyncio.sleep(0.1)
 
+    async def _seek(self, client, history):
+        rng = random.Random(self._rng.random())
+        while not self._stopping.is_set():
+            history.numbering.saw_mark(head := await seek(client, history.journal))
+            target = rng.choice(
+                (
+                    {"offset": rng.randint(0, head.offset)},
+                    {"number": rng.randint(0, head.number)},
+                    {"time": head.last_time - rng.randrange(10**8)},
+                )
+            )
+            history.numbering.saw_mark(await seek(client, history.journal, **target))
+            await asyncio.sleep(0.5)
+
     async def _meddle(self, spec, rng):
         client = self._connect(HASTY_SECONDS)
         while not self._stopping.is_set():
@@ -296,8 +311,10 @@ class Load:
 
     async def _read(self, client, history, reader, follow):
         reading = history.readings[reader] = Reading()
-        async with contextlib.aclosing(client.read(history.journal, follow=follow)) as chunks:
+        chunks = read_known(client, history.journal, None, None, follow=follow, timed=True)
+        async with contextlib.aclosing(chunks):
             async for chunk in chunks:
+                history.numbering.saw_times(chunk)
                 reading.add(chunk.offset, chunk.data)
                 history.saw_committed(chunk.end)
 

@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from newsreel.records.marks import Mark
 from tests.harness.chaos.checker import check_journal, check_leftovers, check_survival
 from tests.harness.chaos.history import Append, HeadAnswer, History, Outcome, Reading
 
@@ -82,7 +83,18 @@ def _duplicate_in_doubt(case):
     case.files.append([case.doubtful])
 
 
+def _times(case, *micros):
+    for offset, time in enumerate(micros):
+        case.history.numbering.saw_mark(Mark(offset // 2, 0, 0, time, 0, [], offset // 2))
+
+
 HISTORY_DOCTORS = {
+    "a record is counted twice": (
+        "wrong number",
+        lambda c: c.history.numbering.marks.update({(0, 0), (c.ends[-1], c.content.count(10) + 1)}),
+    ),
+    "two replicas disagree on a time": ("two times", lambda c: _times(c, 5, 6)),
+    "a later byte is older": ("time goes back", lambda c: _times(c, 5, 5, 4)),
     "the last file is missing": ("lost", lambda c: c.files.pop()),
     "an acknowledged append is there twice": ("duplicated", lambda c: c.files.append([c.last])),
     "an append in doubt is there twice": ("duplicated", _duplicate_in_doubt),

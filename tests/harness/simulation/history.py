@@ -12,9 +12,10 @@ from newsreel.model.epoch import LOST, EpochRecord
 from newsreel.model.errors import DamagedDataError
 from newsreel.model.gaps import intersect, subtract
 from newsreel.model.registers import RESET
+from tests.harness.numbering import Numbering
 
 REGISTER = "turn"
-_APPEND = re.compile(rb"<([\w.]+-\d+):[a-z]*>")
+_APPEND = re.compile(rb"<([\w.]+-\d+):[a-z\n]*>")
 _WHOLE_APPENDS = re.compile(b"(?:%s)+" % _APPEND.pattern)
 
 
@@ -47,7 +48,7 @@ class Attempt:
 
     @property
     def data(self):
-        filler = (chr(97 + self.number % 26) + "xyz") * self.size
+        filler = (chr(97 + self.number % 26) + "xy\n") * self.size
         return f"<{self.tag}:{filler[: self.size]}>".encode()
 
 
@@ -66,6 +67,7 @@ class History:
         self.record = EpochRecord()
         self.acknowledged_end = 0
         self.stored = []
+        self.numbering = Numbering()
         # By the epoch that each would begin.
         self.proposals = {}
         self._scheduler = scheduler
@@ -129,6 +131,9 @@ class History:
             f"{self._journal}: epoch {record.id} at {record.start} with {record.members}, "
             f"sync {record.sync}, unstored {spans}, gaps {gaps}",
         )
+        for gap in record.gaps[len(old.gaps) :]:
+            # Records that outlast earlier ones are numbered anew, after the jump.
+            self.numbering.marks = {one for one in self.numbering.marks if one[0] < gap.end}
         if record.id != old.id:
             self._epochs.append(record)
             if record.start < old.start or record.number <= old.number:
@@ -225,6 +230,8 @@ class History:
     def check_at_rest(self, gaps_read):
         """For when all is healed and stored, and a reader has gone through the whole journal."""
         self._check_appends()
+        for rule, detail in self.numbering.faults(self._lines_between):
+            self._fail(rule, detail)
         for era in self._content:
             self._check_conditions(era)
         given_up = [(gap.begin, gap.end) for gap in self.record.gaps if gap.reason == LOST]
@@ -234,6 +241,13 @@ class History:
         for era, content in self._content.items():
             for begin, end in subtract(self._shown(era, era + len(content)), self.stored):
                 self._check_loss(begin, end, given_up)
+
+    def _lines_between(self, begin, end):
+        lost = [(gap.begin, gap.end) for gap in self.record.gaps]
+        if intersect(lost, (begin - 1, end)) or subtract([(begin, end)], self.stored):
+            return None
+        era = era_of(begin)
+        return self._content[era].count(b"\n", begin - era, end - era)
 
     def _check_loss(self, begin, end, given_up):
         self._scheduler.note("path: loss beyond the promise", f"{begin}..{end}")

@@ -68,6 +68,8 @@ class Journal:
             )
         await world.wait_for("late uploads", lambda: world.scheduler.now > world.store.last_landing)
         await self._insist("the head", operator, operator.check_head)
+        for _ in range(2):
+            await self._insist("a seek", operator, operator.seek)
         history.check_at_rest(await self._insist("a read", operator, operator.read))
 
     def _at_rest(self):

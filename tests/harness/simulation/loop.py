@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import heapq
 import itertools
 import random
@@ -50,6 +51,9 @@ class Scheduler:
         self._order = itertools.count()
         # Runs what belongs to no process that can die: the network, keyspace and script.
         self.outside = Process(self, "-")
+
+    def skewed(self, seconds):
+        return dataclasses.replace(self.env, time=lambda: self.now + seconds)
 
     def say(self, text):
         self.trace.append((self.now, text))

@@ -94,8 +94,9 @@ class Machine:
         self._world.expire_leases(lambda holder: holder.name == self.name)
 
     async def _serve(self, process):
-        env = self._scheduler.env
-        time_turns_by(env)
+        time_turns_by(self._scheduler.env)
+        # No two neighbours agree on the time of day.
+        env = self._scheduler.skewed(0.3 * (int(self.name[1:]) % 3))
         wal = WriteAheadLog(self.disk, env)
         try:
             spools = recover_all(wal)

@@ -14,6 +14,7 @@ from newsreel.broker.server.reads import ReadStream
 from newsreel.broker.spool import recovery, wal
 from newsreel.broker.spool.file import SpoolFile
 from newsreel.broker.spool.group_commit import GroupCommit
+from newsreel.broker.storage.indexing import BrokerSource
 from newsreel.broker.storage.table_notes import NotedTables
 from newsreel.cluster import membership
 from newsreel.model.epoch import TailCopy
@@ -43,7 +44,9 @@ def no_hand_over(monkeypatch):
 
 def tail_not_copied(monkeypatch):
     """A close that finds a tail leaves it on its witness's disk."""
-    monkeypatch.setattr(follower, "write_tail", lambda store, span, plan, _: TailCopy("none", plan))
+    monkeypatch.setattr(
+        follower, "write_tail", lambda store, span, plan, *_: TailCopy("none", plan)
+    )
 
 
 def one_copy_will_do(monkeypatch):
@@ -88,6 +91,22 @@ def registers_not_handed_over(monkeypatch):
     _alter_testimony(
         monkeypatch, lambda s: replace(s, append_state=replace(s.append_state, registers={}))
     )
+
+
+def time_not_handed_over(monkeypatch):
+    _alter_testimony(
+        monkeypatch, lambda s: replace(s, append_state=replace(s.append_state, time=0))
+    )
+
+
+def tail_without_its_times(monkeypatch):
+    real = follower.fetch
+    monkeypatch.setattr(follower, "fetch", lambda journal, call: real(journal, call)[0])
+
+
+def counted_past_unstored_bytes(monkeypatch):
+    """Bytes that only another broker holds are taken to be lost."""
+    monkeypatch.setattr(BrokerSource, "require_settled", lambda source, offset: None)
 
 
 def rebooted_spool_trusted(monkeypatch):

@@ -25,7 +25,7 @@ one-way partition, one broker left, power cut everywhere"""
 PATHS = """append acknowledged, append out of order or forgotten, append refused,
 append's outcome unknown, condition failed, empty hand-over, epoch closed, epoch reopened,
 gap reported, loss beyond the promise, non-empty hand-over, part of a large append,
-repeat recognised, reset-head, roll, salvage, spool distrusted, spool trusted,
+repeat recognised, reset-head, roll, salvage, seek, spool distrusted, spool trusted,
 tail copied to the store, takeover, takeover lost a race, upload, table grew, table cut,
 outdated append refused, reader told of a change"""
 
@@ -42,6 +42,9 @@ MUTANTS = {
     mutants.no_deduplication: REPEAT,
     mutants.writers_not_handed_over: REPEAT,
     mutants.registers_not_handed_over: {"wrong registers", "condition ignored"},
+    mutants.time_not_handed_over: {"time goes back", "two times"},
+    mutants.tail_without_its_times: {"time goes back", "two times"},
+    mutants.counted_past_unstored_bytes: {"wrong number", "wrong seek"},
     mutants.rebooted_spool_trusted: LOSS,
     mutants.damaged_spool_trusted: LOSS,
     mutants.no_sync: LOSS | {"needless reset"},

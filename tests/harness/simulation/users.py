@@ -6,7 +6,7 @@ import functools
 
 from msgspec.structs import replace
 
-from newsreel.client.journals import JournalClient, read_known, submit_content
+from newsreel.client.journals import JournalClient, read_known, seek, submit_content
 from newsreel.model.errors import (
     GapError,
     HeadUnknownError,
@@ -17,7 +17,7 @@ from newsreel.model.errors import (
     WrongOffsetError,
 )
 from newsreel.model.registers import Conditions, make_conditions
-from tests.harness.simulation.history import REGISTER, Attempt
+from tests.harness.simulation.history import REGISTER, Attempt, era_of
 from tests.harness.simulation.loop import Process
 from tests.harness.simulation.seams import INLINE_BYTES
 
@@ -90,6 +90,24 @@ class User:
         self._history.head_seen(head, before)
         self._turn = head.registers.get(REGISTER, self._turn)
 
+    async def seek(self):
+        """The head, and then some place before it."""
+        random, before = self._scheduler.random, self._history.acknowledged_end
+        head = await seek(self.client, self._journal)
+        self._history.numbering.saw_mark(head)
+        if era_of(before) <= head.sought < before:
+            self._scheduler.fail("stale head", f"{head}, with {before} acknowledged")
+        kind, most = random.choice(
+            (("offset", head.sought), ("number", head.number), ("time", head.last_time))
+        )
+        target = most - random.randint(0, min(most, 1 << random.randrange(20)))
+        mark = await seek(self.client, self._journal, **{kind: target})
+        self._scheduler.note("path: seek", f"{kind} {target} gives {mark}")
+        self._history.numbering.saw_mark(mark)
+        found = {"offset": mark.sought, "number": mark.number, "time": mark.time or target}[kind]
+        if found < target or (kind != "time" and found > target and not self._history.record.gaps):
+            self._scheduler.fail("wrong seek", f"{kind} {target} gave {mark}")
+
     async def follow(self):
         while True:
             with contextlib.suppress(NewsreelError):
@@ -102,12 +120,15 @@ class User:
         while True:
             try:
                 stamp = self.stamp
-                chunks = read_known(self.client, self._journal, offset, stamp, follow=follow)
+                chunks = read_known(
+                    self.client, self._journal, offset, stamp, follow=follow, timed=True
+                )
                 async with contextlib.aclosing(chunks):
                     async for chunk in chunks:
                         if chunk.offset != offset:
                             self._scheduler.fail("silent gap", f"{offset} to {chunk.offset}")
                         self._history.witness(offset, chunk.data, f"the reader {self.name}")
+                        self._history.numbering.saw_times(chunk)
                         offset = self.offset = chunk.end
                         if self._world.table:
                             self._world.table.read(self._journal, offset, stamp)

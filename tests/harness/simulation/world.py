@@ -203,9 +203,10 @@ class World:
                 await self.scheduler.wait_for(f"path: {random.choice(_DELICATE_MOMENTS)}", 0.15)
             await asyncio.sleep(random.randrange(random.choice((1, 8))) / 1000)
             strike(self)
-            if random.random() < 0.3:
+            if random.random() < 0.5:
                 user = random.choice(self.journal.writers)
-                user.attempt(random.choice((user.check_head, user.check_head, user.read)))
+                asks = (user.check_head, user.check_head, user.read, user.seek, user.seek)
+                user.attempt(random.choice(asks))
             await asyncio.sleep(random.randrange(random.choice((2, 10, 80))) / 1000)
 
     def _heal(self):
