@@ -72,12 +72,33 @@ def crash_soon(world):
 @fault(4)
 def fade_out(world):
     """A broker's last words to its peers are lost, while it still answers clients and uploads."""
-    machine = _victim(world)
+    _fade_out(world, _victim(world), world.random.randrange(20) / 1000)
+
+
+def _fade_out(world, machine, seconds):
     world.scheduler.note("fault: silence, then crash", machine.name)
     for end in world.network.open_ends():
         if end.process is machine.process and end.peer.process.name.startswith("b"):
             end.losing = True
-    world.scheduler.after(world.random.randrange(20) / 1000, machine.process.kill)
+    world.scheduler.after(seconds, machine.process.kill)
+
+
+@fault(1)
+def fade_out_as_a_file_ends(world):
+    """The append that fills it still commits, but its followers do not hear of that."""
+    journal = world.journal
+
+    async def append():
+        await journal.writers[0].append_one()
+        world.scheduler.outside.spawn(strike())
+        await journal.writers[0].append_one(journal.spec.fragment.length)
+
+    async def strike():
+        await world.scheduler.wait_for("path: roll", 0.05)
+        if (members := journal.history.record.members) and not world.is_healed:
+            _fade_out(world, world.machine(members[0]), 0.015)
+
+    journal.writers[0].attempt(append)
 
 
 @fault(3)

@@ -61,7 +61,7 @@ TABLE_MUTANTS = {
 MUTANTS |= TABLE_MUTANTS
 # Any mix of faults catches these too, but takes some hundred seeds to.
 FOCUS = {
-    mutants.no_upload_rule: [faults.fade_out],
+    mutants.no_upload_rule: [faults.fade_out_as_a_file_ends],
     mutants.rebooted_spool_trusted: [faults.power_cut],
     mutants.damaged_spool_trusted: [faults.damage_spool],
     mutants.no_sync: [faults.power_cut],

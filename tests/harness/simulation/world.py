@@ -108,6 +108,7 @@ class World:
         self.journal = self.journals[0]
         self.table = None
         self.stage = "starting"
+        self.is_healed = False
         self.last_fault_ends = 0.0
 
     def named(self, name):
@@ -212,6 +213,7 @@ class World:
     def _heal(self):
         """Start no more faults. Those under way run out by themselves."""
         self.scheduler.say("healing")
+        self.is_healed = True
         self.weather.doubt_rate = self.network.repeat_rate = 0
         self.weather.uploads_fail = False
         for machine in self.machines:
