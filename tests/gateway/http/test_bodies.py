@@ -46,6 +46,7 @@ def test_no_digit_is_lost():
         (b'{"a": 1}\n{"a": 1,}\n{"a": 2}', 2, 2, "not valid JSON"),
         (b'[{"a": 1},\n{"a": 2}\n{"a": 3}]', 3, 3, "expecting ',' or ']'"),
         (b'[{"a": 1},\n{"a": 2}', 3, 2, "ends too soon"),
+        (b'[{"a": 1},\n]', 2, 2, "a comma follows the last row"),
         (b'{"a": "cut', 1, 1, "unterminated string"),
         (b"a=1&b=2", 1, 1, "'a=1&b=2'"),
         (b'\n\n{"a": {"b": 1, "b": 2}}', 1, 3, "'b' twice"),

@@ -7,6 +7,7 @@ import socket
 import aiohttp
 import pytest
 
+import newsreel
 from newsreel.broker.scheduling import Threads
 from newsreel.broker.server.staging import Staging
 from newsreel.gateway.doors import Doors
@@ -15,17 +16,17 @@ from newsreel.gateway.http.tables import dealing, posting, reading, streams
 from newsreel.gateway.http.tables.door import TableDoor
 from newsreel.gateway.port.security import Security
 from newsreel.model.environment import SYSTEM
-from newsreel.testing import eventually
-from tests.gateway.http.caller import EVENTS
+from newsreel.testing import BrokerProcess, Secrets, eventually
+from tests.gateway.http.caller import EVENTS, Caller, fits
 
 
-@pytest.fixture
-async def door(newsreel_broker, tmp_path):
-    staging = Staging(tmp_path)
+@contextlib.asynccontextmanager
+async def door_to(broker, folder, security):
+    staging = Staging(folder)
     doors = Doors(
-        Security(),
+        security,
         loopback=True,
-        url=newsreel_broker.url,
+        url=broker.url,
         zone="local",
         native=None,
         staging=staging,
@@ -42,6 +43,12 @@ async def door(newsreel_broker, tmp_path):
     await tables.close()
     await doors.close()
     assert (staging.appends, staging.bytes) == (0, 0)
+
+
+@pytest.fixture
+async def door(newsreel_broker, tmp_path):
+    async with door_to(newsreel_broker, tmp_path, Security()) as session:
+        yield session
 
 
 async def status_of(request):
@@ -101,3 +108,25 @@ async def test_a_body_is_limited_as_it_comes_and_as_it_is_stored(door, make, mon
     wide = {"header": f"note:{'x' * 100}"}
     assert await status_of(door.post(table.table, data=b"{}" * 20, params=wide)) == 413
     assert table.rows() == []
+
+
+async def test_rows_that_are_on_their_way_when_a_token_lapses_are_in_doubt(tmp_path):
+    secrets = Secrets(tmp_path, tls=False)
+    with BrokerProcess(tmp_path / "broker") as broker:
+        with newsreel.connect(broker.url) as client:
+            client.create_table("rides", key="id", partitions=2)
+
+        async def body():
+            broker.pause()
+            yield b'{"id": 1} {"id": 2}'
+
+        async with door_to(broker, tmp_path, Security(auth_keys=secrets.key)) as door:
+            headers = {"Authorization": f"Bearer {secrets.token(seconds=2)}"}
+            async with door.post("rides", data=body(), headers=headers, expect100=True) as answer:
+                error = fits("Error", await answer.json())
+            broker.resume()
+            assert (answer.status, error["error"]) == (504, "OutcomeUnknownError")
+            assert "all of these rows, or none" in error["message"]
+            # Its caller has gone, and the broker behind this door checks no token.
+            rows = await eventually(Caller(broker.url, "rides").rows)
+            assert sorted(row["id"] for row in rows) == [1, 2]

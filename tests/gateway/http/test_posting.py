@@ -154,6 +154,7 @@ def test_a_wrong_request_gets_json_and_its_status(client, make):
         (400, table.post("")),
         (400, table.post({}, kye="a")),
         (400, table.post({}, header="bare")),
+        (400, table.post({}, header=b"a:\xff")),
         (400, table.post({}, {"Idempotency-Key": "x" * 256})),
         (400, Caller(table.url, "a,b").post({})),
         (404, Caller(table.url, table.table[:-1]).post({})),

@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
 import newsreel
+from newsreel.formats import uuids
+from newsreel.formats.json.rows import JsonFraming
 from newsreel.gateway.http.tables import parameters
 from tests.gateway.http.caller import EVENTS, Caller, description
 
@@ -82,6 +84,7 @@ def test_since_and_last_are_exact(client, make):
     assert sorted(ids(table.rows(since=spelt.replace("+", " ")))) == [8, 9]
     assert len(table.rows(since="1h")) == 10
     assert table.rows(since="2999-01-01") == table.rows(since="head") == table.rows(last=0) == []
+    assert table.rows(since="9999-12-31T23:59:59-12:00") == []
     assert ids(table.rows(last=4)) == [6, 7, 8, 9]
     assert ids(table.rows(last=99)) == list(range(10))
 
@@ -91,6 +94,33 @@ def test_since_and_last_are_exact(client, make):
     add_each(table, range(10, 20))
     found = [sorted(ids(table.rows(position=head))) for head in heads]
     assert found == [list(range(10, 20)), list(range(10, 20)), []]
+
+
+def test_no_position_shows_part_of_a_transaction_that_its_start_left_out(client, make):
+    table = make(partitions=2)
+    producer, framing = uuids.Producer(), JsonFraming()
+    journals = [f"{table.table}/part=00{n}" for n in range(2)]
+    for journal in journals:
+        client.append(journal, framing.encode({"id": "torn"}, producer.next(uuids.CONTINUE_TXN)))
+    ack = framing.acknowledgement(producer.next(uuids.ACK_TXN))
+    for journal in journals:
+        client.append(journal, ack)
+    table.add({"id": "later"})
+    between = max(one["time"] for one in table.records() if one["value"]["id"] == "torn")
+    position = table.get(since=between, metadata="true").headers["Newsreel-Position"]
+    assert ids(table.rows(since=between)) == ids(table.rows(position=position)) == ["later"]
+
+
+def test_a_position_from_before_its_time_had_come_follows_from_then(make):
+    table = make()
+    soon = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=0.5)
+    position = table.get(since=soon.isoformat(), metadata="true").headers["Newsreel-Position"]
+    with table.events(position) as events:
+        count = itertools.count()
+        newsreel.testing.wait_until(
+            lambda: table.add({"id": next(count)}) and table.rows(since=soon.isoformat())
+        )
+        assert [next(events).data for _ in range(2)][1] == table.rows(since=soon.isoformat())[0]
 
 
 def test_events_resume_after_any_one_of_them(client, make):

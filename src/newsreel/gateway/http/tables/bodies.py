@@ -105,7 +105,8 @@ class RowScanner:
             yield (yield from self._row())
             while (yield from self._peek()) == ",":
                 self._at += 1
-                yield from self._peek()
+                if (yield from self._peek()) == "]":
+                    raise self._malformed("A comma follows the last row,", self._at)
                 yield (yield from self._row())
             if (yield from self._peek()) != "]":
                 raise self._malformed("Expecting ',' or ']'", self._at)

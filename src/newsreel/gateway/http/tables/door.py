@@ -62,7 +62,8 @@ class TableDoor:
             return web.Response(status=204, headers=headers | allow | origins.PREFLIGHT)
         if request.path == DESCRIPTION:
             return json_response(await asyncio.to_thread(_description), 200, headers)
-        if not (table := request.path.removeprefix(TABLES).strip("/")):
+        table = request.path.removeprefix(TABLES).strip("/")
+        if not (table and request.path.startswith(TABLES)):
             raise RefusedError(404, f"a table is at {TABLES}/NAME. See {DESCRIPTION}.")
         check_label_value(TABLE, table)
         if request.method == hdrs.METH_GET:

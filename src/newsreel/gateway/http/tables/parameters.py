@@ -1,17 +1,17 @@
 """What a request's query and headers ask of a table."""
 
 import re
-import time
+import urllib.parse
 from collections.abc import Collection
 from typing import NamedTuple
 
 from aiohttp import hdrs, web
 
 from newsreel.gateway.http.replies import RefusedError, as_boolean, check_parameters
-from newsreel.gateway.http.tables.positions import FINAL, TablePosition
+from newsreel.gateway.http.tables.positions import FINAL, TablePosition, as_time
 from newsreel.messages.options import Last, Start
 from newsreel.model.errors import InvalidInputError
-from newsreel.model.units import as_datetime, unix_micros
+from newsreel.model.units import unix_micros
 
 EVENT_STREAM = "text/event-stream"
 IDEMPOTENCY_KEY = "Idempotency-Key"
@@ -36,7 +36,6 @@ class Read(NamedTuple):
     """It `is_over` if it only asks again for an event stream that has ended."""
 
     start: Start | TablePosition
-    since: int
     follow: bool
     metadata: bool
     as_events: bool
@@ -47,6 +46,11 @@ class Read(NamedTuple):
 
 def post_of(request: web.BaseRequest) -> Post:
     check_parameters(request, POST_PARAMETERS, repeatable=("header",))
+    try:
+        # aiohttp would put U+FFFD in a key, in place of what it cannot decode.
+        urllib.parse.unquote(request.rel_url.raw_query_string, errors="strict").encode()
+    except UnicodeError:
+        raise InvalidInputError("the URL's parameters are not UTF-8. Encode them so.") from None
     encoding = request.headers.get(hdrs.CONTENT_ENCODING, "identity").lower()
     if encoding not in ("identity", "gzip", "x-gzip"):
         message = f"the encoding {encoding!r:.40} is not supported. Send gzip, or none."
@@ -81,22 +85,18 @@ def read_of(request: web.BaseRequest) -> Read:
         raise InvalidInputError(f"bad_records {bad_records!r:.80} is neither fail nor skip.")
     as_events, last_id = wants_events(request), request.headers.get("Last-Event-ID", "")
     start: Start | TablePosition = query.get("since", "beginning")
-    since = 0
     # EventSource asks again with the URL that it began with.
     if last_id or "position" in query:
         start = TablePosition.parse(last_id or query["position"])
-        since = start.since
     elif "last" in query:
         if not re.fullmatch("[0-9]{1,18}", query["last"]):
             raise InvalidInputError(f"last {query['last']!r:.80} is not a whole number from 0 up.")
         start = Last(int(query["last"]))
     elif start not in ("beginning", "head"):
         # In a URL, a bare + is a space.
-        micros = unix_micros("since", _SPACED_OFFSET.sub(r"\1+", query["since"]))
-        start, since = as_datetime(micros), micros if micros > time.time() * 1e6 else 0
+        start = as_time(unix_micros("since", _SPACED_OFFSET.sub(r"\1+", query["since"])))
     return Read(
         start,
-        since,
         follow=_flag(request, "follow", as_events),
         metadata=_flag(request, "metadata"),
         as_events=as_events,

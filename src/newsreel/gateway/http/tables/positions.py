@@ -7,6 +7,7 @@ of partitions whose names differ only by a rising count at their end, from FIRST
 of the rest of the name. So a table's partitions are mostly one run, and any may come or go.
 """
 
+import datetime
 import re
 import zlib
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,7 @@ from typing import Self, TypeAlias
 
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.formats import HTTP_POSITION
+from newsreel.model.units import as_datetime
 
 # Follows the id of a stream's last event, to say that asking again is of no use.
 FINAL = "~final"
@@ -23,6 +25,7 @@ _POSITION = re.compile(
     rf"1\.(?P<table>[0-9a-f]{{0,64}})(?:-(?P<since>{_NUMBER}))?"
     rf"(?P<runs>(?:_{_NUMBER}(?:\.{_NUMBER}){{2,}}+)*+)"
 )
+_LAST_MICROS = 253_402_214_400_000_000  # The last day that a datetime can hold.
 _COUNTED = re.compile(r"(.*?)([0-9]{0,9})", re.DOTALL)
 
 _Key: TypeAlias = tuple[int, int]
@@ -31,8 +34,8 @@ _Key: TypeAlias = tuple[int, int]
 class TablePosition:
     """A partition that it does not name is at its beginning.
 
-    Rows from before `since`, in microseconds, are to be left out. It is 0 unless the reader asked
-    for a time that had not come yet.
+    What a start at `since`, in microseconds, leaves out stays out. It is 0 unless the reader began
+    at a time that numbers cannot stand for: one yet to come, or one amid a transaction's ACKs.
     """
 
     def __init__(self, table_id: str, since: int = 0) -> None:
@@ -96,3 +99,7 @@ class TablePosition:
             digest = zlib.crc32(f"{stem} {len(count)}".encode())
             key = self._keys[journal] = digest, int(count or 0)
         return key
+
+
+def as_time(micros: int) -> datetime.datetime:
+    return as_datetime(min(max(micros, 0), _LAST_MICROS))

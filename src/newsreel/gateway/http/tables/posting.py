@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import functools
 import hashlib
+import time
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 from aiohttp import hdrs, web
@@ -13,6 +14,7 @@ from aiohttp import hdrs, web
 from newsreel.broker.scheduling import TINY_BYTES, Threads, in_turns
 from newsreel.client.journals import submit_apart, submit_content
 from newsreel.client.tables import require_table
+from newsreel.client.watcher import REFRESH_SECONDS
 from newsreel.formats import uuids
 from newsreel.formats.errors import RecordError
 from newsreel.gateway.client import DoorClient
@@ -29,13 +31,14 @@ from newsreel.messages.publish.publishing import Publishing
 from newsreel.model.errors import (
     JournalNotFoundError,
     NewsreelError,
+    NotAllowedError,
     OutcomeUnknownError,
     TableChangedError,
     UnauthenticatedError,
     UnavailableError,
 )
-from newsreel.model.labels import TABLE
 from newsreel.model.registers import Conditions
+from newsreel.model.table import table_changed
 from newsreel.model.transactions import Idempotency
 from newsreel.wire.auth.tokens import Capability
 from newsreel.wire.messages import MAX_INLINE_BYTES
@@ -44,12 +47,31 @@ from newsreel.wire.messages import MAX_INLINE_BYTES
 LARGE_BYTES, MAX_LARGE_REQUESTS = 1 << 20, 4
 _MAX_IDLE_PUBLISHERS = 64
 _UNSETTLED_BYTES = 4 << 20
+# These are final, unless the table has changed since it was listed.
+_UNFIT = (RecordError, NotAllowedError)
 _PAUSES = (0, 0, 0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8)
 # After a change of its table a request reads its body again, so its publisher need keep no rows.
 _OPTIONS = PublishOptions(buffer_bytes=0)
 
 # The answer, and whether it is that of an earlier request with the same key.
 Outcome: TypeAlias = tuple[bytes, bool]
+
+
+class _Writer(NamedTuple):
+    client: DoorClient
+    table: str
+    publisher: Publishing
+    listed_at: float
+
+    @property
+    def partitions(self) -> Partitions:
+        assert self.publisher.partitions is not None
+        return self.publisher.partitions
+
+    @property
+    def table_id(self) -> str:
+        record = self.partitions.tables.get(self.table)
+        return record.id if record else self.table
 
 
 class Poster:
@@ -59,7 +81,7 @@ class Poster:
         self._doors = doors
         self._landing: set[asyncio.Task[Outcome]] = set()
         # Oldest first. A new one would build its framing, and be one more producer to remember.
-        self._idle: list[tuple[DoorClient, str, Publishing]] = []
+        self._idle: list[_Writer] = []
 
     async def post(self, request: web.BaseRequest, table: str, post: Post) -> Outcome:
         authorization, landing = request.headers.get(hdrs.AUTHORIZATION), None
@@ -71,9 +93,9 @@ class Poster:
                     upload = Upload(client, self._doors.staging)
                     stack.callback(upload.close)
                     # First, so that a misspelt name does not cost the upload.
-                    publisher = await self.publisher(client, table)
+                    writer = await self.writer(client, table)
                     await _receive(request, upload)
-                    landing = _Landing(self, publisher, upload, table, post)
+                    landing = _Landing(self, writer, upload, post)
                     task = asyncio.create_task(landing.run())
                     self._landing.add(task)
                     task.add_done_callback(functools.partial(self._end, landing, stack.pop_all()))
@@ -93,21 +115,23 @@ class Poster:
             task.cancel()
         await asyncio.gather(*self._landing, return_exceptions=True)
 
-    async def publisher(self, client: DoorClient, table: str) -> Publishing:
+    async def writer(self, client: DoorClient, table: str, anew: bool = False) -> "_Writer":
+        """Unless `anew`, its listing may be a little old. Its appends state which it is."""
+        mine = (one for one in reversed(self._idle) if (one.client, one.table) == (client, table))
+        if (idle := next(mine, None)) is not None:
+            self._idle.remove(idle)
+            if not anew and time.monotonic() < idle.listed_at + REFRESH_SECONDS:
+                return idle
         found = await require_table(client, table)
         if found.problem:
             raise TableChangedError(f"table {table!r} takes no rows: {found.problem}")
-        for index in reversed(range(len(self._idle))):
-            if self._idle[index][:2] == (client, table):
-                publisher = self._idle.pop(index)[2]
-                with contextlib.suppress(TableChangedError):
-                    publisher.adopt(found.journals)
-                    return publisher
-                break
-        call_soon = asyncio.get_running_loop().call_soon
-        publisher = Publishing(client, call_soon, f"{TABLE}={table}", _OPTIONS)
-        await self.threads.call(lambda: publisher.adopt(found.journals))
-        return publisher
+        if idle is not None and idle.partitions.is_of(found.journals):
+            publisher = idle.publisher
+        else:
+            call_soon = asyncio.get_running_loop().call_soon
+            publisher = Publishing(client, call_soon, found.selector, _OPTIONS)
+            await self.threads.call(lambda: publisher.adopt(found.journals))
+        return _Writer(client, table, publisher, time.monotonic())
 
     def _end(
         self, landing: "_Landing", held: contextlib.ExitStack, task: asyncio.Task[Outcome]
@@ -115,71 +139,62 @@ class Poster:
         self._landing.discard(task)
         held.close()
         if not task.cancelled() and task.exception() is None:
-            self._idle.append((landing.client, landing.table, landing.publisher))
+            self._idle.append(landing.writer)
             del self._idle[:-_MAX_IDLE_PUBLISHERS]
 
 
 class _Landing:
     """One request whose body has come."""
 
-    def __init__(
-        self, poster: Poster, publisher: Publishing, upload: Upload, table: str, post: Post
-    ) -> None:
-        self.client, self.publisher, self.table = upload.client, publisher, table
+    def __init__(self, poster: Poster, writer: _Writer, upload: Upload, post: Post) -> None:
+        self.writer = writer
         self.has_sent = False
         self._poster = poster
+        self._client, self._table = writer.client, writer.table
         self._upload = upload
         self._post = post
-        self._once: Idempotency | None = None
+        self._digest = b""
         self._turn = contextlib.AsyncExitStack()
         self._has_turn = False
 
     async def run(self) -> Outcome:
         if self._post.idempotency_key is not None:
-            # Before any check, since rows that have landed may no longer fit the table.
-            self._once = once = await self._idempotency()
-            if first := await remembered_answer(self.client, once.key, self._partitions.names[:1]):
-                return self._repeated(first)
+            self._digest = await self._hash()
         async with self._turn:
             for pause in _PAUSES:
                 await asyncio.sleep(pause)
-                known = self._partitions
+                known = self.writer.partitions
                 try:
                     return await self._try()
-                except (RecordError, TableChangedError, JournalNotFoundError) as error:
+                except (*_UNFIT, TableChangedError, JournalNotFoundError) as error:
                     self.has_sent = False
-                    await self._look_again()
-                    if isinstance(error, RecordError) and known.tables == self._partitions.tables:
+                    now = (await self._look_again()).partitions
+                    is_same = (known.tables, known.specs) == (now.tables, now.specs)
+                    if is_same and isinstance(error, _UNFIT):
                         raise
-        raise UnavailableError(f"table {self.table!r} keeps changing. Nothing was added.")
+        raise UnavailableError(f"table {self._table!r} keeps changing. Nothing was added.")
 
-    @property
-    def _partitions(self) -> Partitions:
-        assert self.publisher.partitions is not None
-        return self.publisher.partitions
-
-    @property
-    def _table_id(self) -> str:
-        record = self._partitions.tables.get(self.table)
-        return record.id if record else self.table
-
-    async def _look_again(self) -> None:
-        was = self._table_id
-        self.publisher = await self._poster.publisher(self.client, self.table)
-        if self._table_id != was:
-            raise TableChangedError(
-                f"table {self.table!r} was deleted and made again meanwhile. Nothing was added."
-            )
+    async def _look_again(self) -> _Writer:
+        self.writer = await self._poster.writer(self._client, self._table, anew=True)
+        return self.writer
 
     async def _try(self) -> Outcome:
-        if self._once is None:
+        if self._post.idempotency_key is None:
             with contextlib.suppress(SpreadError):
                 return await self._append(), False
-        return await self._commit()
+            return await self._commit(None)
+        table_id, journals = self.writer.table_id, self.writer.partitions.names[:1]
+        key = f"{table_id}/{self._post.idempotency_key}"
+        # Before any check, since rows that have landed may no longer fit the table.
+        if (first := await remembered_answer(self._client, key, journals)) is None:
+            return await self._commit(key)
+        if (await self._look_again()).table_id != table_id:
+            raise table_changed(journals[0])
+        return self._repeated(first)
 
     async def _append(self) -> bytes:
         """One append is whole by itself, and leaves the table's files plain."""
-        partitions = self._partitions
+        partitions = self.writer.partitions
         deal = await self._deal(partitions, None)
         if pieces := [piece async for piece in in_turns(deal.take())]:
             journal, frames = pieces[0][0], [piece[1] for piece in pieces]
@@ -187,16 +202,16 @@ class _Landing:
                 frames = [await asyncio.to_thread(b"".join, frames)]
             del pieces
             record = partitions.listing[journal].table
-            keyed = self.table in partitions.keyed
+            keyed = self._table in partitions.keyed
             conditions = Conditions(table=record.stamp, keyed=keyed) if record else None
             # Callers share the client, and must not wait behind another's large append.
             submit = submit_apart if len(frames[0]) > MAX_INLINE_BYTES else submit_content
             self.has_sent = True
-            await submit(self.client, journal, frames.pop(), conditions)
+            await submit(self._client, journal, frames.pop(), conditions)
         return _answer(deal)
 
-    async def _commit(self) -> Outcome:
-        publisher, partitions = self.publisher, self._partitions
+    async def _commit(self, key: str | None) -> Outcome:
+        publisher, partitions = self.writer.publisher, self.writer.partitions
         transaction = publisher.begin()
         try:
             deal = await self._deal(partitions, transaction.producer)
@@ -207,7 +222,7 @@ class _Landing:
         except BaseException:
             publisher.roll_back(transaction)
             raise
-        once = self._once and Idempotency(self._once.key, self._once.digest, _answer(deal))
+        once = Idempotency(key, self._digest, _answer(deal)) if key else None
         try:
             first = await publisher.commit(transaction, once)
         except NewsreelError as error:
@@ -228,7 +243,7 @@ class _Landing:
             await threads.run(deal.steps())
         return deal
 
-    async def _idempotency(self) -> Idempotency:
+    async def _hash(self) -> bytes:
         post, body = self._post, Body(self._upload.file)
         digest = hashlib.sha256(repr((post.key, post.headers, post.metadata)).encode())
 
@@ -238,17 +253,16 @@ class _Landing:
                 yield False
 
         await self._poster.threads.run(steps(), is_tiny=self._is_tiny(body))
-        return Idempotency(f"{self._table_id}/{post.idempotency_key}", digest.digest(), b"")
+        return digest.digest()
 
     def _is_tiny(self, body: Body) -> bool:
         return self._upload.size <= TINY_BYTES and not body.is_packed
 
     def _repeated(self, first: Idempotency) -> Outcome:
-        assert self._once is not None
-        if first.digest != self._once.digest:
+        if first.digest != self._digest:
             raise RefusedError(
                 422,
-                f"this {IDEMPOTENCY_KEY} was used for other rows of table {self.table!r}. Give "
+                f"this {IDEMPOTENCY_KEY} was used for other rows of table {self._table!r}. Give "
                 "each request a key of its own, and each retry the same body and parameters. "
                 "Nothing was added.",
             )

@@ -6,25 +6,27 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from newsreel.broker.scheduling import Threads
 from newsreel.client.tables import Table, require_table
 from newsreel.formats.json.values import dumps
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.http.tables.parameters import Read
-from newsreel.gateway.http.tables.positions import TablePosition
+from newsreel.gateway.http.tables.positions import TablePosition, as_time
 from newsreel.gateway.http.tables.streams import Stream
 from newsreel.messages.options import Last, Numbers, Start, SubscribeOptions
 from newsreel.messages.subscribe.blocks import Message, with_metadata
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.poller import END, Poller
 from newsreel.messages.subscribe.reader import WAIT, Track
+from newsreel.messages.subscribe.starts import resolve, time_of
 from newsreel.model.errors import (
     NewsreelError,
     TableChangedError,
     TableNotFoundError,
     UnavailableError,
 )
-from newsreel.model.units import as_datetime
 from newsreel.model.values import Chunk
 
 HEARTBEAT_SECONDS = 15.0
@@ -68,6 +70,22 @@ class _Paced(Poller):
 
     is_next_long = False
 
+    @property
+    def leaves_out_rows(self) -> bool:
+        """Whether its start passes over more than `numbers` says."""
+        starts = self._starts.values()
+        return any(one.hidden for one in starts) or all(one.since for one in starts)
+
+    async def leave_out_before(self, since: int) -> None:
+        """Once it is open: also pass over all that a start at this time would."""
+        self._since = since
+        timed = await resolve(self._ports.client, self.journals, as_time(since))
+        for name, start in self._starts.items():
+            if (start.next_number or 0) <= (timed[name].next_number or 0):
+                start = timed[name]
+            hidden = sorted({*start.hidden, *timed[name].hidden})
+            self._starts[name] = replace(start, since=since, hidden=hidden)
+
     def _take(self, track: Track, chunk: Chunk) -> Generator[Any]:
         for piece in track.cursor.pieces(chunk):
             self.is_next_long = piece.end - track.cursor.offset > _LONG_BYTES
@@ -91,7 +109,6 @@ class Reading:
         self._read = read
         self._stream = stream
         self._has_places = read.metadata or read.as_events
-        self._since = as_datetime(read.since) if read.since else None
         self._arrived = asyncio.Event()
         self._ready = bytearray()
         self._unsorted: list[tuple[Any, str, int, bytes]] = []
@@ -106,10 +123,11 @@ class Reading:
                 self._position = read.start
                 await self._send(client, table, None, read.follow)
             else:
-                self._position = TablePosition(_id_of(table), read.since)
-                is_last = isinstance(read.start, Last)
-                await self._send(client, table, read.start, read.follow and not is_last)
-                if is_last and read.follow:
+                self._position = TablePosition(_id_of(table))
+                # A read that ends finds heads that part no transaction.
+                ends_first = isinstance(read.start, Last) or read.start == "head"
+                await self._send(client, table, read.start, read.follow and not ends_first)
+                if ends_first and read.follow:
                     await self._send(client, table, None, follow=True)
             await self._stream.end(self._position)
 
@@ -132,6 +150,10 @@ class Reading:
         with contextlib.closing(_Paced(ports, table.selector, options)) as poller:
             await poller.open()
             self._check_same(poller.table)
+            if start is None and position.since:
+                await poller.leave_out_before(position.since)
+            elif start is not None and poller.leaves_out_rows:
+                position.since = time_of(start)
             position.move_all(poller.numbers())
             self._start = TablePosition.parse(bytes(position).decode())
             self.sent = bytes(position)
@@ -165,8 +187,7 @@ class Reading:
         until = time.monotonic() + HEARTBEAT_SECONDS
         while len(self._ready) < _SEND_BYTES and time.monotonic() < until:
             if (message := next(poller.unseen, None)) is not None:
-                if not (self._since and message.time and message.time < self._since):
-                    self._take(message, is_sorted)
+                self._take(message, is_sorted)
                 if self._unsorted_bytes > _SORTED_BYTES or len(self._unsorted) >= _SORTED_ROWS:
                     yield from self._sort()
                 yield False
