@@ -110,6 +110,7 @@ async def test_a_body_is_limited_as_it_comes_and_as_it_is_stored(door, make, mon
     assert table.rows() == []
 
 
+@pytest.mark.long
 async def test_rows_that_are_on_their_way_when_a_token_lapses_are_in_doubt(tmp_path):
     secrets = Secrets(tmp_path, tls=False)
     with BrokerProcess(tmp_path / "broker") as broker:
