@@ -65,6 +65,12 @@ def _(reader):
     # As the page says, the default shards that ran meanwhile must go in the same file.
     reader.shell("printf '  - {id: rides/part-%s, delete: true}\\n' 000 001 002 >> shards.yaml")
     reader.shell("newsreel shards apply -f shards.yaml --dry-run", "...north...south...")
+    reader.python(
+        "import visits, newsreel.testing\n"
+        "with newsreel.testing.Runner(visits.Visits) as app:\n"
+        "    app.publish('table=clicks', [{'user': 'ann', 'at': at} for at in (5, 1, 1900)])\n"
+        "    assert app.output('table=visits') == [{'user': 'ann', 'clicks': 2}]\n"
+    )
 
 
 @_for("docs/reference/consumer-stores.md")
