@@ -6,12 +6,14 @@ import pytest
 
 import newsreel
 from newsreel.consumer import QueryError, query
+from newsreel.consumer.runtime.tenure import Tenure
 from newsreel.formats.keys.mapping import partition_of
 from newsreel.testing import BrokerProcess, ConsumerProcess, wait_until
 from newsreel.testing.consumer import ask
 from newsreel.testing.security import Secrets
 from tests.consumer.apps import Count, keys
 from tests.consumer.conftest import Setup, shards_of
+from tests.consumer.stores import Tally, store  # noqa: F401
 
 
 class Asked(Count):
@@ -155,3 +157,16 @@ def test_every_query_needs_a_token_for_its_shard_also_when_passed_on(tmp_path):
                 assert refusal(pid, process, secrets.token("list,append")).startswith("403")
                 for token in ("", secrets.forged_token(), secrets.token(seconds=-60)):
                     assert refusal(pid, process, token).startswith("401")
+
+
+def test_with_no_word_of_its_lease_a_primary_proves_itself_in_any_store(setup, store, monkeypatch):  # noqa: F811
+    async def unknown(_):
+        return 0
+
+    monkeypatch.setattr(Tenure, "lease", unknown)
+    app = setup.run(Tally, store=store)
+    for n in (1, 2):
+        app.publish(setup.source, [{"id": n, "timers": 1}])
+        assert app.query("/state") == {"n": n, "timers": n}
+    app.restart()
+    assert app.output(setup.out) == [{"id": 1, "n": 1}, {"id": 2, "n": 2}]

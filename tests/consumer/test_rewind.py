@@ -1,10 +1,11 @@
 import contextlib
+import datetime
 import json
 
 import pytest
 
 from newsreel.client.blocking import inner
-from newsreel.consumer import Application, JSONFile
+from newsreel.consumer import Application, EventTime, JSONFile
 from newsreel.consumer.coordination.catalog import list_shards
 from newsreel.consumer.coordination.keys import keys_through
 from newsreel.consumer.coordination.reports import Reports
@@ -13,6 +14,7 @@ from newsreel.testing import Runner, ShardFailedError, wait_until
 from tests.consumer.apps import Count, keys, running_counts
 from tests.consumer.conftest import shards_of
 from tests.consumer.coordination.test_failover import Fleet
+from tests.consumer.runtime.test_table_changes import SCHEMA, Keyed, each, fill, seen
 from tests.consumer.stores import DOCUMENTED, Tally, store  # noqa: F401
 
 
@@ -123,6 +125,29 @@ def test_a_reset_needs_on_reset_where_the_state_is_the_applications_own(setup, c
     assert counted(app, setup) == [(1, 1), (1, 2)]
 
 
+@pytest.mark.parametrize("settings", [{}, {"event_time": EventTime()}], ids=["plain", "merged"])
+def test_shards_that_began_after_a_cut_sift_their_keys_again(setup, settings):
+    table = setup.client.create_table(f"{setup.name}_in", schema=SCHEMA, key="user", partitions=2)
+    fill(setup, 1)
+    before_cut = datetime.datetime.now(datetime.UTC)
+    fill(setup, 2)
+    setup.client.alter_table(table.name, partitions=3)
+    fill(setup, 3)
+    after_cut = datetime.datetime.now(datetime.UTC)
+    fill(setup, 4)
+    app = setup.run(Keyed, **settings)
+    assert seen(app) == each(1, 2, 3, 4)
+    rewind(setup, before_cut, reset=True)
+    assert seen(app) == each(2, 3, 4)
+    rewind(setup, after_cut)
+    assert seen(app) == each(2, 3, 4, 4)
+    rewind(setup, reset=True)
+    fill(setup, 5)
+    app.restart()
+    assert seen(app) == each(1, 2, 3, 4, 5)
+
+
+@pytest.mark.long
 def test_a_rewind_takes_effect_once_though_the_primary_is_frozen(setup, tmp_path):
     setup.table()
     with contextlib.ExitStack() as stack:

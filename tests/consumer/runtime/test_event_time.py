@@ -198,6 +198,19 @@ def test_by_default_a_records_own_time_counts_and_a_test_can_raise_the_watermark
     }
 
 
+def test_a_table_may_grow_under_a_shard_with_event_time(setup):
+    table = f"{setup.name}_in"
+    setup.client.create_table(table, schema={"key": "string", "at": "bigint"}, key="key")
+    app = setup.run(Sessions, event_time=EventTime("at"))
+    names = [f"k{n}" for n in range(12)]
+    app.publish(setup.source, [{"key": name, "at": 100} for name in names])
+    app.catch_up()
+    setup.client.alter_table(table, partitions=3)
+    app.publish(setup.source, [{"key": name, "at": 200} for name in names])
+    wait_until(lambda: sum(event[0] == "saw" for event in events(setup)) == 24)
+    assert app.read(lambda shard: seconds(shard.watermark)) == {setup.shard: 200}
+
+
 def test_a_message_with_a_wrong_time_is_set_aside_and_moves_nothing(setup):
     app = setup.run(Sessions, dead_letters=setup.dead)
     times = [100, time.time() + 1e6, time.time() * 1000, "5m", 101]

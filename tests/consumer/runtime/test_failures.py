@@ -47,8 +47,8 @@ def test_a_message_that_raises_20_mb_stops_only_its_shard_until_a_retry(setup, c
 
     wait_until(lambda: shards_of(app)[0].read_through == {setup.journal: offset})
     _, failed, running = cli("shards", "list", "--app", setup.name).splitlines()
-    assert failed.split()[1:5] == [setup.shard, "failed", "39", "B"]
-    assert f"{setup.journal} at offset {offset}: ValueError: ошибка" in failed
+    assert failed.split()[1:5] == [setup.shard, "failed", "2", "records,"]
+    assert f"{setup.journal} record 50 at offset {offset}: ValueError: ошибка" in failed
     assert len(failed) < 1000
     assert "\x1b" not in failed
     assert running.split()[2] == "running"
@@ -319,3 +319,10 @@ def test_an_error_that_cannot_be_printed_is_still_named():
             raise RuntimeError
 
     assert describe(UnprintableError()) == "UnprintableError"
+
+
+def test_a_record_that_does_not_decode_is_named_by_its_number(setup):
+    setup.table()
+    append_unchecked(setup.client, setup.journal, b'{"key":"a"}\n\n{"key":"b"}\nnot json\n')
+    with pytest.raises(ShardFailedError, match="record 2 at offset 25: the record does not"):
+        setup.run(Count).catch_up()

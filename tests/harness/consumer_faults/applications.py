@@ -1,5 +1,6 @@
 """Two chained applications, on any store, that stop their own process in the midst of work."""
 
+import datetime
 import os
 import random
 import signal
@@ -12,6 +13,8 @@ from newsreel.consumer.state import rocksdb
 
 PARTITIONS = 4
 GROUPS = 1009
+# Each key has a timer for its state's seconds after this, which must commit together with that.
+_FAR = 10**10
 
 
 def add_event(state, event):
@@ -127,6 +130,8 @@ class _Stage(consumer.Application):
             states[event["key"]], result = add_event(states.get(event["key"], 0), event)
             shard.publish(f"table={self.writes}", result, key=result["key"])
         _KEPT.save(shard.db, self.writes, shard.id, states)
+        for key, state in states.items():
+            shard.set_timer(key, datetime.datetime.fromtimestamp(_FAR + state, datetime.UTC))
         self.has_consumed = True
         with open(Path(os.environ["FAULTS_FOLDER"], f"consumed-{self.writes}"), "a") as tally:
             print(len(events), file=tally)
@@ -141,7 +146,9 @@ class _Stage(consumer.Application):
 
     @consumer.query("/state")
     def state(self, shard):
-        return _KEPT.dump(shard.db, self.writes, shard.id)
+        states = _KEPT.dump(shard.db, self.writes, shard.id)
+        timers = {key: at - _FAR for key, at in shard.timers.items()}
+        return states if timers == states else {f"the timers of {shard.id} are wrong": 1}
 
 
 class First(_Stage):

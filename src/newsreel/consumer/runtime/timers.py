@@ -75,6 +75,9 @@ class Timers(Mapping[str, float]):
     def __repr__(self) -> str:
         return f"<{len(self)} timers>" if self.stored.count else repr(dict(self))
 
+    def copy(self) -> dict[str, float]:
+        return dict(self)
+
     def set(self, name: str, clock: int, at: int) -> None:
         queue, timer = self._queues[clock], (clock, at)
         if self.recent.get(name) != timer:

@@ -5,18 +5,18 @@ from typing import Any
 
 from newsreel.consumer.state.timers.table import Changes, Timer, TimerTable, Turn
 
-# Names are bytes, which may hold NUL and sort as Python's text does. `clock` leads the second
-# index, or a planner with no statistics might scan that one for a name.
+# Names are bytes, which may hold NUL and sort as Python's text does. `shard` leads no index,
+# or a planner with no statistics for it would go through all of its timers to find a few.
 CREATE = """
 CREATE TABLE IF NOT EXISTS {timers} (
     shard text, name bytea, clock smallint NOT NULL, at bigint NOT NULL,
-    PRIMARY KEY (shard, name), UNIQUE (clock, shard, at, name)
+    PRIMARY KEY (name, shard), UNIQUE (clock, shard, at, name)
 )"""
 _GET = "SELECT clock, at FROM {timers} WHERE shard = %s AND name = %b"
 _PAGE = """
 SELECT at, name FROM {timers} WHERE shard = %s AND clock = %s AND (at, name) >= (%s, %b)
 ORDER BY at, name LIMIT %s"""
-_CLEAR = "DELETE FROM {timers} WHERE shard = %s"
+_CLEAR = "DELETE FROM {timers} WHERE clock IN (0, 1) AND shard = %s"
 _DELETE = "DELETE FROM {timers} WHERE shard = %s AND name = ANY(%b)"
 _INSERT = """
 INSERT INTO {timers} SELECT %s, * FROM unnest(%b::bytea[], %b::smallint[], %b::bigint[])"""
