@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("failover", "allocator", "messages", "ingest", "lake", "spark", "consumers")
+NAMES = ("failover", "allocator", "messages", "records", "ingest", "lake", "spark", "consumers")
 
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):

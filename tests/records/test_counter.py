@@ -10,7 +10,7 @@ from newsreel.formats import uuids
 from newsreel.formats.framing import content_type_of, framing_class
 from newsreel.records.counter import Counter, Recount, Tally
 from tests.records.histories import committed_after_each, random_frames
-from tests.records.test_sequencer import NOW
+from tests.records.test_sequencer import NOW, naive
 
 FRAMINGS = {
     name: framing_class(content_type_of(name))({"id": "bigint", "text": "string"})
@@ -45,6 +45,24 @@ def test_it_counts_what_a_reader_would_be_given(name, seeds, pad):
         for tally in count(framing, data, cuts):
             whole = max(place for place, end in enumerate(ends) if end <= tally.end)
             assert (tally.offset, tally.number) == (ends[whole], totals[whole]), seed
+
+
+def test_long_runs_of_a_transaction_count_as_their_rows_do():
+    framing = FRAMINGS["jsonl"]
+    for seed in range(20):
+        chance, frames, clocks = random.Random(seed), [], {1: NOW, 2: NOW | 0xFFFFFF000}
+        for _ in range(8):
+            producer = chance.choice((1, 2))
+            clocks[producer] -= chance.choice((0, 0, 5, 50)) * uuids.TICK
+            for _ in range(chance.choice((3, 40, 70))):
+                clocks[producer] += chance.choice([uuids.TICK] * 99 + [0, 1])
+                frames.append(framing.encode({}, uuids.build(producer, clocks[producer], 1)))
+            if chance.random() < 0.5:
+                clock = clocks[producer] - chance.choice((0, 0, 20 * uuids.TICK))
+                frames.append(framing.acknowledgement(uuids.build(producer, clock, 2)))
+        data = b"".join(frames)
+        *_, tally = count(framing, data, [chance.randrange(len(data)), len(data)])
+        assert tally.number == len(naive([uuids.parse(framing.uuid_of(one)) for one in frames]))
 
 
 def test_bytes_with_no_end_of_line_are_not_held():

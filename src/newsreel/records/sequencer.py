@@ -39,6 +39,17 @@ class Stamps(NamedTuple):
     sizes: Sequence[int]
 
 
+class Run(NamedTuple):
+    """One producer's uncommitted messages, whose clocks rise from `first` to `last`."""
+
+    producer: int
+    first: int
+    last: int
+    begin: int
+    end: int
+    messages: int
+
+
 class Replay(msgspec.Struct, tag="replay", omit_defaults=True):
     """Committed messages to read again: the producer's, from `begin` to `end`, whose clocks
     rise above `after` and do not pass `through`. None of them lies in the ranges `skips`.
@@ -171,25 +182,37 @@ class Sequencer:
 
     def feed_run(self, stamps: Stamps, items: Sequence[Any]) -> None:
         """`feed`, without a loop, for one producer's uncommitted messages with rising clocks."""
-        producer, first, offset = stamps.producers[0], stamps.clocks[0], stamps.offsets[0]
-        span = self._spans.get(producer)
-        if first <= (span.high if span else self._acked.get(producer, 0)):
-            self.feed(stamps, items)  # It begins with duplicates, or has no clock.
-            return
-        if span is None:
-            if producer not in self._acked:
-                self._meet(producer, first - 1)
-            span = self._spans[producer] = _Span(offset, offset, first, 0, [], 0)
-        elif offset - span.end >= LEAST_SKIP_BYTES:
-            span.skip_to(offset)
-        span.end = stamps.offsets[-1] + stamps.sizes[-1]
-        span.high = stamps.clocks[-1]
-        span.size += sum(stamps.sizes)
-        span.count += len(items)
-        if span.held is not None:
+        clocks, offsets, size = stamps.clocks, stamps.offsets, sum(stamps.sizes)
+        end = offsets[-1] + stamps.sizes[-1]
+        run = Run(stamps.producers[0], clocks[0], clocks[-1], offsets[0], end, len(items))
+        if (span := self._extend(run, size)) is None:
+            self.feed(stamps, items)
+        elif span.held is not None:
             pairs: list[Any] = [None] * (2 * len(items))
-            pairs[::2], pairs[1::2] = stamps.clocks, items
+            pairs[::2], pairs[1::2] = clocks, items
             span.held += pairs
+
+    def count_run(self, run: Run) -> bool:
+        """As `feed_run`, with no messages to hold. If it says False, `feed` them instead."""
+        if (span := self._extend(run, run.end - run.begin)) is not None:
+            span.held = None
+        return span is not None
+
+    def _extend(self, run: Run, size: int) -> _Span | None:
+        """None if the run begins with duplicates, or has no clock."""
+        span = self._spans.get(run.producer)
+        if run.first <= (span.high if span else self._acked.get(run.producer, 0)):
+            return None
+        if span is None:
+            if run.producer not in self._acked:
+                self._meet(run.producer, run.first - 1)
+            span = self._spans[run.producer] = _Span(run.begin, run.begin, run.first, 0, [], 0)
+        elif run.begin - span.end >= LEAST_SKIP_BYTES:
+            span.skip_to(run.begin)
+        span.end, span.high = run.end, run.last
+        span.size += size
+        span.count += run.messages
+        return span
 
     def spill(self, max_bytes: int) -> None:
         """Drop the largest open transactions from memory until the rest fit."""
