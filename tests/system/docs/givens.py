@@ -97,6 +97,12 @@ def _(reader):
     """)
 
 
+@_for("docs/guides/messages.md")
+def _(reader):
+    _serve(reader)
+    yield
+
+
 @_for("docs/reference/http.md")
 def _(reader):
     """Its web page is tried in tests/gateway/http/test_browser.py."""
