@@ -53,7 +53,7 @@ EXPORT = Format("an export", 2)
 
 # Spark
 STREAM_OFFSET = Format("a streaming offset", 2)
-SUMMARY = Format("a file's summary", 1)
+SUMMARY = Format("a file's summary", 2)
 # Of its registers and of what its records mean. Each record has an envelope besides.
 COMMIT_LOG = Format("a sink's commit log", 1)
 PIPELINE_CHECKPOINT = Format("a pipeline's checkpoint", 1)

@@ -1,18 +1,27 @@
 """The options of the source and the sink, checked. A misspelt one is an error, not ignored."""
 
+import ast
 import contextlib
 import dataclasses
 import datetime
+import re
 from collections.abc import Collection, Mapping
 from typing import Self
 
 import msgspec
 from pyspark.sql.types import StructField
 
+from newsreel.messages.options import Last, Numbers, Start
 from newsreel.model.errors import InvalidInputError, suggestion
 from newsreel.model.labels import TABLE
-from newsreel.model.units import as_datetime, parse_size, parse_time, unix_micros
-from newsreel.spark.schemas import BAD_RECORD_FIELDS, OFFSET_FIELDS
+from newsreel.model.units import as_datetime, parse_size, unix_micros
+from newsreel.spark.schemas import (
+    BAD_RECORD_FIELDS,
+    GATE_TIME_COLUMN,
+    GATE_TIME_FIELD,
+    OFFSET_FIELDS,
+    RECORD_FIELDS,
+)
 from newsreel.spark.workers.connections import brokers_at, for_tasks
 from newsreel.tables.names import check_table_name
 from newsreel.wire.auth.tokens import Capability
@@ -23,19 +32,27 @@ HEAD = "head"
 _SHARED = ("broker", "table", "selector")
 _SOURCE = (
     *_SHARED,
-    *("start", "maxBytesPerTrigger", "taskBytes", "skipGaps"),
-    *("withOffsets", "badRecords", "pathColumns", "reusedNames"),
+    *("start", "until", "maxBytesPerTrigger", "taskBytes", "skipGaps"),
+    *("withOffsets", "recordColumns", "badRecords", "pathColumns", "reusedNames"),
 )
 _SINK = (*_SHARED, "key", "mapping", "partitions", "framing")
 # Spark hands these on with ours. `path` is the argument of load(), save() and start().
 _SPARKS_OWN = ("path", "checkpointLocation", "queryName")
+# Spark makes text of every option, so this also takes `Last` and `Numbers` as they print.
+_COUNTED = re.compile(
+    r"(?P<kind>last|numbers?)[ (]+(count=|numbers=)?(?P<value>.+?)\)?", re.I | re.S
+)
+_LAST_TIME = unix_micros("a time", "9999-01-01")
 
 
 @dataclasses.dataclass(frozen=True)
 class SourceOptions:
+    """`until` is in microseconds."""
+
     broker: str
     selector: str
-    start: str | float | dict[str, int] = BEGINNING
+    start: Start = BEGINNING
+    until: int | None = None
     max_bytes_per_trigger: int | None = None
     task_bytes: int | None = None
     skip_gaps: bool = False
@@ -43,6 +60,7 @@ class SourceOptions:
     bad_records: str = "stop"
     path_columns: bool = False
     reused_names: str = "stop"
+    record_columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "broker", for_tasks(self.broker, Capability.READ, self.selector))
@@ -53,7 +71,9 @@ class SourceOptions:
         return cls(
             broker=brokers_at(broker, unless=given.text("broker")),
             selector=given.target()[1],
-            start=_start(given.text("start") or BEGINNING),
+            start=parse_start(given.text("start") or BEGINNING),
+            until=given.time("until"),
+            record_columns=_record_columns(given.text("recordColumns") or "false"),
             max_bytes_per_trigger=given.size("maxBytesPerTrigger"),
             task_bytes=given.size("taskBytes"),
             skip_gaps=given.flag("skipGaps"),
@@ -66,9 +86,9 @@ class SourceOptions:
     @property
     def added_fields(self) -> tuple[StructField, ...]:
         """The columns that say where a row came from, and what is wrong with it."""
-        if self.bad_records == "keep":
-            return BAD_RECORD_FIELDS
-        return OFFSET_FIELDS if self.with_offsets else ()
+        fields = OFFSET_FIELDS if self.with_offsets else ()
+        found = BAD_RECORD_FIELDS if self.bad_records == "keep" else fields
+        return (*found, GATE_TIME_FIELD) if GATE_TIME_COLUMN in self.record_columns else found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,6 +171,10 @@ class _Given:
             raise InvalidInputError(f"the option {name} is {text!r}. Give at least one byte.")
         return None if text is None else parse_size(text)
 
+    def time(self, name: str) -> int | None:
+        text = self.text(name)
+        return None if text is None else unix_micros(f"the option {name}", text)
+
     def count(self, name: str) -> int | None:
         text = self.text(name)
         if text is not None and not text.isdecimal():
@@ -161,23 +185,40 @@ class _Given:
 def _spelled(name: str, value: object) -> str:
     if isinstance(value, datetime.datetime):
         return as_datetime(unix_micros(f"the option {name}", value)).isoformat()
+    if isinstance(value, Numbers) and isinstance(value.numbers, Mapping):
+        return f"numbers {_spelled(name, value.numbers)}"
     if isinstance(value, Mapping):
         return msgspec.json.encode(dict(value)).decode()
-    return str(value)
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
-def _start(text: str) -> str | float | dict[str, int]:
+def parse_start(text: str, what: str = "the option start") -> Start:
     if text.lower() in (BEGINNING, HEAD):
         return text.lower()
     with contextlib.suppress(InvalidInputError):
-        return parse_time(text)
-    try:
+        return as_datetime(min(unix_micros(what, text), _LAST_TIME))
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if counted := _COUNTED.fullmatch(text.strip()):
+            kind = Last if counted["kind"].lower() == "last" else Numbers
+            return kind(ast.literal_eval(counted["value"]))
+    with contextlib.suppress(msgspec.DecodeError):
         offsets = msgspec.json.decode(text, type=dict[str, int])
-    except msgspec.DecodeError:
-        offsets = None
-    if offsets is None or min(offsets.values(), default=0) < 0:
+        if min(offsets.values(), default=0) >= 0:
+            return offsets
+    raise InvalidInputError(
+        f"{what} is beginning, head, a time such as 2024-01-31T12:00:00Z, an age such as 36h, "
+        'last 100, number 7, numbers {"rides/part=000": 7}, or offsets such as '
+        f'{{"rides/part=000": 4096}}, not {text[:80]!r}.'
+    )
+
+
+def _record_columns(text: str) -> tuple[str, ...]:
+    if text.lower() in ("true", "false"):
+        return tuple(RECORD_FIELDS) if text.lower() == "true" else ()
+    names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    for name in set(names) - {*RECORD_FIELDS, GATE_TIME_COLUMN}:
         raise InvalidInputError(
-            "the option start is beginning, head, a time such as 2024-01-31T12:00:00Z, an age such "
-            f'as 36h, or offsets such as {{"rides/part=000": 4096}}, not {text[:80]!r}.'
+            f"the option recordColumns is true, or some of {', '.join(RECORD_FIELDS)} with commas "
+            f"between them, not {name[:80]!r}."
         )
-    return offsets
+    return names

@@ -1,7 +1,14 @@
 """Between a table's schema and Spark's."""
 
 from pyspark.errors import PySparkException
-from pyspark.sql.types import BinaryType, LongType, StringType, StructField, StructType
+from pyspark.sql.types import (
+    BinaryType,
+    LongType,
+    StringType,
+    StructField,
+    StructType,
+    TimestampType,
+)
 
 from newsreel.formats.arrow.codec import from_arrow_schema, to_arrow_schema
 from newsreel.model.errors import InvalidInputError
@@ -23,6 +30,23 @@ BAD_RECORD_FIELDS = (
     StructField(RECORD_COLUMN, BinaryType()),
 )
 BAD_RECORD_COLUMNS = tuple(field.name for field in BAD_RECORD_FIELDS)
+PARTITION_COLUMN = "_partition"
+NUMBER_COLUMN = "_number"
+TIME_COLUMN = "_time"
+# The same time, by which a pipeline's gates judge a row whatever columns its table has.
+GATE_TIME_COLUMN = "_newsreel_time"
+TIME_COLUMNS = (TIME_COLUMN, GATE_TIME_COLUMN)
+RECORD_MARK = "newsreel.record"
+# What every record has beside its value. A read gives only those that are asked for.
+RECORD_FIELDS = {
+    name: StructField(name, kind, metadata={RECORD_MARK: True})
+    for name, kind in {
+        PARTITION_COLUMN: StringType(),
+        NUMBER_COLUMN: LongType(),
+        TIME_COLUMN: TimestampType(),
+    }.items()
+}
+GATE_TIME_FIELD = StructField(GATE_TIME_COLUMN, TimestampType())
 # Spark sees JSON values as text. This mark follows a column through a query, so that the sink
 # writes them as values again.
 TYPE_MARK = "newsreel.type"

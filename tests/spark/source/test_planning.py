@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import time
 
 import pytest
 
@@ -12,7 +11,6 @@ from newsreel.model.errors import DamagedDataError
 from newsreel.model.spec import FragmentSpec, JournalSpec
 from newsreel.spark.source import block_index, journal_bytes, readers, summaries
 from newsreel.spark.workers.connections import client_for
-from newsreel.testing import wait_until
 from tests.spark.support import (
     Stream,
     batch_reader,
@@ -155,21 +153,3 @@ def test_a_table_starts_where_a_subscription_would(spark, client, name):
     assert read({journal: len(lines([1]))}) == [2]
     assert read(datetime.datetime(2000, 1, 1, tzinfo=datetime.UTC)) == [1, 2]
     assert read("head") == []
-
-
-def test_a_read_may_start_at_a_time(client, name):
-    [journal] = make_table(client, name)
-    [old] = store(client, journal, lines([1]))
-    since = int(old.mod_time) + 1
-    wait_until(lambda: time.time() > since + 0.1)
-    store(client, journal, lines([2]))
-    client.append(journal, lines([3]))
-    start = datetime.datetime.fromtimestamp(since, datetime.UTC).isoformat()
-    assert ids(read_table(client, name, start=start)) == [2, 3]
-    assert ids(read_table(client, name, start="36h")) == [1, 2, 3]
-
-    stream = Stream(client, name, start=start)
-    assert ids(stream.next_batch()) == [2, 3]
-    client.flush(journal)
-    stream.restart()
-    assert ids(stream.last_batch()) == [2, 3]

@@ -19,7 +19,7 @@ from newsreel.model.errors import (
 )
 from newsreel.model.spec import FragmentSpec, JournalSpec
 from newsreel.spark import CheckpointError
-from newsreel.spark.source import journal_plan, summaries
+from newsreel.spark.source import offsets, summaries
 from newsreel.spark.source.journal_bytes import JournalBytes
 from newsreel.spark.workers.connections import client_for
 from newsreel.tables import latest
@@ -44,12 +44,12 @@ def test_only_the_unstored_tail_comes_from_the_broker(client, name, codec, monke
     [journal] = make_table(client, name, fragment=FragmentSpec(compression_codec=codec))
     files = store(client, journal, lines(range(5)), lines(range(5, 9)))
     client.append(journal, lines([9]))
-    worker, offsets = client_for(client.url), []
+    worker, asked = client_for(client.url), []
     read = worker.read
-    monkeypatch.setattr(worker, "read", lambda j, o, end: offsets.append(o) or read(j, o, end=end))
+    monkeypatch.setattr(worker, "read", lambda j, o, end: asked.append(o) or read(j, o, end=end))
 
     assert ids(read_table(client, name)) == list(range(10))
-    assert set(offsets) == {files[-1].end}
+    assert set(asked) == {files[-1].end}
 
 
 @pytest.mark.parametrize("framing", ["jsonl", "csv", "protobuf", "avro"])
@@ -93,7 +93,7 @@ def test_a_stored_file_is_scanned_for_only_the_first_plan(
         patch.setattr(JournalBytes, "read", None)
         assert batch_reader(client, name).partitions()[0].steps == first.steps
 
-    [summary] = (newsreel_broker.store / ".newsreel/summaries/v1" / journal).iterdir()
+    [summary] = (newsreel_broker.store / ".newsreel/summaries/v2" / journal).iterdir()
     summary.write_bytes(summary.read_bytes()[:-3])
     assert batch_reader(client, name).partitions()[0].steps == first.steps
 
@@ -233,16 +233,14 @@ def test_offsets_stay_small_yet_keep_open_transactions(client, name):
     client.append(journal, stamped(1, 5, CONTINUE_TXN, 1) + b"".join(finished))
     stream = Stream(client, name)
     assert len(stream.drain()) == 1998
-    assert (
-        len(stream.offset["journals"][journal]["producers"]) == journal_plan.MAX_IDLE_PRODUCERS + 1
-    )
+    assert len(stream.offset["journals"][journal]["producers"]) == offsets.MAX_IDLE_PRODUCERS + 1
     client.append(journal, stamped(1, 6, ACK_TXN))
     assert ids(stream.drain()) == [1]
 
 
 def test_a_producer_that_the_offset_has_no_room_for_is_recalled(client, name, monkeypatch):
-    monkeypatch.setattr(journal_plan, "MAX_IDLE_PRODUCERS", 1)
-    monkeypatch.setattr(journal_plan, "MAX_OPEN_PRODUCERS", 1)
+    monkeypatch.setattr(offsets, "MAX_IDLE_PRODUCERS", 1)
+    monkeypatch.setattr(offsets, "MAX_OPEN_PRODUCERS", 1)
     [journal] = make_table(client, name)
     stream = Stream(client, name)
     store(client, journal, b"".join(stamped(p, 5, OUTSIDE_TXN, p) for p in (1, 2, 3)))

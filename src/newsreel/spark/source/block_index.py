@@ -8,16 +8,21 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from newsreel.formats.framing import Framing
 from newsreel.model.errors import (
     ArchivedError,
     BlobNotFoundError,
+    GapError,
     NewsreelError,
     StoreError,
     UnavailableError,
 )
 from newsreel.model.fragment import Fragment
-from newsreel.spark.source.journal_bytes import JournalBytes
+from newsreel.records.marks import Mark
+from newsreel.spark.source.journal_bytes import JournalBytes, refusal_of
+from newsreel.spark.source.seeks import mark_at
 from newsreel.spark.source.summaries import (
     BlockSummary,
     RangeRead,
@@ -72,7 +77,7 @@ class BlockIndex:
     ) -> None:
         self.framing = framing
         self._broker = broker
-        self._client = client_for(broker)
+        self.client = client_for(broker)
         self._run_job = run_job
         self._judge_as = judge_as
         self._judges_in_jobs = judges_in_jobs
@@ -84,6 +89,8 @@ class BlockIndex:
         self._out_of_reach: set[str] = set()
         self._unwritable: set[str] = set()
         self._scanned: dict[JournalSpan, Summary | NewsreelError] = {}
+        self._refined: dict[JournalSpan, list[BlockSummary]] = {}
+        self._marks: dict[tuple[str, int], Mark] = {}
 
     def covering(self, span: JournalSpan) -> list[Fragment]:
         if span.begin >= span.end:
@@ -91,7 +98,7 @@ class BlockIndex:
         begin, end, source = self._listed.get(span.journal, (span.begin, span.begin, None))
         if source is None or span.begin < begin or span.end > end:
             begin, end = min(begin, span.begin), max(end, span.end)
-            source = JournalBytes(self._client, span.journal, self._list(span.journal, begin, end))
+            source = JournalBytes(self.client, span.journal, self._list(span.journal, begin, end))
             self._listed[span.journal] = (begin, end, source)
         return source.covering(span.begin, span.end)
 
@@ -101,7 +108,7 @@ class BlockIndex:
         found: list[Fragment] = []
         while begin < end:
             limit = _FIRST_PAGE + 3 * len(found)
-            page = self._client.fragments(journal, begin, sign=SIGNED_SECONDS, limit=limit)
+            page = self.client.fragments(journal, begin, sign=SIGNED_SECONDS, limit=limit)
             wanted = [each for each in page if each.begin < end]
             if self._postfixes and any(not e.stored and e.postfix is None for e in wanted):
                 if time.monotonic() > deadline:
@@ -214,6 +221,26 @@ class BlockIndex:
                 blocks.append(known)
         reach(span.end)
         return blocks
+
+    def refine(self, journal: str, blocks: Sequence[BlockSummary]) -> None:
+        """Scan these again, so that `finest` has a run for each of their messages."""
+        spans = [JournalSpan(journal, block.begin, block.end) for block in blocks]
+        scans = [
+            Scan(self._broker, *span, self.covering(span), self.framing, singly=True)
+            for span in spans
+        ]
+        for span, summary in zip(spans, self._run(scans), strict=True):
+            if isinstance(summary, NewsreelError):
+                raise refusal_of(summary) if isinstance(summary, GapError) else summary
+            self._refined[span] = [replace(block, singly=True) for block in summary.blocks]
+
+    def finest(self, journal: str, block: BlockSummary) -> list[BlockSummary]:
+        return self._refined.get(JournalSpan(journal, block.begin, block.end), [block])
+
+    def mark(self, journal: str, offset: int) -> Mark:
+        if (journal, offset) not in self._marks:
+            self._marks[journal, offset] = mark_at(self.client, journal, offset=offset)
+        return self._marks[journal, offset]
 
     def fetch(self, span: JournalSpan) -> bytes:
         [data] = self._run([RangeRead(self._broker, *span, self.covering(span))])

@@ -11,7 +11,7 @@ from newsreel.messages.inference import InferredSchema, schema_of
 from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
 from newsreel.model.schema import DataType, Schema, row_type
 from newsreel.spark.options import SourceOptions
-from newsreel.spark.schemas import spark_schema, table_schema
+from newsreel.spark.schemas import RECORD_FIELDS, RECORD_MARK, spark_schema, table_schema
 from newsreel.spark.source import block_index
 from newsreel.spark.source.block_index import JournalSpan
 from newsreel.spark.source.path_columns import path_keys
@@ -33,7 +33,9 @@ def source_columns(table: Table, options: SourceOptions, run_job: RunJob | None)
             )
     keys = path_keys(table, own.names) if options.path_columns else []
     paths = [StructField(key, StringType(), metadata={_PATH_MARK: True}) for key in keys]
-    return StructType([*own, *paths, *options.added_fields])
+    asked = (name for name in options.record_columns if name not in taken)
+    of_records = [RECORD_FIELDS[name] for name in asked if name in RECORD_FIELDS]
+    return StructType([*own, *paths, *of_records, *options.added_fields])
 
 
 def framing_for(table: Table, options: SourceOptions, columns: StructType) -> Framing:
@@ -42,7 +44,9 @@ def framing_for(table: Table, options: SourceOptions, columns: StructType) -> Fr
     added = {field.name for field in options.added_fields}
     if table.schema and options.path_columns:
         added.update(path_keys(table, table.schema))
-    own = [each for each in columns if each.name not in added and not is_path(each)]
+    if table.schema:
+        added.update(RECORD_FIELDS)
+    own = [one for one in columns if not (one.name in added or is_path(one) or is_of_record(one))]
     if not table.schema:
         return table.framing(table_schema(StructType(own)))
     for name in {field.name for field in own} - table.schema.keys():
@@ -64,6 +68,10 @@ def check_readable(table: Table) -> None:
 
 def is_path(field: StructField) -> bool:
     return _PATH_MARK in field.metadata
+
+
+def is_of_record(field: StructField) -> bool:
+    return RECORD_MARK in field.metadata
 
 
 def new_field(

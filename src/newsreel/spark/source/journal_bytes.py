@@ -139,13 +139,13 @@ def heads_of(client: BlockingJournalClient, table: Table) -> dict[str, int]:
     try:
         heads = {name: client.head(name).offset for name in table.journal_names}
     except JournalNotFoundError:
-        _check_unchanged(client, table)
+        check_unchanged(client, table)
         raise
-    _check_unchanged(client, table)
+    check_unchanged(client, table)
     return heads
 
 
-def _check_unchanged(client: BlockingJournalClient, table: Table) -> None:
+def check_unchanged(client: BlockingJournalClient, table: Table) -> None:
     now = select_table(client, table.selector)
     if (now.journal_names, stamps_of(now)) != (table.journal_names, stamps_of(table)):
         raise TableChangedError(

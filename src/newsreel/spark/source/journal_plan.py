@@ -2,95 +2,129 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from newsreel.client.blocking import BlockingJournalClient
 from newsreel.formats.arrow.codec import decode_batch
 from newsreel.formats.undecoded import MAX_FRAME_BYTES, unfinished_error
-from newsreel.model.errors import GapError, InvalidInputError, suggestion
-from newsreel.spark.options import HEAD, SourceOptions
+from newsreel.model.errors import GapError
+from newsreel.spark.schemas import NUMBER_COLUMN, TIME_COLUMNS
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.journal_bytes import refusal_of
-from newsreel.spark.source.offsets import JournalOffset
-from newsreel.spark.source.sequencing import NO_CLOCKS, MessageRun, ProducerClocks, RunSequencer
+from newsreel.spark.source.numbering import Numberer, can_count
+from newsreel.spark.source.offsets import JournalOffset, with_producers
+from newsreel.spark.source.sequencing import (
+    NO_CLOCKS,
+    MessageRun,
+    ProducerClocks,
+    RunSequencer,
+    clocks_of,
+)
 from newsreel.spark.source.summaries import BlockSummary
 from newsreel.spark.source.tasks import Step
-
-# Every micro-batch writes its positions to the checkpoint, and every sink task is a new producer.
-MAX_IDLE_PRODUCERS = 500
-MAX_OPEN_PRODUCERS = 10_000
-_LAST_CLOCK = (1 << 64) - 1
 
 log = logging.getLogger(__name__)
 
 
-def first_positions(
-    client: BlockingJournalClient, options: SourceOptions, heads: dict[str, int]
-) -> dict[str, JournalOffset]:
-    start = options.start
-    given = heads if start == HEAD else start if isinstance(start, dict) else {}
-    if isinstance(start, float):
-        given = {name: min(client.offset_at(name, start), head) for name, head in heads.items()}
-    for name, offset in given.items():
-        if name not in heads:
-            raise InvalidInputError(
-                f"the option start names {name!r}, which is not among the journals of "
-                f"{options.selector!r}.{suggestion(name, heads)}"
-            )
-        if offset > heads[name]:
-            raise InvalidInputError(
-                f"the option start asks for offset {offset} of {name!r}, "
-                f"which ends at {heads[name]}."
-            )
-    return {name: first_position(client, name, given.get(name)) for name in heads}
+class Plan(NamedTuple):
+    """`acks` are those that commit the transactions which the `steps` deliver."""
+
+    steps: list[Step]
+    end: JournalOffset
+    acks: list[MessageRun]
 
 
-def first_position(
-    client: BlockingJournalClient, journal: str, given: int | None = None
-) -> JournalOffset:
-    offset = client.journal(journal).first if given is None else given
-    return JournalOffset(offset, first=offset)
+class _Stretch(NamedTuple):
+    """Blocks that adjoin. All stretches of a range but the first begin where a gap ends."""
+
+    begin: int
+    blocks: list[BlockSummary]
 
 
 class JournalPlanner:
-    """Plans from `start` on."""
+    """Plans from `start` on. Rows are numbered and timed only if `columns` ask for that."""
 
     def __init__(
-        self, index: BlockIndex, journal: str, start: JournalOffset, *, skip_gaps: bool
+        self,
+        index: BlockIndex,
+        journal: str,
+        start: JournalOffset,
+        skip_gaps: bool,
+        columns: Collection[str] = (),
     ) -> None:
         self._index = index
         self._journal = journal
         self._start = start
         self._skip_gaps = skip_gaps
+        added = set(columns).difference(index.framing.schema or ())
+        self._numbered = NUMBER_COLUMN in added or bool(start.first_number)
+        self._timed = not added.isdisjoint(TIME_COLUMNS)
 
-    def plan(self, end: int) -> tuple[list[Step], JournalOffset]:
+    def plan(self, end: int) -> Plan:
         """What commits up to the last record that is whole at `end`, and the position there."""
         start = self._start
-        blocks, reached, skipped = self._blocks(start.offset, end)
-        runs = [run for block in blocks for run in block.runs]
-        sequencer = RunSequencer(self._recalled(runs) | start.producers)
-        sequencer.add(runs)
-        earlier: list[BlockSummary] = []
-        if sequencer.resumed_from is not None:
-            earlier = self._blocks(sequencer.resumed_from, start.offset)[0]
-            sequencer.add_earlier(run for block in earlier for run in block.runs)
-        steps = [self._step(block, sequencer, False) for block in earlier]
-        steps += [self._step(block, sequencer, block.unstamped) for block in blocks]
-        if reached == start.offset:
-            return [], start
-        seal = blocks[-1].seal if blocks and blocks[-1].end == reached else None
-        producers, forgotten = _forget(sequencer.producers)
-        position = msgspec.structs.replace(
-            start,
+        stretches, skipped = self._stretches(start.offset, end)
+        last = stretches[-1]
+        if (reached := last.blocks[-1].end if last.blocks else last.begin) == start.offset:
+            return Plan([], start, [])
+        while True:
+            stretches = [_Stretch(begin, self._finest(blocks)) for begin, blocks in stretches]
+            blocks = [block for stretch in stretches for block in stretch.blocks]
+            sequencer, unsure = self._sequence(stretches)
+            if not unsure:
+                earlier = self._look_back(sequencer, blocks)
+                delivered = sequencer.delivered()
+                for block in [*earlier, *blocks] if self._numbered else ():
+                    if not can_count(block, delivered, block.begin < start.offset):
+                        unsure.append(block)
+            if not unsure:
+                break
+            self._index.refine(self._journal, unsure)
+
+        numberer = Numberer(sequencer.commits, delivered, self._number_at)
+        for stretch in stretches if self._numbered else ():
+            numberer.next = self._number_at(stretch.begin)
+            for block in stretch.blocks:
+                numberer.add(block)
+        shown = [(ack, one) for ack, one in sequencer.commits if not one.is_hidden]
+        ack_ends = {run.offset: ack.end for ack, one in shown if self._timed for run, _ in one.runs}
+        steps = []
+        for block in [*earlier, *blocks]:
+            clocks = [delivered.get(run.offset, NO_CLOCKS) for run in block.runs]
+            unstamped = block.unstamped and block.begin >= start.offset
+            if not unstamped and not any(above < up_to for above, up_to in clocks):
+                continue
+            span = JournalSpan(self._journal, block.begin, block.end)
+            step = Step(
+                *(*span, clocks, unstamped, block.crc, self._index.covering(span)),
+                singly=block.singly,
+                numbers=numberer.of(block) if self._numbered else None,
+                ack_ends=[ack_ends.get(r.offset, 0) for r in block.runs] if self._timed else None,
+                first_number=start.first_number,
+            )
+            steps.append(step.as_oversized() if block.oversized else step)
+        position = replace(
+            with_producers(start, sequencer.producers, sequencer.forgotten),
             offset=reached,
             skipped=start.skipped + skipped,
-            seal=seal,
-            producers=producers,
-            forgotten=max(start.forgotten, forgotten),
+            seal=blocks[-1].seal if blocks and blocks[-1].end == reached else None,
+            hidden=sequencer.hidden,
+            since=0,
+            first_number=start.first_number if (numberer.next or 0) < start.first_number else 0,
         )
-        return [step for step in steps if step], position
+        return Plan(steps, position, [ack for ack, _ in shown])
+
+    def plan_all(self, end: int) -> Plan:
+        """For a batch read, which ends there."""
+        plan = self.plan(end)
+        if plan.end.offset < end:
+            # Half a record, which its task reports as it does any bad one.
+            rest = JournalSpan(self._journal, plan.end.offset, end)
+            step = Step(*rest, [], True, None, self._index.covering(rest))
+            plan.steps.append(step.as_oversized() if end - rest.begin > MAX_FRAME_BYTES else step)
+        return plan
 
     def check_finished(self, begin: int, end: int) -> None:
         """Name the record, if the bytes from `begin` to the head at `end` are half of one."""
@@ -110,61 +144,74 @@ class JournalPlanner:
                 )
         return True
 
-    def _recalled(self, runs: list[MessageRun]) -> dict[int, ProducerClocks]:
-        """The forgotten producers that these runs may repeat or commit, from the summaries."""
-        start, sequencer = self._start, RunSequencer()
-        wanted = {run.producer for run in runs if run.first_clock <= start.forgotten}
-        if wanted := wanted - start.producers.keys():
-            # What has been read may have been pruned since.
-            past = JournalPlanner(self._index, self._journal, start, skip_gaps=True)
-            blocks = past._blocks(start.first, start.offset)[0]
-            sequencer.add(run for block in blocks for run in block.runs if run.producer in wanted)
+    def _sequence(self, stretches: list[_Stretch]) -> tuple[RunSequencer, list[BlockSummary]]:
+        """With the blocks that have to be taken a message at a time before it is sure."""
+        start, unsure = self._start, []
+        runs = (run for stretch in stretches for block in stretch.blocks for run in block.runs)
+        newest = max((run.last_clock for run in runs), default=0)
+        state = (start.producers, start.hidden, start.forgotten)
+        sequencer = RunSequencer(start.offset, *state, newest)
+        for place, (begin, blocks) in enumerate(stretches):
+            if place:
+                producers = self._producers_at(begin)
+                opened = ((id, state.open_at) for id, state in producers.items())
+                sequencer.hidden = {id: at for id, at in opened if at is not None}
+                sequencer.adopt(begin, producers)
+            elif self._numbered and blocks and self._number_at(begin) is not None:
+                # Release 0.1.0 knew nothing of the transactions that were open where it started.
+                sequencer.adopt(begin, self._producers_at(begin))
+            for block in blocks:
+                if block.singly:
+                    sequencer.adopt(block.begin, self._producers_at(block.begin))
+                    sequencer.add_exactly(block.runs)
+                elif not sequencer.add(block.runs):
+                    unsure.append(block)
+        return sequencer, unsure
+
+    def _look_back(self, sequencer: RunSequencer, blocks: list[BlockSummary]) -> list[BlockSummary]:
+        """Complete the transactions that were carried in. Returns the earlier blocks for that."""
+        if not (resumed := sequencer.resumed()):
+            return []
+        first = min(begin for _, begin, _ in resumed)
+        *broken, last = self._stretches(min(first, self._start.offset), self._start.offset)[0]
+        for _, begin, transaction in resumed if broken else ():
+            transaction.is_hidden = begin < last.begin
+        earlier = self._finest(last.blocks)
+        sequencer.add_earlier(run for block in [*earlier, *blocks] for run in block.runs)
+        return earlier
+
+    def _producers_at(self, offset: int) -> dict[int, ProducerClocks]:
+        if not offset:
+            return {}
+        if (mark := self._index.mark(self._journal, offset)).number is not None:
+            return clocks_of(mark.producers)
+        # Brokers lack the framing. Of what has been read, some may have been pruned since.
+        past = JournalPlanner(self._index, self._journal, self._start, skip_gaps=True)
+        sequencer = RunSequencer(offset, {}, {}, 0, 0)
+        for block in past._stretches(self._start.first, offset)[0][-1].blocks:
+            sequencer.add(block.runs)
         return sequencer.producers
 
-    def _blocks(self, begin: int, end: int) -> tuple[list[BlockSummary], int, int]:
-        """The blocks of a range, the offset that they reach, and the number of bytes skipped."""
-        blocks: list[BlockSummary] = []
+    def _number_at(self, offset: int) -> int | None:
+        return self._index.mark(self._journal, offset).number if offset else 0
+
+    def _finest(self, blocks: Iterable[BlockSummary]) -> list[BlockSummary]:
+        return [part for block in blocks for part in self._index.finest(self._journal, block)]
+
+    def _stretches(self, begin: int, end: int) -> tuple[list[_Stretch], int]:
+        """Those of a range, and the number of bytes skipped."""
+        stretches: list[_Stretch] = []
         skipped = 0
         while True:
             try:
-                last = self._index.blocks(JournalSpan(self._journal, begin, end))
+                blocks = self._index.blocks(JournalSpan(self._journal, begin, end))
             except GapError as gap:
                 if not self._skip_gaps:
                     raise refusal_of(gap) from None
                 log.warning("skipping a gap: %s", gap)
-                blocks += self._index.blocks(JournalSpan(self._journal, begin, gap.begin))
+                blocks = self._index.blocks(JournalSpan(self._journal, begin, gap.begin))
+                stretches.append(_Stretch(begin, blocks))
                 skipped += gap.end - gap.begin
                 begin = gap.end
             else:
-                return blocks + last, last[-1].end if last else begin, skipped
-
-    def _step(self, block: BlockSummary, sequencer: RunSequencer, unstamped: bool) -> Step | None:
-        delivered = [sequencer.delivered.get(run.offset, NO_CLOCKS) for run in block.runs]
-        if not unstamped and not any(above < up_to for above, up_to in delivered):
-            return None
-        span = JournalSpan(self._journal, block.begin, block.end)
-        step = Step(*span, delivered, unstamped, block.crc, self._index.covering(span))
-        return step.as_oversized() if block.oversized else step
-
-
-def committed_steps(index: BlockIndex, span: JournalSpan, skip_gaps: bool) -> list[Step]:
-    """For a batch read, which ends where the span does."""
-    planner = JournalPlanner(index, span.journal, JournalOffset(span.begin), skip_gaps=skip_gaps)
-    steps, end = planner.plan(span.end)
-    if end.offset < span.end:
-        # Half a record, which its task reports as it does any bad one.
-        rest = span._replace(begin=end.offset)
-        step = Step(*rest, [], True, None, index.covering(rest))
-        steps.append(step.as_oversized() if rest.end - rest.begin > MAX_FRAME_BYTES else step)
-    return steps
-
-
-def _forget(producers: Mapping[int, ProducerClocks]) -> tuple[dict[int, ProducerClocks], int]:
-    """Those that an offset has room for, and the clock up to which the others matter."""
-    idle = [id for id, state in producers.items() if state.open_at is None][:-MAX_IDLE_PRODUCERS]
-    waiting = [id for id, state in producers.items() if state.open_at is not None]
-    waiting = waiting[:-MAX_OPEN_PRODUCERS]
-    # The ACK of an open transaction may have any later clock.
-    clock = _LAST_CLOCK if waiting else max((producers[id].high for id in idle), default=0)
-    forgotten = {*idle, *waiting}
-    return {id: state for id, state in producers.items() if id not in forgotten}, clock
+                return [*stretches, _Stretch(begin, blocks)], skipped

@@ -42,6 +42,7 @@ def skim(framing: Framing, data: bytes, *, journal: str, offset: int) -> Rows:
         clocks=clocks,
         flags=flags,
         end=offset + end,
+        ends=offset + ends,
     )
 
 

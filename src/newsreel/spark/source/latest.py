@@ -7,7 +7,7 @@ Nothing orders those that lie in two journals with no cut between them, so that 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -34,7 +34,8 @@ from newsreel.model.table_changes import from_specs
 from newsreel.model.values import Journal
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
-from newsreel.spark.source.journal_plan import committed_steps
+from newsreel.spark.source.journal_plan import JournalPlanner
+from newsreel.spark.source.offsets import JournalOffset
 from newsreel.spark.source.path_columns import path_keys
 from newsreel.spark.source.tasks import POSITION, REASON, Step, Task
 from newsreel.tables.latest import keep_latest, latest_per
@@ -109,6 +110,7 @@ def latest_tasks(
     framing: Framing,
     options: SourceOptions,
     spans: list[JournalSpan],
+    starts: Mapping[str, JournalOffset],
     steps: list[Step],
 ) -> list[Task]:
     """`spans` are what there is of each of its journals, and `steps` are in their order."""
@@ -121,8 +123,9 @@ def latest_tasks(
             "its columns. Add that column, or mend the label latest-per."
         )
     if table.is_divisible(spans):
+        read = [(span, starts[span.journal]) for span in spans]
         return [
-            _JournalTask(options.broker, framing, list(own), table, spans, options.skip_gaps)
+            _JournalTask(options.broker, framing, list(own), table, read, options.skip_gaps)
             for _, own in itertools.groupby(steps, lambda step: step.journal)
         ]
     size = sum(step.end - step.begin for step in steps)
@@ -162,7 +165,7 @@ class _LatestTask(Task):
 class _JournalTask(_LatestTask):
     """Its steps are one journal. It reads the other `spans` only if it finds a stray."""
 
-    spans: list[JournalSpan]
+    spans: list[tuple[JournalSpan, JournalOffset]]
     skip_gaps: bool
 
     def _latest(self, journals: Iterator[tuple[str, Iterator[Any]]]) -> Iterable[Any]:
@@ -176,8 +179,9 @@ class _JournalTask(_LatestTask):
 
     def _check_nowhere_else(self, journal: str, keys: Any) -> None:
         index, columns = BlockIndex(self.broker, self.framing, None), self.table.columns
-        for span in (span for span in self.spans if span.journal != journal):
-            other = Task(self.broker, self.framing, committed_steps(index, span, self.skip_gaps))
+        for span, start in (one for one in self.spans if one[0].journal != journal):
+            plan = JournalPlanner(index, span.journal, start, self.skip_gaps).plan_all(span.end)
+            other = Task(self.broker, self.framing, plan.steps)
             # Its own task deals with a journal's bad records.
             for batch in other.batches([*columns, POSITION, REASON], "keep"):
                 rows = batch.filter(batch[REASON].is_null())

@@ -9,10 +9,13 @@ import msgspec
 from newsreel.model.formats import STREAM_OFFSET
 from newsreel.model.table import Stamp
 from newsreel.spark.errors import CheckpointError
-from newsreel.spark.source.sequencing import ProducerClocks
+from newsreel.spark.source.sequencing import LAST_CLOCK, ProducerClocks
 from newsreel.spark.source.summaries import Seal
 
 LAG = "lagBytes"
+# Every micro-batch writes its positions to the checkpoint, and every sink task is a new producer.
+MAX_IDLE_PRODUCERS = 500
+MAX_OPEN_PRODUCERS = 10_000
 
 
 class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -21,6 +24,10 @@ class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
     Reading began at `first` and has passed over `skipped` bytes. `restarts` counts the times
     that it began again because the journal was made anew. No producer that `producers` has left
     out matters to a message whose clock is above `forgotten`.
+
+    Left out are the `hidden` transactions, each known by its producer and beginning, and records
+    until they reach `first_number`. Nothing is read until one has the time `since`. A batch that
+    ends here began at its `origin`, if it has one, and not at the offset before.
     """
 
     offset: int
@@ -30,6 +37,24 @@ class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
     seal: Seal | None = None
     producers: dict[int, ProducerClocks] = {}
     forgotten: int = 0
+    hidden: dict[int, int] = {}
+    first_number: int = 0
+    since: int = 0
+    origin: "JournalOffset | None" = None
+
+
+def with_producers(
+    position: JournalOffset, producers: Mapping[int, ProducerClocks], forgotten: int = 0
+) -> JournalOffset:
+    """With those that an offset has room for. The journal's index still has the others."""
+    idle = [id for id, state in producers.items() if state.open_at is None][:-MAX_IDLE_PRODUCERS]
+    waiting = [id for id, state in producers.items() if state.open_at is not None]
+    waiting = waiting[:-MAX_OPEN_PRODUCERS]
+    # The ACK of an open transaction may have any later clock.
+    clock = LAST_CLOCK if waiting else max((producers[id].high for id in idle), default=0)
+    left_out = {*idle, *waiting}
+    kept = {id: state for id, state in producers.items() if id not in left_out}
+    return msgspec.structs.replace(position, producers=kept, forgotten=max(forgotten, clock))
 
 
 class StreamOffset(msgspec.Struct, frozen=True):

@@ -17,6 +17,7 @@ from newsreel.client.tables import Table, select_table
 from newsreel.formats.undecoded import MAX_FRAME_BYTES
 from newsreel.model.errors import GapError, TableChangedError
 from newsreel.model.labels import TABLE
+from newsreel.model.units import as_datetime
 from newsreel.spark.changes import (
     UNKNOWN,
     among,
@@ -37,15 +38,18 @@ from newsreel.spark.jvm.admission import (
     SupportsTriggerAvailableNow,
 )
 from newsreel.spark.jvm.frames import arrow_schema
-from newsreel.spark.options import SourceOptions
+from newsreel.spark.options import BEGINNING, SourceOptions
 from newsreel.spark.source.batch_plan import plan_batch
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
+from newsreel.spark.source.bounds import bounds, ends_of, starts_at
 from newsreel.spark.source.columns import framing_for, new_field, source_columns
 from newsreel.spark.source.journal_bytes import HOW_TO_SKIP, heads_of
-from newsreel.spark.source.journal_plan import JournalPlanner, first_position, first_positions
+from newsreel.spark.source.journal_plan import JournalPlanner, Plan
 from newsreel.spark.source.offsets import LAG, JournalOffset, StreamOffset
 from newsreel.spark.source.path_columns import has_postfixes
+from newsreel.spark.source.seeks import mark_at
 from newsreel.spark.source.tasks import Step, Task, pack, read_task
+from newsreel.spark.source.whole_ends import make_whole
 from newsreel.spark.workers.connections import brokers_at, client_for
 from newsreel.spark.workers.driver import RunJob
 
@@ -116,7 +120,7 @@ class BatchReader(_Reader, DataSourceReader):
                 f"{cause} since this DataFrame was made. Load the table again.",
                 journal=table.journal_names[0],
             )
-        return plan_batch(self._index(table), table, self._options, heads).tasks
+        return plan_batch(self._index(table), table, self._options, heads, self._schema.names).tasks
 
 
 class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow):
@@ -131,7 +135,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         self._final_heads: dict[str, int] | None = None
         self._latest: dict[str, Any] | None = None
         self._verified: set[str] = set()
-        self._planned: dict[str, tuple[JournalOffset, JournalOffset, list[Step]]] = {}
+        self._planned: dict[str, tuple[JournalOffset, Plan]] = {}
         self._stuck: dict[str, JournalSpan] = {}
 
     def initialOffset(self) -> dict[str, Any]:  # noqa: N802
@@ -154,34 +158,33 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         table, heads = (self._table(), final) if final else self._table_and_heads()
         self._check(table, offset)
         index = self._index(table)
-        if offset.journals:
-            positions = self._resume(offset, table, heads, index)
+        saved = {name: replace(one, origin=None) for name, one in offset.journals.items()}
+        if saved:
+            starts = self._resume(replace(offset, journals=saved), table, heads, index)
         else:
-            positions = first_positions(self._client, self._options, heads)
-        shares: list[JournalSpan] = []
-        while waiting := self._waiting(table, positions, heads):
-            shares = _shares(waiting, limit)
-            index.summarise_files(shares)
-            shares = list(map(index.at_block, shares))
-            index.prepare(shares)
-            reached = {
-                name: self._advance(index, share, positions[name], end, heads[name])
-                for share, (name, _, end) in zip(shares, waiting, strict=True)
-            }
-            if any(positions[name] != position for name, position in reached.items()):
-                self._check_fields(table, index, positions, reached)
-                positions |= reached
-                break
+            starts = bounds(self._client, table, self._options, heads, follow=True)[0]
+        ends = self._ends(starts, heads)
+        positions, whole = self._next_batch(table, index, starts, ends, limit)
+        is_beyond = any(positions[name].offset > head for name, head in heads.items())
+        if is_beyond and stamps_of(self._table()) != stamps_of(table):
+            return self.latestOffset(start, limit)
+        if positions != starts:
+            self._check_fields(table, index, starts, positions)
+        heads = {name: max(end, positions[name].offset) for name, end in ends.items()}
+        if final:
+            self._final_heads = {name: max(final[name], head) for name, head in heads.items()}
         at_heads = {name: JournalOffset(head) for name, head in heads.items()}
         behind = sum(head - positions[name].offset for name, head in heads.items())
         self._latest = StreamOffset(journals=at_heads, spark=release.line()).saved() | {LAG: behind}
-        if positions == offset.journals:
+        if positions == saved:
             return start
         # What is left of a journal that was asked for whole is a record that has no end yet.
-        whole = {share.journal for share in shares if share.end == heads[share.journal]}
         is_partial = any(
-            each.journal not in whole for each in self._waiting(table, positions, heads)
+            each.journal not in whole for each in self._waiting(table, positions, heads)[0]
         )
+        for name, origin in starts.items():
+            if origin != _implied_start(saved.get(name), positions[name]):
+                positions[name] = replace(positions[name], origin=origin)
         tables = offset.tables | stamps_of(table)
         return StreamOffset(
             journals=positions, tables=tables, spark=release.line(), is_partial=is_partial
@@ -195,17 +198,46 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         steps: list[Step] = []
         replays = {}
         for name, last in StreamOffset.load(end).journals.items():
-            first = before.get(name)
-            if first is None or first.restarts != last.restarts:
-                first = JournalOffset(last.first, last.first, restarts=last.restarts)
-            if self._planned.get(name, ())[:2] == (first, last):
-                steps += self._planned[name][2]
+            first = last.origin or _implied_start(before.get(name), last)
+            last = replace(last, origin=None)
+            known = self._planned.get(name)
+            if known and (known[0], known[1].end) == (first, last):
+                steps += known[1].steps
             elif first.offset < last.offset and self._may_replay(index, name, last):
                 replays[JournalSpan(name, first.offset, last.offset)] = first
         index.prepare(list(replays))
         for span, first in replays.items():
-            steps += self._planner(index, span.journal, first).plan(span.end)[0]
+            steps += self._planner(index, span.journal, first).plan(span.end).steps
         return pack(self._options.broker, index.framing, steps, self._options.task_bytes)
+
+    def _next_batch(
+        self,
+        table: Table,
+        index: BlockIndex,
+        starts: dict[str, JournalOffset],
+        heads: dict[str, int],
+        limit: ReadLimit,
+    ) -> tuple[dict[str, JournalOffset], set[str]]:
+        """Where it ends, and the journals of which it asked for all that there is."""
+
+        def plan_to(name: str, end: int) -> Plan:
+            return self._planner(index, name, starts[name]).plan(end)
+
+        while (unread := self._waiting(table, starts, heads))[0]:
+            waiting, cuts = unread
+            shares = _shares(waiting, limit)
+            index.summarise_files(shares)
+            shares = list(map(index.at_block, shares))
+            index.prepare(shares)
+            plans = {name: Plan([], start, []) for name, start in starts.items()}
+            for share, (name, _, end) in zip(shares, waiting, strict=True):
+                plans[name] = self._advance(index, share, starts[name], end, heads[name])
+            if any(starts[name] != plan.end for name, plan in plans.items()):
+                make_whole(index, plans, plan_to, cuts)
+                self._planned = {name: (starts[name], plan) for name, plan in plans.items()}
+                whole = {share.journal for share in shares if share.end == heads[share.journal]}
+                return {name: plan.end for name, plan in plans.items()}, whole
+        return dict(starts), set()
 
     def _check(self, table: Table, offset: StreamOffset) -> None:
         """Refuse to go on from `offset` if the query's columns or its past do not fit `table`."""
@@ -253,13 +285,17 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         """Only its records say that a table with no schema has gained a column."""
         if self._gives_every_column and not table.schema:
             spans = [JournalSpan(name, starts[name].offset, ends[name].offset) for name in ends]
+            spans = [span for span in spans if span.begin < span.end]
             if field := new_field(spans, index.framing, self._options.broker, _jobs(self._options)):
                 raise _outdated(table, f"{table.name!r} has gained the field {field!r}")
 
     def _waiting(
         self, table: Table, positions: dict[str, JournalOffset], heads: dict[str, int]
-    ) -> list[JournalSpan]:
-        """What is unread of each table, up to the first cut that has unread rows before it."""
+    ) -> tuple[list[JournalSpan], dict[str, int]]:
+        """What is unread of each table, up to the first cut that has unread rows before it.
+
+        With where that cut is in each of the table's journals.
+        """
 
         def unread(names: list[str], ends: dict[str, int]) -> list[JournalSpan]:
             spans = (
@@ -268,33 +304,43 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
             )
             return [span for span in spans if span.begin < span.end and not self._is_stuck(span)]
 
-        waiting, rest = [], dict.fromkeys(heads)
+        waiting, cuts = [], {}
         for record in records_of(table).values():
-            names = [name for name in record.partitions if name in rest]
-            if spans := next(filter(None, (unread(names, cut.offsets) for cut in record.cuts)), []):
-                waiting += spans
-                rest = dict.fromkeys(name for name in rest if name not in record.partitions)
-        return waiting + unread(list(rest), heads)
+            names = [name for name in record.partitions if name in heads]
+            for cut in record.cuts:
+                if spans := unread(names, cut.offsets):
+                    waiting += spans
+                    cuts |= {name: cut.offsets.get(name, 0) for name in names}
+                    break
+        return waiting + unread([name for name in heads if name not in cuts], heads), cuts
+
+    def _ends(self, starts: dict[str, JournalOffset], heads: dict[str, int]) -> dict[str, int]:
+        """How far the query may read now. A journal whose start has yet to come has nothing."""
+        ends = ends_of(self._client, self._options, heads)
+        return {
+            name: start.offset if start.since else max(start.offset, ends[name])
+            for name, start in starts.items()
+        }
 
     def _is_stuck(self, span: JournalSpan) -> bool:
         known = self._stuck.get(span.journal)
         return known is not None and known.begin == span.begin and known.end >= span.end
 
     def _planner(self, index: BlockIndex, journal: str, start: JournalOffset) -> JournalPlanner:
-        return JournalPlanner(index, journal, start, skip_gaps=self._options.skip_gaps)
+        return JournalPlanner(index, journal, start, self._options.skip_gaps, self._schema.names)
 
     def _advance(
         self, index: BlockIndex, share: JournalSpan, start: JournalOffset, stop: int, head: int
-    ) -> JournalOffset:
+    ) -> Plan:
         """By the `share`, or by one record if that ends before `stop`."""
         planner = self._planner(index, share.journal, start)
         size = share.end - share.begin
         while True:
-            steps, end = planner.plan(min(stop, start.offset + size))
-            if end != start or start.offset + size >= stop:
+            plan = planner.plan(min(stop, start.offset + size))
+            if plan.end != start or start.offset + size >= stop:
                 break
             size *= 4  # A record is never split, however small the limit.
-        if end == start:
+        if plan.end == start:
             # A running stream waits for the rest of a record. One that ends here must not hide
             # it. Nor may it pass for a bad record, since it would come again once it is whole.
             is_hopeless = head - start.offset > MAX_FRAME_BYTES
@@ -302,8 +348,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
             if is_last and self._options.bad_records == "stop":
                 planner.check_finished(start.offset, head)
             self._stuck[share.journal] = share._replace(end=stop)
-        self._planned[share.journal] = (start, end, steps)
-        return end
+        return plan
 
     def _may_replay(self, index: BlockIndex, journal: str, last: JournalOffset) -> bool:
         """For a batch that an earlier run of the query began."""
@@ -315,21 +360,43 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
     def _resume(
         self, offset: StreamOffset, table: Table, heads: dict[str, int], index: BlockIndex
     ) -> dict[str, JournalOffset]:
+        since = min(position.since for position in offset.journals.values())
         # All of a new partition is unread, so whatever was pruned of it is a gap.
         grown = (record for name, record in records_of(table).items() if name in offset.tables)
         new = {name for record in grown for name in record.partitions if name in heads}
-        before = dict.fromkeys(new, JournalOffset(0)) | offset.journals
+        before = dict.fromkeys(new, JournalOffset(0, since=since)) | offset.journals
         for name in before.keys() - heads.keys():
             self._report_loss(name, before[name], "was deleted, or no longer matches the selector")
-        positions = {}
+        positions, journals = {}, {one.name: one for one in table.journals}
+
+        def beginning(name: str) -> JournalOffset:
+            found = starts_at(self._client, [journals[name]], BEGINNING)[name]
+            return replace(found, since=since)
+
         for name, head in heads.items():
-            position = before.get(name) or first_position(self._client, name)
+            position = before.get(name) or beginning(name)
             if not self._continues(index, name, position, head):
                 self._report_loss(name, position, "was deleted and made again")
-                restarts = position.restarts + 1
-                position = replace(first_position(self._client, name), restarts=restarts)
+                position = replace(beginning(name), restarts=position.restarts + 1)
             positions[name] = position
-        return positions
+        return self._once_due(table, positions, heads)
+
+    def _once_due(
+        self, table: Table, positions: dict[str, JournalOffset], heads: dict[str, int]
+    ) -> dict[str, JournalOffset]:
+        """Look again for the start in the journals that had no record of its time yet."""
+        due = {name: one for name, one in positions.items() if one.since}
+        if not any(one.offset < heads[name] for name, one in due.items()):
+            return positions
+        since = as_datetime(max(one.since for one in due.values()))
+        found = starts_at(self._client, table.journals, since)
+        for journal in (one for one in table.journals if one.name in due):
+            old, new = due[journal.name], found[journal.name]
+            is_pruned = old.offset < new.offset <= journal.first
+            if is_pruned and mark_at(self._client, journal.name, offset=0).last_time >= old.since:
+                new = replace(old, since=0)  # Its read meets the gap.
+            due[journal.name] = replace(new, restarts=old.restarts)
+        return positions | due
 
     def _continues(
         self, index: BlockIndex, journal: str, position: JournalOffset, head: int
@@ -358,6 +425,13 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
                 reason="lost",
             )
         log.warning("%s", loss)
+
+
+def _implied_start(before: JournalOffset | None, last: JournalOffset) -> JournalOffset:
+    """Where a batch that ends at `last` begins, unless that has an origin."""
+    if before is None or before.restarts != last.restarts:
+        return JournalOffset(last.first, last.first, restarts=last.restarts)
+    return replace(before, origin=None)
 
 
 def _outdated(table: Table, cause: str) -> TableChangedError:

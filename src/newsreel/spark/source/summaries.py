@@ -23,7 +23,7 @@ from newsreel.model.names import RESERVED_FOLDER
 from newsreel.spark.source.journal_bytes import JournalBytes, checksum
 from newsreel.spark.source.json_plain import is_plainly_spelled
 from newsreel.spark.source.json_skim import skim
-from newsreel.spark.source.sequencing import MessageRun, find_runs
+from newsreel.spark.source.sequencing import MessageRun, are_alone, find_runs
 from newsreel.spark.workers.connections import client_for
 from newsreel.store.base import in_blocks
 from newsreel.store.urls import open_store
@@ -50,7 +50,8 @@ class BlockSummary(msgspec.Struct, frozen=True, array_like=True):
     """Whole records. `unstamped` says that some have no UUID, and so are committed as they are.
 
     `starts_well` says that the first of them parses. An `oversized` block is one record that is
-    too large to read, and its `crc` is of just the start that is kept.
+    too large to read, and its `crc` is of just the start that is kept. So many are `alone`,
+    outside any transaction. If it was scanned `singly`, each message is a run.
     """
 
     begin: int
@@ -60,6 +61,8 @@ class BlockSummary(msgspec.Struct, frozen=True, array_like=True):
     seal: Seal
     crc: int
     starts_well: bool
+    alone: int
+    singly: bool
     oversized: bool = False
 
 
@@ -97,6 +100,7 @@ class Scan(RangeRead):
 
     framing: Framing
     judge_as: str = ""
+    singly: bool = False
 
     def _read(self, source: JournalBytes) -> Summary:
         blocks, plain = [], bool(self.judge_as)
@@ -116,7 +120,7 @@ class Scan(RangeRead):
             rows = read(self.framing, data, journal=self.journal, offset=begin)
             plain = plain and not rows.bad
             if size := rows.end - begin:
-                blocks.append(_block(begin, rows, memoryview(data)[:size]))
+                blocks.append(_block(begin, rows, memoryview(data)[:size], self.singly))
             left = left.after(rows.end)
         return Summary(blocks, self.judge_as, plain and not left.data and not source.asked_broker)
 
@@ -124,14 +128,17 @@ class Scan(RangeRead):
         rows = decode_batch(
             self.framing, b"", journal=self.journal, offset=record.end, columns=(), after=record
         )
-        block = _block(record.offset, rows, memoryview(record.start))
+        block = _block(record.offset, rows, memoryview(record.start), False)
         return replace(block, seal=Seal.of(last[-_SEAL_BYTES:]), oversized=True)
 
 
-def _block(begin: int, rows: Rows, data: memoryview) -> BlockSummary:
+def _block(begin: int, rows: Rows, data: memoryview, singly: bool) -> BlockSummary:
     seal = Seal.of(bytes(data[-_SEAL_BYTES:]))
-    runs, unstamped = find_runs(rows)[0], not rows.clocks.all()
-    return BlockSummary(begin, rows.end, runs, unstamped, seal, checksum(data), 0 not in rows.bad)
+    runs, unstamped = find_runs(rows, singly)[0], not rows.clocks.all()
+    checks = (seal, checksum(data), 0 not in rows.bad)
+    return BlockSummary(
+        begin, rows.end, runs, unstamped, *checks, int(are_alone(rows).sum()), singly
+    )
 
 
 def load_summary(framing: Framing, file: Fragment) -> Summary | None:

@@ -17,10 +17,20 @@ from newsreel.formats.framing import Framing
 from newsreel.formats.undecoded import KEPT_BYTES, Oversized
 from newsreel.model.errors import GapError, InvalidInputError
 from newsreel.model.fragment import Fragment
-from newsreel.spark.schemas import JOURNAL_COLUMN, OFFSET_COLUMN, REASON_COLUMN, RECORD_COLUMN
+from newsreel.spark.schemas import (
+    JOURNAL_COLUMN,
+    NUMBER_COLUMN,
+    OFFSET_COLUMN,
+    PARTITION_COLUMN,
+    REASON_COLUMN,
+    RECORD_COLUMN,
+    TIME_COLUMNS,
+)
 from newsreel.spark.source.journal_bytes import JournalBytes, refusal_of
+from newsreel.spark.source.numbering import BlockNumbers, commit_ends, numbers_of
 from newsreel.spark.source.path_columns import path_values
-from newsreel.spark.source.sequencing import Clocks, delivered_mask
+from newsreel.spark.source.seeks import times_at
+from newsreel.spark.source.sequencing import Clocks, delivered_mask, find_runs
 from newsreel.spark.workers.connections import client_for
 from newsreel.spark.workers.process import freeze_imports
 
@@ -31,6 +41,7 @@ OPENING_BYTES = 32 << 10
 _SMALLEST_TASK = 16 << 20
 _LARGEST_TASK = 64 << 20
 _WANTED_TASKS = 8
+_TIME = pa.timestamp("us", "UTC")
 # A row's offset and what is wrong with it, under names that no column of a table has.
 POSITION = "\0offset"
 REASON = "\0reason"
@@ -38,7 +49,11 @@ REASON = "\0reason"
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A block to read: the clocks to deliver of each run, and whether to deliver the unstamped."""
+    """A block to read: the clocks to deliver of each run, and whether to deliver the unstamped.
+
+    Its runs were found `singly` or not. If rows' times are wanted, `ack_ends` has where the ACK of
+    each run ends. Rows whose `numbers` are below `first_number` are left out.
+    """
 
     journal: str
     begin: int
@@ -48,6 +63,10 @@ class Step:
     crc: int | None
     fragments: list[Fragment] = dataclasses.field(repr=False)  # Their URLs are secrets.
     oversized_end: int | None = None
+    singly: bool = False
+    numbers: BlockNumbers | None = None
+    ack_ends: list[int] | None = None
+    first_number: int = 0
 
     def as_oversized(self) -> "Step":
         """It is one record that is too large to read, so only its start is fetched."""
@@ -66,12 +85,12 @@ class Task(InputPartition):
     is_repeat: bool = dataclasses.field(default=False, kw_only=True)
 
     def batches(self, names: Sequence[str], bad_records: str) -> Iterator[Any]:
-        """Its rows. The `names` that the framing lacks are positions, reasons or paths."""
+        """Its rows. The `names` that the framing lacks say where and what each is."""
         keep_bad, on_bad = bad_records == "keep", Skipper() if bad_records == "skip" else None
         columns = [name for name in names if name in (self.framing.schema or ())]
         added = [name for name in names if name not in columns]
         for step, data in _with_bytes(self.steps, self.broker):
-            yield _committed(self.framing, step, data, columns, added, keep_bad, on_bad)
+            yield _committed(self, step, data, columns, added, keep_bad, on_bad)
 
 
 def pack(broker: str, framing: Framing, steps: Sequence[Step], size: int | None) -> list[Task]:
@@ -111,7 +130,7 @@ def bad_records_in(task: Task, most: int) -> tuple[int, list[tuple[str, int, str
     count, first = 0, []
     for step, data in _with_bytes([] if task.is_repeat else task.steps, task.broker):
         found: list[BadRecordError] = []
-        _committed(task.framing, step, data, [], [], False, found.append)
+        _committed(task, step, data, [], [], False, found.append)
         count += len(found)
         first += [(one.journal, one.offset, one.reason) for one in found[:most]]
         del first[most:]
@@ -119,7 +138,7 @@ def bad_records_in(task: Task, most: int) -> tuple[int, list[tuple[str, int, str
 
 
 def _committed(
-    framing: Framing,
+    task: Task,
     step: Step,
     data: bytes,
     columns: list[str],
@@ -127,24 +146,44 @@ def _committed(
     keep_bad: bool,
     on_bad: OnBad,
 ) -> Any:
-    offset, large = step.begin, None
+    framing, offset, large = task.framing, step.begin, None
     if step.oversized_end is not None:
         uuid = framing.uuid_of(data) if step.delivered else None
         large = Oversized(step.begin, step.oversized_end, data, uuid)
         offset, data = large.end, b""
     decode = decode_checking_all if keep_bad or on_bad else decode_batch
     rows = decode(framing, data, journal=step.journal, offset=offset, columns=columns, after=large)
-    mask = delivered_mask(rows, step.delivered, step.unstamped)
+    places = find_runs(rows, step.singly)[1]
+    mask = delivered_mask(rows, places, step.delivered, step.unstamped)
+    numbers = None if step.numbers is None else numbers_of(rows, places, mask, step.numbers)
+    if numbers is not None:
+        mask &= numbers >= step.first_number
     shown = dataclasses.replace(rows, bad={}) if keep_bad else rows
     kept = shown.kept(mask, on_bad)
     batch = shown.take(kept)
     for name in added:
-        batch = batch.append_column(name, _added(name, step, rows, kept))
+        if name == NUMBER_COLUMN:
+            column = pa.nulls(len(kept), pa.int64()) if numbers is None else pa.array(numbers[kept])
+        elif name in TIME_COLUMNS:
+            column = _times(task.broker, step, rows, places, kept)
+        else:
+            column = _added(name, step, rows, kept)
+        batch = batch.append_column(name, column)
     return batch
 
 
+def _times(broker: str, step: Step, rows: Rows, places: Numbers, kept: Numbers) -> Any:
+    if step.ack_ends is None:
+        return pa.nulls(len(kept), _TIME)
+    ends = commit_ends(rows, places, step.ack_ends)[kept]
+    try:
+        return pa.array(times_at(client_for(broker), step.journal, ends - 1), _TIME)
+    except GapError as gap:
+        raise refusal_of(gap) from None
+
+
 def _added(name: str, step: Step, rows: Rows, kept: Numbers) -> Any:
-    if name == JOURNAL_COLUMN:
+    if name in (JOURNAL_COLUMN, PARTITION_COLUMN):
         return pa.repeat(step.journal, len(kept))
     if name in (OFFSET_COLUMN, POSITION):
         return pa.array(rows.offsets[kept])

@@ -16,7 +16,8 @@ from newsreel.spark.jvm.frames import arrow_schema, one_a_partition
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.batch_plan import BatchPlan, Choose, plan_batch
 from newsreel.spark.source.block_index import BlockIndex
-from newsreel.spark.source.columns import framing_for, source_columns
+from newsreel.spark.source.bounds import Narrowing
+from newsreel.spark.source.columns import framing_for, is_of_record, source_columns
 from newsreel.spark.source.journal_bytes import heads_of
 from newsreel.spark.source.path_columns import has_postfixes
 from newsreel.spark.source.tasks import Task, bad_records_in, read_task
@@ -42,6 +43,8 @@ def batch_frame(
     *,
     needed: Collection[str] | None = None,
     choose: Choose | None = None,
+    narrowing: Narrowing | None = None,
+    heads: dict[str, int] | None = None,
 ) -> DataFrame:
     """The rows committed so far. Using a column that is not `needed` is an error.
 
@@ -51,7 +54,8 @@ def batch_frame(
         columns = columns_of(spark, table, options)
     framing = framing_for(table, options, columns)
     files = FileReader(spark, framing)
-    heads = heads_of(client_for(options.broker), table)
+    heads = heads or heads_of(client_for(options.broker), table)
+    read = [name for name in columns.names if needed is None or name in needed]
 
     def planned(*, with_files: bool) -> BatchPlan:
         index = BlockIndex(
@@ -64,10 +68,10 @@ def batch_frame(
             probe=options.skip_gaps,
             postfixes=options.path_columns and has_postfixes(table),
         )
-        return plan_batch(index, table, options, heads, choose)
+        return plan_batch(index, table, options, heads, read, choose, narrowing)
 
-    # Spark's reader cannot tell a row's offset.
-    plan = planned(with_files=not options.added_fields)
+    # Spark's reader cannot tell where a row is.
+    plan = planned(with_files=not (options.added_fields or any(map(is_of_record, columns))))
     if files.are_scattered(plan.files, columns):
         plan = planned(with_files=False)
     if plan.tasks and options.bad_records == "skip":

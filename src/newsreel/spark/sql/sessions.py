@@ -5,13 +5,14 @@ import contextlib
 import datetime
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pyspark.sql import DataFrame, SparkSession
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import find_table
+from newsreel.messages.options import Last, Numbers
 from newsreel.model.errors import InvalidInputError
 from newsreel.programs.tools import cache_folder, java_home
 from newsreel.spark.changes import despite_changes
@@ -33,10 +34,12 @@ def table(
     spark: SparkSession,
     name: str,
     *,
-    start: str | datetime.datetime | Mapping[str, int] = "beginning",
+    start: str | datetime.datetime | Mapping[str, int] | Last | Numbers = "beginning",
+    until: str | datetime.datetime | None = None,
     skip_gaps: bool = False,
     bad_records: Literal["stop", "skip", "keep"] = "stop",
     with_offsets: bool = False,
+    record_columns: bool | Sequence[str] = False,
     path_columns: bool = True,
     task_bytes: int | str | None = None,
 ) -> DataFrame:
@@ -48,6 +51,8 @@ def table(
     client = _client(spark)
     given = {
         "start": start,
+        "until": until,
+        "recordColumns": record_columns,
         "skipGaps": skip_gaps,
         "badRecords": bad_records,
         "withOffsets": with_offsets,
