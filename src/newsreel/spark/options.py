@@ -19,8 +19,11 @@ from newsreel.spark.schemas import (
     BAD_RECORD_FIELDS,
     GATE_TIME_COLUMN,
     GATE_TIME_FIELD,
+    NUMBER_COLUMN,
     OFFSET_FIELDS,
+    PARTITION_COLUMN,
     RECORD_FIELDS,
+    TIME_COLUMN,
 )
 from newsreel.spark.workers.connections import brokers_at, for_tasks
 from newsreel.tables.names import check_table_name
@@ -73,7 +76,7 @@ class SourceOptions:
             selector=given.target()[1],
             start=parse_start(given.text("start") or BEGINNING),
             until=given.time("until"),
-            record_columns=_record_columns(given.text("recordColumns") or "false"),
+            record_columns=parse_record_columns(given.text("recordColumns") or "false"),
             max_bytes_per_trigger=given.size("maxBytesPerTrigger"),
             task_bytes=given.size("taskBytes"),
             skip_gaps=given.flag("skipGaps"),
@@ -212,13 +215,13 @@ def parse_start(text: str, what: str = "the option start") -> Start:
     )
 
 
-def _record_columns(text: str) -> tuple[str, ...]:
+def parse_record_columns(text: str, what: str = "the option recordColumns") -> tuple[str, ...]:
     if text.lower() in ("true", "false"):
-        return tuple(RECORD_FIELDS) if text.lower() == "true" else ()
+        return (PARTITION_COLUMN, NUMBER_COLUMN, TIME_COLUMN) if text.lower() == "true" else ()
     names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
     for name in set(names) - {*RECORD_FIELDS, GATE_TIME_COLUMN}:
         raise InvalidInputError(
-            f"the option recordColumns is true, or some of {', '.join(RECORD_FIELDS)} with commas "
+            f"{what} is true, or some of {', '.join(RECORD_FIELDS)} with commas "
             f"between them, not {name[:80]!r}."
         )
     return names

@@ -1,7 +1,10 @@
 """Between a table's schema and Spark's."""
 
+from collections.abc import Iterable
+
 from pyspark.errors import PySparkException
 from pyspark.sql.types import (
+    ArrayType,
     BinaryType,
     LongType,
     StringType,
@@ -33,17 +36,22 @@ BAD_RECORD_COLUMNS = tuple(field.name for field in BAD_RECORD_FIELDS)
 PARTITION_COLUMN = "_partition"
 NUMBER_COLUMN = "_number"
 TIME_COLUMN = "_time"
+KEY_COLUMN = "_key"
+HEADERS_COLUMN = "_headers"
+ENVELOPE_COLUMNS = (KEY_COLUMN, HEADERS_COLUMN)
 # The same time, by which a pipeline's gates judge a row whatever columns its table has.
 GATE_TIME_COLUMN = "_newsreel_time"
 TIME_COLUMNS = (TIME_COLUMN, GATE_TIME_COLUMN)
-RECORD_MARK = "newsreel.record"
+_RECORD_MARK = "newsreel.record"
 # What every record has beside its value. A read gives only those that are asked for.
 RECORD_FIELDS = {
-    name: StructField(name, kind, metadata={RECORD_MARK: True})
+    name: StructField(name, kind, metadata={_RECORD_MARK: True})
     for name, kind in {
         PARTITION_COLUMN: StringType(),
         NUMBER_COLUMN: LongType(),
         TIME_COLUMN: TimestampType(),
+        KEY_COLUMN: StringType(),
+        HEADERS_COLUMN: ArrayType(StructType().add("key", StringType()).add("value", BinaryType())),
     }.items()
 }
 GATE_TIME_FIELD = StructField(GATE_TIME_COLUMN, TimestampType())
@@ -61,6 +69,17 @@ def spark_schema(schema: Schema) -> StructType:
             for field, text in zip(plain, schema.values(), strict=True)
         ]
     )
+
+
+def with_record_columns(own: StructType, asked: Iterable[str]) -> StructType:
+    """A column of the table hides a record's of the same name."""
+    taken = {name.casefold() for name in own.names}
+    more = (RECORD_FIELDS[name] for name in asked if name in RECORD_FIELDS and name not in taken)
+    return StructType([*own, *more])
+
+
+def is_of_record(field: StructField) -> bool:
+    return _RECORD_MARK in field.metadata
 
 
 def _mark(type_text: str) -> dict[str, str]:

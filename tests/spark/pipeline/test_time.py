@@ -2,13 +2,11 @@
 
 import datetime
 import json
-import re
 
 import pytest
 
-from newsreel.model.errors import InvalidInputError
 from newsreel.spark.jvm.release import is_older_than
-from newsreel.spark.sink.commit_log import CommitLog
+from newsreel.testing import wait_until
 from tests.spark.support import make_table, read_table
 from tests.support.journals import append_unchecked
 
@@ -149,28 +147,18 @@ def test_a_watermark_far_ahead_asks_for_a_rebuild_which_mends_it(run, client, na
 
 @pytest.mark.long
 @pytest.mark.parametrize("state", ["", ", deduplicate: id"])
-def test_a_replayed_batch_sets_the_same_rows_aside(
-    run, client, name, newsreel_broker, monkeypatch, state
-):
+def test_a_rebuild_sets_the_same_rows_aside_after_their_time_has_come(run, client, name, state):
     tables = f'"@out": {{sql: SELECT * FROM @, watermark: {{t: 5m}}, max_ahead: 0{state}}}'
     [journal] = make_table(client, name, EVENT)
     publish(client, name, (1, 1))
-
-    def crash(*_):
-        raise InvalidInputError("the driver died.")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(CommitLog, "commit", crash)
-        client.append(journal, b'{"id":2,"t":"2024-01-01T00:02:00Z"}\n')
-        assert "the driver died" in run(tables, fails=True)
-    # As if the batch had begun between the times of the two rows.
-    folder = newsreel_broker.store / ".newsreel/checkpoints" / f"{name}out"
-    [begun] = folder.glob("*/offsets/0")
-    begun.write_text(re.sub(r'(?<="batchTimestampMs":)\d+', "1704067290000", begun.read_text()))
-    begun.with_name(".0.crc").unlink(missing_ok=True)
-    assert run(tables) == ["@out 2 1 1 1"]
-    [letter] = read_table(client, f"{name}out_dead_letters")
-    assert letter["reason"].endswith("ahead of the clock, 2024-01-01T00:01:30Z")
+    soon = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=2)
+    client.append(journal, json.dumps({"id": 2, "t": soon.isoformat()}).encode() + b"\n")
+    written = read_table(client, name, recordColumns="_time")[1]["_time"]
+    for flags in ((), ("--rebuild", "@out")):
+        assert run(tables, *flags) == ["@out 2 1 1 1"]
+        [letter] = read_table(client, f"{name}out_dead_letters")
+        assert datetime.datetime.fromisoformat(letter["reason"].rpartition(" ")[2]) == written
+        wait_until(lambda: datetime.datetime.now(datetime.UTC) > soon)
 
 
 @pytest.mark.long

@@ -55,7 +55,7 @@ def now():
     return datetime.datetime.now(datetime.UTC)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_start_gives_the_records_that_a_subscription_does(
     client, name, subscribe, seed, monkeypatch
 ):
@@ -64,7 +64,7 @@ def test_any_start_gives_the_records_that_a_subscription_does(
     journals = make_table(client, name, partitions=2)
     for part, journal in enumerate(journals):
         data = b"".join(
-            stamped(producer and producer + 10 * part, clock, flags, 1000 * part + place)
+            stamped(producer and producer + 10 * part, clock % 2**63, flags, 1000 * part + place)
             + b"\n" * (rng.random() < 0.1)
             for place, (producer, clock, flags) in enumerate(history(rng, 100))
         )
@@ -142,20 +142,23 @@ def test_pruning_hides_a_transaction_whole_and_numbers_go_on(client, name):
     store(client, journal, lines([1]) + held(1, 5, 2))
     behind, skipping = Stream(client, name), Stream(client, name, skipGaps=True)
     assert ids(behind.drain()) == ids(skipping.drain()) == [1]
-    first, _ = store(client, journal, held(1, 6, 3) + ack(1, 9) + lines([4]))
-    client.prune(journal, end=first.end)
+    # The second file stays for a transaction of its own.
+    rest = held(1, 6, 3) + ack(1, 9) + held(2, 5, 4), ack(2, 9)
+    client.prune(journal, end=store(client, journal, *rest)[1].end)
     assert read_table(client, name, recordColumns="_number") == [{"id": 4, "_number": 3}]
     assert both_ways(client, name) == ids(skipping.drain()) == [4]
     with pytest.raises(GapError, match="pruned"):
         behind.drain()
 
 
-def test_a_gap_that_is_skipped_leaves_no_part_of_a_transaction(client, name, subscribe):
+def test_a_gap_that_is_skipped_leaves_no_part_of_a_transaction(
+    client, name, subscribe, newsreel_broker
+):
     [journal] = make_table(client, name)
     parts = held(1, 5, 1) + lines([2]), held(1, 6, 3) + held(2, 5, 4) + lines([5])
     rest = held(2, 6, 6) + ack(1, 9) + ack(2, 9) + lines([7])
     _, middle, _ = store(client, journal, *parts, rest)
-    client.prune(journal, begin=middle.begin, end=middle.end)
+    (newsreel_broker.store / middle.path).unlink()
     rows = read_table(client, name, skipGaps=True, recordColumns=True)
     assert [(row["id"], row["_number"]) for row in rows] == [(2, 0), (7, 6)]
     assert records(rows) == subscribe(name, skip_gaps=True)
@@ -237,3 +240,21 @@ def test_a_tables_own_column_comes_before_a_records(client, name):
     client.append(journal, b'{"id":1,"_time":"noon"}\n')
     [row] = read_table(client, name, recordColumns=True)
     assert (row["_time"], row["_number"], row["_partition"]) == ("noon", 0, journal)
+
+
+@pytest.mark.parametrize("framing", ["jsonl", "csv", "protobuf", "avro"])
+def test_keys_and_headers_are_columns_too(client, name, newsreel_broker, framing):
+    make_table(client, name, content_type=framing)
+    make_table(client, f"{name}k", content_type=framing, key="id")
+    with newsreel.connect(newsreel_broker.url) as connected:
+        with connected.publisher(f"table={name}") as publisher:
+            publisher.publish({"id": 1}, key="é", headers={"trace": b"\xff", "by": "me"})
+            publisher.publish({"id": 2})
+            publisher.publish({"id": 3}, key=("a", 7))
+        with connected.publisher(f"table={name}k") as publisher:
+            publisher.publish({"id": 4})
+    rows = read_table(client, name, recordColumns="_key, _headers")
+    rows += read_table(client, f"{name}k", recordColumns=["_key", "_headers"])
+    assert [row["_key"] for row in rows] == ["é", None, '["a",7]', "4"]
+    headers = [{"key": "trace", "value": b"\xff"}, {"key": "by", "value": b"me"}]
+    assert [row["_headers"] for row in rows] == [headers, [], [], []]

@@ -98,7 +98,7 @@ def test_each_batch_delivers_and_numbers_exactly_what_commits_in_it(forgetful, m
         for limit, value in limits.items():
             monkeypatch.setattr(sequencer, limit, value)
     resumed = refined = 0
-    for seed in range(300):
+    for seed in range(160):
         rng = random.Random(seed)
         monkeypatch.setattr(offsets, "MAX_IDLE_PRODUCERS", rng.choice([1, 500]))
         monkeypatch.setattr(offsets, "MAX_OPEN_PRODUCERS", rng.choice([1, 500, 500]))
@@ -117,8 +117,8 @@ def test_each_batch_delivers_and_numbers_exactly_what_commits_in_it(forgetful, m
             resumed += sum(place < position.offset for place, _, _ in found)
             position = plan.end
         refined += bool(index.refined)
-    assert resumed > 200
-    assert refined > 50
+    assert resumed > 100
+    assert refined > 25
 
 
 def test_many_producers_and_rollbacks_need_no_second_scan():

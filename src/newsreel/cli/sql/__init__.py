@@ -16,6 +16,7 @@ from newsreel.cli.sql.session import ConfOption, MasterOption, spark_session
 from newsreel.cli.sql.text import first_table
 from newsreel.model.decoding import decode_text
 from newsreel.model.errors import InvalidInputError
+from newsreel.model.units import unix_micros
 
 if TYPE_CHECKING:
     from newsreel.client.blocking import BlockingJournalClient
@@ -32,6 +33,18 @@ def sql(
     output: Annotated[
         ResultFormat, typer.Option("--output", "-o", help="How to print.")
     ] = ResultFormat.TABLE,
+    start: Annotated[
+        str,
+        typer.Option(
+            "--start",
+            metavar="START",
+            help="Where every table starts: a time, an age such as 36h, or 'last 100'.",
+        ),
+    ] = "beginning",
+    until: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Leave out the rows of this time or later."),
+    ] = None,
     skip_gaps: Annotated[
         bool, typer.Option("--skip-gaps", help="Go on without rows that are lost, and say which.")
     ] = False,
@@ -45,9 +58,12 @@ def sql(
 
     Example: newsreel sql "SELECT origin, count(*) FROM flights GROUP BY origin"
     """
+    from newsreel.spark.options import parse_start
     from newsreel.spark.sql import catalog
     from newsreel.spark.sql.results import QueryResult
 
+    end = None if until is None else unix_micros("--until", until)
+    bounds = catalog.Bounds(parse_start(start, "--start"), end)
     text = None if query is None and sys.stdin.isatty() else _read_query(query)
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(open_client(broker, data, create=False))
@@ -60,7 +76,7 @@ def sql(
         if text is None:
             from newsreel.cli.sql.shell import SqlShell
 
-            SqlShell(spark, client, output, skip_gaps, chosen(bad_records)).run()
+            SqlShell(spark, client, output, skip_gaps, chosen(bad_records), bounds).run()
             return
         with progress("Running the query"):
             frame = catalog.query(
@@ -69,6 +85,7 @@ def sql(
                 text,
                 skipping_gaps=stack if skip_gaps else None,
                 bad_records=chosen(bad_records),
+                bounds=bounds,
             )
             result = QueryResult(frame)
             batches = result.batches()

@@ -21,6 +21,7 @@ from newsreel.programs.tools import cache_folder
 from newsreel.spark.errors import SparkError
 from newsreel.spark.jvm.driver import has_ended
 from newsreel.spark.sql.background import BackgroundQuery
+from newsreel.spark.sql.catalog import Bounds
 
 MAX_HISTORY = 1000
 _PROMPT = "newsreel> "
@@ -39,12 +40,14 @@ class SqlShell:
         output: ResultFormat,
         skip_gaps: bool,
         bad_records: str,
+        bounds: Bounds,
     ) -> None:
         self._spark = spark
         self._client = client
         self._output = output
         self._skip_gaps = skip_gaps
         self._bad_records = bad_records
+        self._bounds = bounds
         self._typed = ""
         self._completions: list[str] = []
         self._history = cache_folder() / "sql_history"
@@ -103,7 +106,12 @@ class SqlShell:
             if re.search("[\ud800-\udfff]", statement):
                 raise NewsreelError("the query is not UTF-8 text. Set the terminal to UTF-8.")
             query = BackgroundQuery(
-                self._spark, self._client, statement, self._skip_gaps, self._bad_records
+                self._spark,
+                self._client,
+                statement,
+                self._skip_gaps,
+                self._bad_records,
+                self._bounds,
             )
             with query as running:
                 print_result(running.result(), counted(running.batches()), self._output)

@@ -24,7 +24,6 @@ class GatedBatch:
         self._plan = execution.executedPlan()
         self._ids = gated.watermarks
         self._nodes = self._found()
-        self.clock: int = execution.offsetSeqMetadata().batchTimestampMs() * 1000
         jvm: Any = spark._jvm
         stateful = jvm.org.apache.spark.sql.execution.streaming.operators.stateful
         is_judge = stateful.WatermarkSupport._java_lang_class.isInstance
@@ -37,7 +36,7 @@ class GatedBatch:
         marks = (node.eventTimeWatermarkForLateEvents() for node in self._judges)
         self.watermark: int = max((m.get() for m in marks if m.isDefined()), default=0) * 1000
         gated.cells.set(WATERMARK_CELL, self.watermark)
-        gated.cells.set(CLOCK_CELL, self.clock)
+        gated.cells.set(CLOCK_CELL, execution.offsetSeqMetadata().batchTimestampMs() * 1000)
 
     def dropped_by_spark(self) -> int:
         metrics = (node.metrics().get(_DROPPED) for node in self._judges)

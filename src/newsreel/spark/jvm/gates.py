@@ -24,12 +24,14 @@ from newsreel.spark.jvm.rewriting import Rewriter
 
 # Why a row is taken out.
 LATE, AHEAD, TIMELESS, BROKEN = "late", "ahead", "timeless", "broken"
-# A gate's column, which is null for a row that passes. It has `cause`, `time`, the names of the
-# `broken` checks, and `records`, of which one is not null.
+# A gate's column, which is null for a row that passes. It has `cause`, `time`, the `clock` that
+# it was judged by, the names of the `broken` checks, and `records`, of which one is not null.
 ASIDE = "newsreel_aside"
 GATE = "newsreel gate "
 # The places in `cells` of a batch's times, in microseconds.
 WATERMARK_CELL, CLOCK_CELL = 0, 1
+
+_Place = tuple[str, str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +47,10 @@ class Gated:
 class _Flow:
     """A plan, with the columns that it carries up to a gate after its own.
 
-    Each of `records` is a struct of a `journal`, an `offset`, a `row`, and a `part` for a row that
-    the query made. `times` are of each watermark, and `ends` of a row's first sliding window, in
+    Each of `records` is a struct of a `journal`, an `offset`, a `time`, a `row`, and a `part` for a
+    row that the query made.
+
+    `times` are of each watermark, and `ends` of a row's first sliding window, in
     microseconds. A flow that `fans_out` may have several rows for one record.
     """
 
@@ -64,14 +68,19 @@ class _Flow:
 
 
 def with_gates(
-    frame: DataFrame, checks: Mapping[str, Column], max_ahead: float, place: tuple[str, str]
+    frame: DataFrame,
+    checks: Mapping[str, Column],
+    max_ahead: float,
+    follows_future: bool,
+    place: _Place,
 ) -> Gated:
     """`checks` are those by which rows of the result are dropped.
 
-    `place` names the columns of a scan that hold a record's journal and offset. They and any after
-    them are not part of its row.
+    Unless it `follows_future`, no row moves a watermark further than its record's time would.
+    `place` names the columns of a scan that hold a record's journal, offset and time. The first
+    and any after it are not part of its row.
     """
-    builder = _Builder(frame.sparkSession, max_ahead, place)
+    builder = _Builder(frame.sparkSession, max_ahead, follows_future, place)
     analysed = frame._jdf.queryExecution().analyzed()
     named = frame.select(*(check.alias("check") for check in checks.values()))
     conditions = items(named._jdf.queryExecution().analyzed().expressions()) if checks else []
@@ -92,9 +101,12 @@ def with_gates(
 class _Builder(Rewriter):
     """With `is_strict` all gates go by a row's own time, so that they agree on each record."""
 
-    def __init__(self, spark: SparkSession, max_ahead: float, place: tuple[str, str]) -> None:
+    def __init__(
+        self, spark: SparkSession, max_ahead: float, follows_future: bool, place: _Place
+    ) -> None:
         super().__init__(spark)
         self._max_ahead = round(max_ahead * 1_000_000)
+        self._follows_future = follows_future
         self._place = place
         self.cells = self.jvm.java.util.concurrent.atomic.AtomicLongArray(2)
         self.gates = 0
@@ -131,19 +143,20 @@ class _Builder(Rewriter):
         columns = items(leaf.output())
         names = [column.name() for column in columns]
         end = names.index(self._place[0]) if self._place[0] in names else len(names)
-        place = [self.column(each) for each in columns[end : end + 2]]
+        added = dict(zip(names[end:], columns[end:], strict=True))
+        place = [self.column(added[name]) for name in self._place if name in added]
         plan, record = self.adding(leaf, self._record(columns[:end], *place))
         return _Flow(plan, [record])
 
     def _made(self, flow: _Flow, columns: list[Any]) -> _Flow:
         """With these columns for its record, as the rows of one record may differ in time."""
         records = [self.column(each) for each in flow.records]
-        place = [_first(each[name] for each in records) for name in ("journal", "offset")]
+        place = [_first(each[name] for each in records) for name in ("journal", "offset", "time")]
         plan, record = self.adding(flow.plan, self._record(columns, *place, f.expr("uuid()")))
         return dataclasses.replace(flow, plan=plan, records=[record], fans_out=False)
 
     def _record(self, columns: list[Any], *place: Column) -> Column:
-        journal, offset, part = (*place, *[f.lit(None)] * (3 - len(place)))
+        journal, offset, time, part = (*place, *[f.lit(None)] * (4 - len(place)))
         fields: dict[str, Column] = {}
         for column in columns:
             name = column.name()
@@ -153,6 +166,7 @@ class _Builder(Rewriter):
         return f.struct(
             journal.cast("string").alias("journal"),
             offset.cast("bigint").alias("offset"),
+            time.cast("timestamp").alias("time"),
             part.cast("string").alias("part"),
             f.struct(*fields.values()).alias("row"),
         )
@@ -230,7 +244,8 @@ class _Builder(Rewriter):
         fails = failures(self, checks, child)
         is_rejected = _any(each for name, each in fails if name is None)
         is_broken = _any(each for name, each in fails if name is not None)
-        time, untimely = self._untimely(flow, judged, step)
+        clock = self._clock(flow, step)
+        time, untimely = self._untimely(flow, judged, clock)
         # Or a row that is dropped further on would hide a later one that is not.
         is_final = is_open and step.nodeName() in event_time.DEDUPLICATIONS and not flow.fans_out
         cause = f.when(is_broken & (f.lit(is_final) | untimely.isNotNull()), BROKEN)
@@ -240,12 +255,16 @@ class _Builder(Rewriter):
         aside = f.struct(
             cause.alias("cause"),
             time.alias("time"),
+            clock.alias("clock"),
             broken.cast("array<string>").alias("broken"),
             f.struct(*(self.column(each) for each in flow.records)).alias("records"),
         )
         counts = cause.isNull() & ~is_rejected & ~is_broken
         latest = [f"{id} {place}" for place, (id, _) in enumerate(flow.times)]
-        times = (f.when(counts, self.column(each)) for _, each in flow.times)
+        times = [f.when(counts, self.column(each)) for _, each in flow.times]
+        if not self._follows_future:
+            # One row in a wrong time zone must not make all others late for hours.
+            times = [f.when(each > clock, clock).otherwise(each) for each in times]
         marked = self.frame(plan).select(
             *map(self.column, own),
             *(time.alias(name) for time, name in zip(times, latest, strict=True)),
@@ -257,7 +276,14 @@ class _Builder(Rewriter):
         passed = observed.where("newsreel_passes")
         return self.selected(passed._jdf.queryExecution().analyzed(), own)
 
-    def _untimely(self, flow: _Flow, judged: Any, step: Any) -> tuple[Column, Column]:
+    def _clock(self, flow: _Flow, step: Any) -> Column:
+        """The time of a row's record, which a rebuild finds again. Not every row has a record."""
+        # Both are the batch's own clock. Spark compiles its expression anew for each batch, but
+        # may begin a plan with no state before the cell is set.
+        now = f.unix_micros(f.current_timestamp()) if step is None else self._cell(CLOCK_CELL)
+        return f.coalesce(*(f.unix_micros(self.column(each)["time"]) for each in flow.records), now)
+
+    def _untimely(self, flow: _Flow, judged: Any, clock: Column) -> tuple[Column, Column]:
         """A row's time, and the cause for which that takes it out, or null."""
         time = deadline = self._time(flow)
         if judged is not None:
@@ -269,10 +295,7 @@ class _Builder(Rewriter):
             # already written, counts in none.
             is_lenient = is_marked(judged, TIME_WINDOW) and not self.is_strict
             deadline = f.least(theirs, *map(self.column, flow.ends), theirs) if is_lenient else time
-        # Both are the batch's own clock. Spark compiles its expression anew for each batch, but
-        # may begin a plan with no state before the cell is set.
-        now = f.unix_micros(f.current_timestamp()) if step is None else self._cell(CLOCK_CELL)
-        cause = f.when(time > now + self._max_ahead, AHEAD)
+        cause = f.when(time > clock + self._max_ahead, AHEAD)
         if judged is not None or flow.is_windowed or self.is_strict:
             cause = cause.when(time.isNull(), TIMELESS)
         if judged is not None or self.is_strict:

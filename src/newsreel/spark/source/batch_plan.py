@@ -13,7 +13,7 @@ from newsreel.model.fragment import Fragment
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.schemas import PARTITION_COLUMN
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
-from newsreel.spark.source.bounds import Narrowing, bounds, narrowed
+from newsreel.spark.source.bounds import EVERY_ROW, Narrowing, bounds, narrowed
 from newsreel.spark.source.journal_bytes import check_unchanged
 from newsreel.spark.source.journal_plan import JournalPlanner, Plan
 from newsreel.spark.source.latest import latest_tables, latest_tasks
@@ -41,15 +41,14 @@ def plan_batch(
     heads: dict[str, int],
     columns: Collection[str],
     choose: Choose | None = None,
-    narrowing: Narrowing | None = None,
+    narrowing: Narrowing = EVERY_ROW,
 ) -> BatchPlan:
     """It has at least the rows that `choose` and `narrowing` ask for, and perhaps others."""
     starts, ends = bounds(index.client, table, options, heads)
     latest = latest_tables(table)
     keyed = {name for each in latest for name in each.journals}
     # A row that a query does not use may still replace one that it would.
-    for name in starts.keys() - keyed if narrowing else ():
-        assert narrowing is not None
+    for name in starts.keys() - keyed:
         starts[name], ends[name] = narrowed(index.client, name, starts[name], ends[name], narrowing)
     wholes = {name: JournalSpan(name, starts[name].offset, end) for name, end in ends.items()}
     fragments = [each for whole in wholes.values() for each in index.covering(whole)]

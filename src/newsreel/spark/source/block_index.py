@@ -20,6 +20,7 @@ from newsreel.model.errors import (
     UnavailableError,
 )
 from newsreel.model.fragment import Fragment
+from newsreel.model.values import Journal
 from newsreel.records.marks import Mark
 from newsreel.spark.source.journal_bytes import JournalBytes, refusal_of
 from newsreel.spark.source.seeks import mark_at
@@ -70,12 +71,14 @@ class BlockIndex:
         framing: Framing,
         run_job: RunJob | None,
         *,
+        journals: Iterable[Journal] = (),
         judge_as: Callable[[Fragment], str] = lambda _: "",
         judges_in_jobs: bool = True,
         probe: bool = False,
         postfixes: bool = False,
     ) -> None:
         self.framing = framing
+        self.journals = {journal.name: journal for journal in journals}
         self._broker = broker
         self.client = client_for(broker)
         self._run_job = run_job

@@ -14,14 +14,12 @@ from newsreel.messages.subscribe.whole import whole_heads
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.values import Journal
 from newsreel.records.marks import Mark
+from newsreel.spark.jvm.needs import Range
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.source.journal_bytes import check_unchanged
 from newsreel.spark.source.offsets import JournalOffset, with_producers
 from newsreel.spark.source.seeks import mark_at
 from newsreel.spark.source.sequencing import clocks_of
-
-# The least and the greatest value, either of which may be unknown.
-Range = tuple[int | None, int | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +28,9 @@ class Narrowing:
 
     times: Range = (None, None)
     numbers: Range = (None, None)
+
+
+EVERY_ROW = Narrowing()
 
 
 def bounds(

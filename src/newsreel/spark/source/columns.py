@@ -11,7 +11,13 @@ from newsreel.messages.inference import InferredSchema, schema_of
 from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
 from newsreel.model.schema import DataType, Schema, row_type
 from newsreel.spark.options import SourceOptions
-from newsreel.spark.schemas import RECORD_FIELDS, RECORD_MARK, spark_schema, table_schema
+from newsreel.spark.schemas import (
+    RECORD_FIELDS,
+    is_of_record,
+    spark_schema,
+    table_schema,
+    with_record_columns,
+)
 from newsreel.spark.source import block_index
 from newsreel.spark.source.block_index import JournalSpan
 from newsreel.spark.source.path_columns import path_keys
@@ -33,9 +39,8 @@ def source_columns(table: Table, options: SourceOptions, run_job: RunJob | None)
             )
     keys = path_keys(table, own.names) if options.path_columns else []
     paths = [StructField(key, StringType(), metadata={_PATH_MARK: True}) for key in keys]
-    asked = (name for name in options.record_columns if name not in taken)
-    of_records = [RECORD_FIELDS[name] for name in asked if name in RECORD_FIELDS]
-    return StructType([*own, *paths, *of_records, *options.added_fields])
+    shown = with_record_columns(StructType([*own, *paths]), options.record_columns)
+    return StructType([*shown, *options.added_fields])
 
 
 def framing_for(table: Table, options: SourceOptions, columns: StructType) -> Framing:
@@ -68,10 +73,6 @@ def check_readable(table: Table) -> None:
 
 def is_path(field: StructField) -> bool:
     return _PATH_MARK in field.metadata
-
-
-def is_of_record(field: StructField) -> bool:
-    return RECORD_MARK in field.metadata
 
 
 def new_field(

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from newsreel.formats.arrow.codec import decode_batch
+from newsreel.formats.keys.row_keys import key_spans
 from newsreel.formats.undecoded import MAX_FRAME_BYTES, unfinished_error
 from newsreel.model.errors import GapError
-from newsreel.spark.schemas import NUMBER_COLUMN, TIME_COLUMNS
+from newsreel.spark.schemas import KEY_COLUMN, NUMBER_COLUMN, TIME_COLUMNS
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.journal_bytes import refusal_of
 from newsreel.spark.source.numbering import Numberer, can_count
@@ -60,6 +61,7 @@ class JournalPlanner:
         self._skip_gaps = skip_gaps
         added = set(columns).difference(index.framing.schema or ())
         self._numbered = NUMBER_COLUMN in added or bool(start.first_number)
+        self._key_spans = key_spans(index.journals[journal]) if KEY_COLUMN in added else []
         self._timed = not added.isdisjoint(TIME_COLUMNS)
 
     def plan(self, end: int) -> Plan:
@@ -103,6 +105,7 @@ class JournalPlanner:
                 numbers=numberer.of(block) if self._numbered else None,
                 ack_ends=[ack_ends.get(r.offset, 0) for r in block.runs] if self._timed else None,
                 first_number=start.first_number,
+                key_spans=self._key_spans,
             )
             steps.append(step.as_oversized() if block.oversized else step)
         position = replace(

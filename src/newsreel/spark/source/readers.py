@@ -107,6 +107,7 @@ class _Reader:
             options.broker,
             framing_for(table, options, self._schema),
             _jobs(options),
+            journals=table.journals,
             probe=options.skip_gaps,
             postfixes=options.path_columns and has_postfixes(table),
         )

@@ -14,10 +14,12 @@ from newsreel.formats.arrow.codec import Rows, decode_batch, decode_checking_all
 from newsreel.formats.bad_records import Skipper
 from newsreel.formats.errors import BadRecordError, OnBad
 from newsreel.formats.framing import Framing
-from newsreel.formats.undecoded import KEPT_BYTES, Oversized
+from newsreel.formats.keys.row_keys import Span
+from newsreel.formats.undecoded import KEPT_BYTES, Oversized, Undecoded
 from newsreel.model.errors import GapError, InvalidInputError
 from newsreel.model.fragment import Fragment
 from newsreel.spark.schemas import (
+    ENVELOPE_COLUMNS,
     JOURNAL_COLUMN,
     NUMBER_COLUMN,
     OFFSET_COLUMN,
@@ -26,6 +28,7 @@ from newsreel.spark.schemas import (
     RECORD_COLUMN,
     TIME_COLUMNS,
 )
+from newsreel.spark.source.envelopes import envelope_columns
 from newsreel.spark.source.journal_bytes import JournalBytes, refusal_of
 from newsreel.spark.source.numbering import BlockNumbers, commit_ends, numbers_of
 from newsreel.spark.source.path_columns import path_values
@@ -67,6 +70,7 @@ class Step:
     numbers: BlockNumbers | None = None
     ack_ends: list[int] | None = None
     first_number: int = 0
+    key_spans: list[Span] = dataclasses.field(default_factory=list)
 
     def as_oversized(self) -> "Step":
         """It is one record that is too large to read, so only its start is fetched."""
@@ -161,8 +165,14 @@ def _committed(
     shown = dataclasses.replace(rows, bad={}) if keep_bad else rows
     kept = shown.kept(mask, on_bad)
     batch = shown.take(kept)
+    enveloped = {}
+    if not set(added).isdisjoint(ENVELOPE_COLUMNS):
+        block = Undecoded(step.journal, offset, data, large)
+        enveloped = envelope_columns(framing, step.key_spans, block, rows.offsets[kept].tolist())
     for name in added:
-        if name == NUMBER_COLUMN:
+        if name in enveloped:
+            column = enveloped[name]
+        elif name == NUMBER_COLUMN:
             column = pa.nulls(len(kept), pa.int64()) if numbers is None else pa.array(numbers[kept])
         elif name in TIME_COLUMNS:
             column = _times(task.broker, step, rows, places, kept)

@@ -31,8 +31,10 @@ class BackgroundQuery:
         text: str,
         skip_gaps: bool,
         bad_records: str,
+        bounds: catalog.Bounds = catalog.WHOLE,
     ) -> None:
         self._spark = spark
+        self._bounds = bounds
         self._group = f"newsreel-{secrets.token_hex(8)}"
         self._left = threading.Event()
         # The result, then its batches, then None. An error may take the place of any.
@@ -80,6 +82,7 @@ class BackgroundQuery:
                     text,
                     skipping_gaps=gaps if skip_gaps else None,
                     bad_records=bad_records,
+                    bounds=self._bounds,
                     lasting=True,
                 )
                 self._put(result := QueryResult(frame))

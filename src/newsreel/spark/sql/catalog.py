@@ -3,23 +3,34 @@
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.types import StructType
+from pyspark.sql.types import StructField, StructType
 
 from newsreel.client.blocking import BlockingJournalClient
 from newsreel.client.tables import list_tables, no_table
+from newsreel.messages.options import Start
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
 from newsreel.spark.changes import despite_changes
 from newsreel.spark.jvm.catalyst import ParsedStatement, is_query
 from newsreel.spark.jvm.needs import Need, needs_of, stand_in
 from newsreel.spark.jvm.sessions import has_temp_view
-from newsreel.spark.options import SourceOptions
+from newsreel.spark.jvm.stars import hiding
+from newsreel.spark.options import BEGINNING, SourceOptions
+from newsreel.spark.schemas import (
+    NUMBER_COLUMN,
+    PARTITION_COLUMN,
+    RECORD_FIELDS,
+    TIME_COLUMN,
+    is_of_record,
+)
+from newsreel.spark.source.bounds import Narrowing
 from newsreel.spark.source.columns import is_path
 from newsreel.spark.source.journal_bytes import report_gaps
-from newsreel.spark.sql.frames import batch_frame, columns_of
+from newsreel.spark.sql.frames import batch_frame, columns_of, heads_together
 
 # These would act on Spark's own catalog, which ends with the command, and look as if they worked.
 _CHANGES = re.compile(
@@ -41,6 +52,16 @@ _views = threading.RLock()
 Analyse = Callable[[str], DataFrame]
 
 
+class Bounds(NamedTuple):
+    """Where every table starts, and the time in microseconds before which it ends."""
+
+    start: Start = BEGINNING
+    until: int | None = None
+
+
+WHOLE = Bounds()
+
+
 def query(
     spark: SparkSession,
     client: BlockingJournalClient,
@@ -48,6 +69,7 @@ def query(
     *,
     skipping_gaps: contextlib.ExitStack | None = None,
     bad_records: str = "stop",
+    bounds: Bounds = WHOLE,
     lasting: bool = False,
     analyse: Analyse | None = None,
 ) -> DataFrame:
@@ -56,7 +78,7 @@ def query(
     With `skipping_gaps`, a gap does not stop the query, and is reported when that stack closes.
     A session that is `lasting` may have temporary views and variables.
     """
-    arguments = (spark, client, text, skipping_gaps, bad_records, analyse or spark.sql)
+    arguments = (spark, client, text, skipping_gaps, bad_records, bounds, analyse or spark.sql)
     return despite_changes(lambda: _answer(spark, _Statement(*arguments), text, lasting))
 
 
@@ -80,13 +102,14 @@ def _answer(spark: SparkSession, statement: "_Statement", text: str, lasting: bo
     draft = statement.over(statement.stand_in, statement.likely_tables())
     if not statement.used:
         return draft
-    paths = {name: set(statement.path_columns(name)) for name in statement.used}
-    needs = needs_of(draft, paths)
+    paths = {name: statement.choosing_columns(name) for name in statement.used}
+    needs = needs_of(draft, paths, statement.paths & {TIME_COLUMN, NUMBER_COLUMN})
+    statement.fix_heads(needs)
     return statement.over(lambda name: statement.load(name, needs.get(name)), needs)
 
 
 class _Statement:
-    """A table has a path column only if the statement names one that it would otherwise lack."""
+    """A table has a path or record column only if the statement names one that it would lack."""
 
     def __init__(
         self,
@@ -95,6 +118,7 @@ class _Statement:
         text: str,
         skipping_gaps: contextlib.ExitStack | None,
         bad_records: str,
+        bounds: Bounds,
         analyse: Analyse,
     ) -> None:
         self.tables = {table.name: table for table in list_tables(client)}
@@ -105,7 +129,9 @@ class _Statement:
         self._text = text
         self._skipping_gaps = skipping_gaps
         self._bad_records = bad_records
+        self._bounds = bounds
         self._analyse = analyse
+        self._heads: dict[str, int] = {}
 
     def over(
         self, frame_of: Callable[[str], DataFrame], preloaded: Collection[str] = ()
@@ -116,12 +142,10 @@ class _Statement:
                     self._spark, self._text, self.tables, frame_of, list(preloaded), self._analyse
                 )
             except AnalysisException as error:
-                about = error.getMessageParameters() or {}
-                missing = about.get("objectName") or about.get("colName") or ""
-                key = missing.rpartition(".")[2].strip("`").casefold()
+                key = missing_column(error)
                 fields = (field for columns in self.used.values() for field in columns)
                 if key in self.paths or not any(
-                    is_path(field) and field.name.casefold() == key for field in fields
+                    _is_added(field) and field.name.casefold() == key for field in fields
                 ):
                     raise
                 self.paths.add(key)
@@ -143,6 +167,14 @@ class _Statement:
     def path_columns(self, name: str) -> list[str]:
         return [field.name for field in self._columns(name) if is_path(field)]
 
+    def choosing_columns(self, name: str) -> set[str]:
+        """Those that have one value in a whole file."""
+        fields = filter(is_of_record, self._columns(name))
+        return {*self.path_columns(name), *({f.name for f in fields} & {PARTITION_COLUMN})}
+
+    def fix_heads(self, names: Iterable[str]) -> None:
+        self._heads = heads_together(self._client, [self.tables[name] for name in names])
+
     def stand_in(self, name: str) -> DataFrame:
         return stand_in(self._spark, name, self._columns(name))
 
@@ -150,7 +182,13 @@ class _Statement:
         table, shown = self.tables[name], self._columns(name)
         with_paths = bool(self.path_columns(name))
         # With every key known, Spark reads all the folders in one scan.
-        columns = self.used[name] if with_paths else shown
+        wanted = (one for one in self.used[name] if is_path(one) or one.name in shown.names)
+        columns = StructType(list(wanted)) if with_paths else shown
+        of_records = {field.name for field in filter(is_of_record, shown)}
+        times, numbers = (
+            need.range_of(column) if need and column in of_records else (None, None)
+            for column in (TIME_COLUMN, NUMBER_COLUMN)
+        )
         frame = batch_frame(
             self._spark,
             table,
@@ -158,6 +196,8 @@ class _Statement:
             columns,
             needed=need.columns if need else None,
             choose=need.choose if need else None,
+            narrowing=Narrowing(times, numbers),
+            known_heads=self._heads,
         )
         if self._skipping_gaps is not None:
             self._skipping_gaps.callback(report_gaps, self._client, table.selector)
@@ -171,7 +211,9 @@ class _Statement:
             [
                 field
                 for field in self.used[name]
-                if not is_path(field) or self.paths & {field.name.casefold(), _ALL_PATHS}
+                if not _is_added(field)
+                or field.name.casefold() in self.paths
+                or (is_path(field) and _ALL_PATHS in self.paths)
             ]
         )
 
@@ -179,10 +221,23 @@ class _Statement:
         return SourceOptions(
             self._client.url,
             self.tables[name].selector,
+            *self._bounds,
             skip_gaps=self._skipping_gaps is not None,
             bad_records=self._bad_records,
             path_columns=with_paths,
+            record_columns=tuple(RECORD_FIELDS),
         )
+
+
+def _is_added(field: StructField) -> bool:
+    return is_path(field) or is_of_record(field)
+
+
+def missing_column(error: AnalysisException) -> str:
+    """The name that Spark could not resolve, in lower case, or ""."""
+    about = error.getMessageParameters() or {}
+    missing = about.get("objectName") or about.get("colName") or ""
+    return missing.rpartition(".")[2].strip("`").casefold()
 
 
 def with_views(
@@ -196,18 +251,21 @@ def with_views(
     """Analyse `text`, with a view for each of `names` that Spark finds missing.
 
     Spark's own analysis decides what is a table, so CTEs, subqueries and comments cannot mislead.
-    The views are gone afterwards; the result holds their plans.
+    The views are gone afterwards; the result holds their plans. No `*` stands for a record column.
     """
     loaded: dict[str, DataFrame] = {name: frame_of(name) for name in preloaded}
     while True:
         try:
             with _views, contextlib.ExitStack() as views:
+                hidden = {}
                 for name, frame in loaded.items():
                     # One that the user made comes before a table of its name, and must stay.
                     if not has_view(spark, name):
                         frame.createTempView(f"`{name}`")
                         views.callback(spark.catalog.dropTempView, name)
-                return (analyse or spark.sql)(text)
+                        if columns := [one.name for one in frame.schema if is_of_record(one)]:
+                            hidden[name.casefold()] = columns
+                return (analyse or spark.sql)(hiding(spark, text, hidden) if hidden else text)
         except AnalysisException as error:
             if error.getCondition() != "TABLE_OR_VIEW_NOT_FOUND":
                 raise

@@ -14,6 +14,7 @@ from newsreel.model.errors import InvalidInputError
 from newsreel.model.selector import parse_selector
 from newsreel.model.units import parse_duration, parse_size
 from newsreel.model.yaml_source import Node, load_yaml
+from newsreel.spark.options import BEGINNING, parse_record_columns, parse_start
 from newsreel.spark.pipeline.definition.tables import (
     DROP,
     FAIL,
@@ -35,12 +36,13 @@ __all__ = ["FilesTable", "Pipeline", "read_pipeline"]
 
 VERSION = 1
 _ROW_KEYS = ("watermark", "max_ahead", "deduplicate", "emit", "expect", "dead_letters")
-_QUERY_KEYS = ("from", "key", "partitions", "skip_gaps", "max_bytes_per_trigger", *_ROW_KEYS)
+_READ_KEYS = ("start", "skip_gaps", "max_bytes_per_trigger")
+_QUERY_KEYS = ("from", "key", "partitions", *_READ_KEYS, *_ROW_KEYS)
 _KEYS = {
     "files": ("key", "partitions", "options", "dead_letters"),
     "selector": (),
     "sql": _QUERY_KEYS,
-    "python": _QUERY_KEYS,
+    "python": (*_QUERY_KEYS, "record_columns"),
 }
 _ALL_KEYS = tuple(dict.fromkeys([*_KEYS, *(key for keys in _KEYS.values() for key in keys)]))
 _MAX_DELAY_SECONDS = 100 * 365 * 86400
@@ -105,7 +107,22 @@ def _table(name: str, node: Node, folder: Path) -> Definition:
         final="emit" in nodes and _choice(nodes["emit"], ("changes", "final")) == "final",
         expectations=_expectations(nodes["expect"]) if "expect" in nodes else [],
         dead_letters=dead_letters,
+        start=_start(nodes["start"]) if "start" in nodes else BEGINNING,
+        record_columns=_record_columns(nodes["record_columns"])
+        if "record_columns" in nodes
+        else (),
     )
+
+
+def _start(node: Node) -> str:
+    with blamed_on(node):
+        parse_start(text := _text(node), "this")
+    return text
+
+
+def _record_columns(node: Node) -> tuple[str, ...]:
+    with blamed_on(node):
+        return parse_record_columns(",".join(_texts(node)), "this")
 
 
 def _kind(node: Node, nodes: Mapping[str, Node]) -> str:

@@ -75,7 +75,7 @@ class Watermark:
 class QueryTable(_Table):
     """The tables in `streams` are read incrementally, and all others whole.
 
-    A watermark's time may be up to `max_ahead` seconds ahead of the clock.
+    A watermark's time may be up to `max_ahead` seconds ahead of its record's.
     """
 
     transform: Sql | Function
@@ -90,6 +90,8 @@ class QueryTable(_Table):
     final: bool
     expectations: list[Expectation]
     dead_letters: str | None
+    start: str
+    record_columns: tuple[str, ...]
 
     @property
     def letters(self) -> str:

@@ -26,13 +26,17 @@ from newsreel.spark.pipeline.definition.tables import (
     describe_cycle,
 )
 from newsreel.spark.pipeline.definition.transforms import Function
-from newsreel.spark.pipeline.planning.steps import check_expectation, compose
+from newsreel.spark.pipeline.planning.steps import (
+    check_expectation,
+    compose,
+    input_columns,
+    naming_records,
+)
 from newsreel.spark.pipeline.planning.streamable import aggregate_key, not_incremental
 from newsreel.spark.schemas import (
     BAD_RECORD_COLUMNS,
     JOURNAL_COLUMN,
     OFFSET_COLUMN,
-    spark_schema,
     table_schema,
 )
 from newsreel.tables.latest import latest_per
@@ -212,6 +216,8 @@ class _Checker:
 
     def _check(self, table: QueryTable) -> PlannedQuery:
         with blamed_on(table.at("sql", "python")):
+            assert self._spark is not None
+            table = naming_records(self._spark, table, self._names, lambda n: self.shape(n).schema)
             streams = table.streams or self._only_input(table)
             frame, inputs = self._try(table, streams)
         with blamed_on(table.at("from")):
@@ -271,7 +277,7 @@ class _Checker:
 
         def stand_in(name: str) -> DataFrame:
             inputs.append(name)
-            columns = spark_schema(self.shape(name).schema)
+            columns = input_columns(table, self.shape(name).schema)
             return empty_frame(spark, columns, is_stream=name in streams)
 
         try:

@@ -1,14 +1,17 @@
 """A table's whole query: watermarks on its input, its SQL or function, then deduplication."""
 
-from collections.abc import Collection, Mapping
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
 
+from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, SparkSession, functions
-from pyspark.sql.types import BooleanType, TimestampNTZType, TimestampType
+from pyspark.sql.types import BooleanType, StructType, TimestampNTZType, TimestampType
 
 from newsreel.model.errors import InvalidInputError, NewsreelError, suggestion
 from newsreel.model.schema import Schema
 from newsreel.spark.jvm.errors import plain_errors
 from newsreel.spark.jvm.event_time import has_event_time
+from newsreel.spark.jvm.frames import empty_frame
 from newsreel.spark.jvm.gates import Gated, with_gates
 from newsreel.spark.jvm.needs import needs_of, stand_in
 from newsreel.spark.pipeline.definition.tables import (
@@ -18,8 +21,54 @@ from newsreel.spark.pipeline.definition.tables import (
     Watermark,
     blamed_on,
 )
-from newsreel.spark.pipeline.definition.transforms import FrameOf
-from newsreel.spark.schemas import JOURNAL_COLUMN, OFFSET_COLUMN, quoted, spark_schema
+from newsreel.spark.pipeline.definition.transforms import FrameOf, Sql
+from newsreel.spark.schemas import (
+    GATE_TIME_COLUMN,
+    JOURNAL_COLUMN,
+    OFFSET_COLUMN,
+    RECORD_FIELDS,
+    TIME_COLUMN,
+    quoted,
+    spark_schema,
+    with_record_columns,
+)
+from newsreel.spark.sql.catalog import missing_column
+
+_PLACE = (JOURNAL_COLUMN, OFFSET_COLUMN, GATE_TIME_COLUMN)
+
+
+def input_columns(table: QueryTable, schema: Schema) -> StructType:
+    """Those that the query finds in a table of this schema."""
+    return with_record_columns(spark_schema(schema), table.record_columns)
+
+
+def naming_records(
+    spark: SparkSession,
+    table: QueryTable,
+    names: Collection[str],
+    schema_of: Callable[[str], Schema],
+) -> QueryTable:
+    """The table, with the record columns that its watermarks and its SQL would otherwise lack."""
+
+    def adding(*more: str) -> QueryTable:
+        columns = tuple(dict.fromkeys([*table.record_columns, *more]))
+        return dataclasses.replace(table, record_columns=columns)
+
+    def frame_of(name: str) -> DataFrame:
+        return empty_frame(spark, input_columns(table, schema_of(name)), is_stream=False)
+
+    if any(one.column.casefold().rpartition(".")[2] == TIME_COLUMN for one in table.watermarks):
+        table = adding(TIME_COLUMN)
+    text = table.transform.text.casefold() if isinstance(table.transform, Sql) else ""
+    while lacked := {name for name in RECORD_FIELDS if name in text} - {*table.record_columns}:
+        try:
+            table.transform.apply(spark, names, frame_of)
+        except AnalysisException as error:
+            if (name := missing_column(error)) in lacked:
+                table = adding(name)
+                continue
+        break
+    return table
 
 
 def compose(
@@ -54,7 +103,7 @@ def compose(
 def gated(frame: DataFrame, table: QueryTable) -> Gated:
     """The query that `compose` gave, with the gates that its watermarks need."""
     checks = {each.name: holds(each) for each in table.drops}
-    return with_gates(frame, checks, table.max_ahead, (JOURNAL_COLUMN, OFFSET_COLUMN))
+    return with_gates(frame, checks, table.max_ahead, table.expects_future, _PLACE)
 
 
 def holds(expectation: Expectation) -> Column:
@@ -68,7 +117,7 @@ def used_columns(
     """Which columns of tables with these schemas the query reads; all, if Spark cannot tell."""
 
     def frame_of(name: str) -> DataFrame:
-        return stand_in(spark, name, spark_schema(schemas[name]))
+        return stand_in(spark, name, input_columns(table, schemas[name]))
 
     try:
         with plain_errors():
@@ -77,7 +126,7 @@ def used_columns(
     except NewsreelError:
         return {name: set(schema) for name, schema in schemas.items()}
     return {
-        name: {*(needs[name].columns if name in needs else ())}
+        name: (needs[name].columns & schema.keys() if name in needs else set())
         | {column for each in table.watermarks if (column := _column(each, name, list(schema)))}
         for name, schema in schemas.items()
     }

@@ -30,7 +30,7 @@ from newsreel.spark.options import SinkOptions
 from newsreel.spark.pipeline import dead_letters
 from newsreel.spark.pipeline.definition.tables import DROP, FAIL
 from newsreel.spark.pipeline.planning.steps import holds
-from newsreel.spark.pipeline.running.backlog import Backlog, Times, later_of
+from newsreel.spark.pipeline.running.backlog import Backlog, later_of
 from newsreel.spark.pipeline.running.snapshots import Snapshot, heads_of
 from newsreel.spark.pipeline.running.untimely import Reasons, once_each
 from newsreel.spark.pipeline.state.builds import Build
@@ -146,7 +146,7 @@ class QueryOutput:
         with gates.uncounted():
             if not (found := gates.set_aside(spark)):
                 return []
-            reasons = Reasons(self._table.name, gates.watermark, gates.clock)
+            reasons = Reasons(self._table.name, gates.watermark)
             task = functools.partial(_write_untimely, self._letters(number), reasons)
             return run_tasks(once_each(found), task)
 
@@ -172,15 +172,8 @@ class QueryOutput:
             tables=stamps,
             totals=before.totals.plus(batch) if before else batch,
             watermark=running.watermark(),
-            latest=later_of(before.latest if before else {}, self._latest(gates) if gates else {}),
+            latest=later_of(before.latest if before else {}, gates.latest_times() if gates else {}),
         )
-
-    def _latest(self, gates: GatedBatch) -> Times:
-        """One row in a wrong time zone must not make all others late for hours."""
-        times = gates.latest_times()
-        if self._table.expects_future:
-            return times
-        return {place: min(time, gates.clock) for place, time in times.items()}
 
     def _check_table(self) -> None:
         """Refuse to write, unless the table is the build's and has the columns that it had."""

@@ -32,7 +32,7 @@ from newsreel.spark.pipeline.running.snapshots import Snapshot
 from newsreel.spark.pipeline.running.untimely import spelled
 from newsreel.spark.pipeline.state import webhdfs
 from newsreel.spark.pipeline.state.builds import Build
-from newsreel.spark.schemas import JOURNAL_COLUMN, OFFSET_COLUMN
+from newsreel.spark.schemas import GATE_TIME_COLUMN, JOURNAL_COLUMN, OFFSET_COLUMN
 from newsreel.spark.source.journal_bytes import report_gaps
 from newsreel.spark.sql.frames import batch_frame
 from newsreel.spark.workers.driver import addresses
@@ -182,26 +182,34 @@ class QueryStream:
 
     def _load(self, name: str) -> DataFrame:
         table, wanted = select_table(self._client, self._plan.selectors[name]), self.query.table
-        options = SourceOptions(self._client.url, table.selector, skip_gaps=wanted.skip_gaps)
+        options = SourceOptions(
+            self._client.url,
+            table.selector,
+            skip_gaps=wanted.skip_gaps,
+            record_columns=wanted.record_columns,
+        )
         if name not in self.query.streams:
             return batch_frame(self._spark, table, options)
         options = dataclasses.replace(
             options, bad_records="keep" if wanted.dead_letters else "stop"
         )
+        gate_time = [GATE_TIME_COLUMN] if self.query.has_watermark else []
         stream = self._spark.readStream.load(
             format=FORMAT,
             broker=self._client.url,
             selector=table.selector,
+            start=wanted.start,
+            recordColumns=",".join([*wanted.record_columns, *gate_time]),
             skipGaps=wanted.skip_gaps,
             badRecords=options.bad_records,
             withOffsets=self.query.has_watermark,
             reusedNames="read",  # The build has seen to those that the query uses.
             maxBytesPerTrigger=wanted.max_bytes_per_trigger or DEFAULT_BATCH_BYTES,
         )
+        # The gates find what is dropped here again in the plan.
         if wanted.dead_letters:
-            return dead_letters.good_rows(stream, name)
-        # The gates find them again in the plan.
-        return stream.drop(JOURNAL_COLUMN, OFFSET_COLUMN) if self.query.has_watermark else stream
+            stream = dead_letters.good_rows(stream, name)
+        return stream.drop(JOURNAL_COLUMN, OFFSET_COLUMN, *gate_time) if gate_time else stream
 
     def _wait(self, seconds: float) -> bool:
         """Whether the stream has ended. Raises what ended it, if that was an error."""

@@ -14,6 +14,7 @@ from newsreel.spark.jvm.gates import AHEAD, BROKEN, LATE
 from newsreel.spark.pipeline import dead_letters
 
 _ROW = "row"
+_FACTS = ("cause", "time", "clock", "broken")
 
 
 def once_each(gates: list[DataFrame]) -> DataFrame:
@@ -27,9 +28,7 @@ def once_each(gates: list[DataFrame]) -> DataFrame:
             record = gate["records"][name]
             place = (record[field].alias(field) for field in ("journal", "offset", "part"))
             row = record["row"].alias(f"{_ROW}{len(frames)}")
-            frames.append(
-                gate.where(record.isNotNull()).select(*place, "cause", "time", "broken", row)
-            )
+            frames.append(gate.where(record.isNotNull()).select(*place, *_FACTS, row))
     union = functools.reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), frames)
     return union.dropDuplicates(["journal", "offset", "part"])
 
@@ -40,7 +39,6 @@ class Reasons:
 
     table: str
     watermark: int
-    clock: int
 
     def letters(
         self, batch: Any, causes: collections.Counter[str], broken: collections.Counter[str]
@@ -50,17 +48,17 @@ class Reasons:
             if not name.startswith(_ROW):
                 continue
             some = batch.filter(pc.is_valid(batch[name]))
-            facts = some.select(["journal", "offset", "cause", "time", "broken"]).to_pylist()
+            facts = some.select(["journal", "offset", *_FACTS]).to_pylist()
             for fact in facts:
                 fact["broken"] = [*filter(None, fact["broken"])]
                 causes[fact["cause"]] += 1
                 broken.update(fact["broken"])
-            reasons = (self._reason(each["cause"], each["time"], each["broken"]) for each in facts)
+            reasons = (self._reason(*map(each.get, _FACTS)) for each in facts)
             places = ((each["journal"], each["offset"]) for each in facts)
             rows = type(batch).from_struct_array(some[name])
             yield from dead_letters.letters_of_rows(self.table, rows, reasons, places)
 
-    def _reason(self, cause: str, time: int, broken: list[str]) -> str:
+    def _reason(self, cause: str, time: int, clock: int, broken: list[str]) -> str:
         if cause == BROKEN:
             return dead_letters.breaking(broken)
         if cause == LATE:
@@ -68,17 +66,13 @@ class Reasons:
         if cause == AHEAD:
             return (
                 f"too far in the future: its time, {spelled(time)}, is more than `max_ahead` "
-                f"ahead of the clock, {self._clock}"
+                f"after it was written, {spelled(clock)}"
             )
         return "no time: the column of its watermark is null"
 
     @functools.cached_property
     def _mark(self) -> str:
         return spelled(self.watermark)
-
-    @functools.cached_property
-    def _clock(self) -> str:
-        return spelled(self.clock)
 
 
 def spelled(microseconds: int) -> str:

@@ -1,6 +1,7 @@
 """Whether a query may go on from its checkpoint: its state must mean what it did."""
 
 import collections
+import copy
 from collections.abc import Mapping
 from importlib.metadata import version
 
@@ -14,9 +15,9 @@ from newsreel.spark.jvm.lineage import ORIGIN, Lineage, lineage_of
 from newsreel.spark.jvm.sessions import meaningful_settings
 from newsreel.spark.pipeline.definition.tables import blamed_on
 from newsreel.spark.pipeline.planning.plan import PipelinePlan, digest
-from newsreel.spark.pipeline.planning.steps import compose
+from newsreel.spark.pipeline.planning.steps import compose, input_columns
 from newsreel.spark.pipeline.state.builds import Build
-from newsreel.spark.schemas import spark_schema
+from newsreel.spark.schemas import is_of_record
 from newsreel.spark.sink.commit_log import BATCH
 
 # Registers of the table's commit log. A build of release 0.1.0 gains them when it next runs.
@@ -134,10 +135,15 @@ class Meaning:
 
     def _lineage(self, inputs: Mapping[str, Mapping[str, str]]) -> Lineage | None:
         def stand_in(name: str) -> DataFrame:
-            columns = spark_schema(self._plan.shapes[name].schema)
+            columns = copy.deepcopy(
+                input_columns(self._query.table, self._plan.shapes[name].schema)
+            )
             for column in columns:
-                origin = [self._plan.selectors[name], inputs[name][column.name]]
-                column.metadata = {**column.metadata, ORIGIN: origin}
+                identity = column.name if is_of_record(column) else inputs[name][column.name]
+                column.metadata = {
+                    **column.metadata,
+                    ORIGIN: [self._plan.selectors[name], identity],
+                }
             return empty_frame(self._spark, columns, is_stream=name in self._query.streams)
 
         with plain_errors():
