@@ -79,7 +79,7 @@ def test_a_summary_made_by_an_outdated_schema_is_the_same(client, name, framing)
     old, new = (summaries.Scan(client.url, journal, 0, end, [], f)() for f in (outdated, framing))
     # A first row that does not parse only makes a plan read more.
     assert [replace(block, starts_well=True) for block in old.blocks] == new.blocks
-    assert [run.last_offset for run in new.blocks[0].runs] == [len(rows[0])]
+    assert [(run.count, run.end) for run in new.blocks[0].runs] == [(2, end)]
 
 
 @pytest.mark.parametrize("limit", [None, "60"])

@@ -55,7 +55,9 @@ def now():
     return datetime.datetime.now(datetime.UTC)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in (0, 2, 3))]
+)
 def test_any_start_gives_the_records_that_a_subscription_does(
     client, name, subscribe, seed, monkeypatch
 ):

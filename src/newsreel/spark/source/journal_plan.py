@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Plan(NamedTuple):
-    """`acks` are those that commit the transactions which the `steps` deliver."""
+    """`acks` are those of the transactions that it commits."""
 
     steps: list[Step]
     end: JournalOffset
@@ -117,7 +117,7 @@ class JournalPlanner:
             since=0,
             first_number=start.first_number if (numberer.next or 0) < start.first_number else 0,
         )
-        return Plan(steps, position, [ack for ack, _ in shown])
+        return Plan(steps, position, sequencer.acks)
 
     def plan_all(self, end: int) -> Plan:
         """For a batch read, which ends there."""
@@ -153,7 +153,7 @@ class JournalPlanner:
         runs = (run for stretch in stretches for block in stretch.blocks for run in block.runs)
         newest = max((run.last_clock for run in runs), default=0)
         state = (start.producers, start.hidden, start.forgotten)
-        sequencer = RunSequencer(start.offset, *state, newest)
+        sequencer = RunSequencer(start.offset, *state, newest, self._numbered or self._timed)
         for place, (begin, blocks) in enumerate(stretches):
             if place:
                 producers = self._producers_at(begin)

@@ -305,7 +305,8 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
             )
             return [span for span in spans if span.begin < span.end and not self._is_stuck(span)]
 
-        waiting, cuts = [], {}
+        waiting: list[JournalSpan] = []
+        cuts: dict[str, int] = {}
         for record in records_of(table).values():
             names = [name for name in record.partitions if name in heads]
             for cut in record.cuts:

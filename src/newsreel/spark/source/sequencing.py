@@ -8,7 +8,6 @@ Only `Sequencer` knows when a producer is forgotten. Runs cannot show that, so w
 change the outcome they raise a doubt, and that block is sequenced again a message at a time.
 """
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -114,8 +113,7 @@ def delivered_mask(
     return np.where(places < 0, unstamped, (rows.clocks > above) & (rows.clocks <= up_to))
 
 
-@dataclasses.dataclass(slots=True)
-class Transaction:
+class Transaction(msgspec.Struct, gc=False):
     """`runs` are in order, each with the clock above which its messages are no repeats.
 
     One that was `carried` in, with that state, lacks its runs from before the offset `met_at`.
@@ -132,7 +130,8 @@ class RunSequencer:
 
     `producers` is their state so far, least recently active first. None that it leaves out matters
     to a message whose clock is above `forgotten`. `hidden` has, by its producer, the beginning of
-    each open transaction that is not to be delivered.
+    each open transaction that is not to be delivered. `acks` are those that have committed any.
+    `commits` has them with their transactions: all if it `keeps_all`, or else those carried in.
     """
 
     def __init__(
@@ -142,10 +141,13 @@ class RunSequencer:
         hidden: Mapping[int, int],
         forgotten: int,
         newest: int,
+        keeps_all: bool = False,
     ) -> None:
         self.hidden = dict(hidden)
         self.commits: list[tuple[MessageRun, Transaction]] = []
-        self._alone: dict[int, Clocks] = {}
+        self.acks: list[MessageRun] = []
+        self._keeps_all = keeps_all
+        self._settled: dict[int, Clocks] = {}
         self.adopt(offset, producers)
         self.forgotten = forgotten
         self._newest = max(newest, forgotten, *(state.high for state in producers.values()))
@@ -161,16 +163,18 @@ class RunSequencer:
             for id, state in opened.items()
         }
 
-    def add(self, runs: Iterable[MessageRun]) -> bool:
+    def add(self, runs: Sequence[MessageRun]) -> bool:
         """Whether the outcome is sure, whichever producers have been forgotten by now."""
-        runs, doubts = list(runs), 0
+        doubts, stale = 0, self._newest - sequencer.OPEN_HORIZON
+        # A run may outlast the first message of any other.
+        is_crowded = self.forgotten or len(self.producers) + len(runs) > sequencer.FEW_PRODUCERS
         for run in runs:
             if (state := self.producers.pop(run.producer, None)) is None:
                 if run.first_clock <= self.forgotten:
                     doubts += run.flags != ACK_TXN or self.forgotten == LAST_CLOCK
                 state = ProducerClocks(run.first_clock - 1, run.first_clock - 1)
-            elif run.flags == ACK_TXN or run.first_clock <= state.high:
-                doubts += self._may_be_forgotten(run, state, len(runs))
+            elif is_crowded and (state.acked < stale or run.first_clock <= state.high):
+                doubts += self._may_be_forgotten(run, state)
             self.producers[run.producer] = self._step(run, state)
         return not doubts
 
@@ -184,9 +188,9 @@ class RunSequencer:
             if len(rule) != len(self.producers):
                 self.adopt(one.end, clocks_of(rule.states()))
 
-    def _may_be_forgotten(self, run: MessageRun, state: ProducerClocks, others: int) -> bool:
-        """And whether that would matter. A run may outlast the first of so many `others`."""
-        if not self.forgotten and len(self.producers) + others < sequencer.FEW_PRODUCERS:
+    def _may_be_forgotten(self, run: MessageRun, state: ProducerClocks) -> bool:
+        """And whether that would matter."""
+        if run.flags != ACK_TXN and run.first_clock > state.high:
             return False
         age, transaction = self._newest - state.acked, self._open.get(run.producer)
         if transaction is None:
@@ -205,16 +209,23 @@ class RunSequencer:
                 self._open[run.producer].runs.append((run, state.high))
                 return ProducerClocks(state.acked, clock, state.open_at)
             self._open[run.producer] = Transaction([(run, state.high)])
-            self._has_many_open |= len(self._open) > sequencer.FEW_PRODUCERS
+            if len(self._open) > sequencer.FEW_PRODUCERS:
+                self._has_many_open = True
             return ProducerClocks(state.acked, clock, run.offset)
         if run.flags != ACK_TXN:
             if clock <= state.acked:
                 return state
-            self._alone[run.offset] = (state.acked, clock)
+            self._settled[run.offset] = (state.acked, clock)
         if transaction := self._open.pop(run.producer, None):
-            self.hidden.pop(run.producer, None)
+            if self.hidden:
+                self.hidden.pop(run.producer, None)
             if run.flags == ACK_TXN and clock > state.acked:
-                self.commits.append((run, transaction))
+                self.acks.append(run)
+                if self._keeps_all or transaction.carried:
+                    self.commits.append((run, transaction))
+                else:
+                    for held, above in transaction.runs:
+                        self._settled[held.offset] = (above, clock)
         return ProducerClocks(clock, clock)
 
     def resumed(self) -> list[tuple[int, int, Transaction]]:
@@ -243,7 +254,7 @@ class RunSequencer:
 
     def delivered(self) -> dict[int, Clocks]:
         """The clocks of each run that commits, by the run's offset."""
-        return self._alone | {
+        return self._settled | {
             run.offset: (above, ack.last_clock)
             for ack, transaction in self.commits
             if not transaction.is_hidden
