@@ -58,7 +58,7 @@ def test_plain_files_go_to_spark_and_all_else_to_our_reader(spark, client, name,
         stored += store(client, journal, lines([place]))
     transaction = stamped(1, 5, CONTINUE_TXN, 6) + stamped(2, 5, CONTINUE_TXN, 99)
     split = (b'{"id":7}\n{"id"', b":8}\n")
-    *_, pruned, last = store(client, journals[-1], transaction, *split, lines([98]), lines([9]))
+    _, pruned, *_, last = store(client, journals[-1], lines([98]), transaction, *split, lines([9]))
     client.prune(journals[-1], begin=pruned.begin, end=pruned.end)
     client.append(journals[-1], stamped(1, 6, ACK_TXN) + lines([10]))
     # A copy that overlaps, which a reader of whole folders would take too.
