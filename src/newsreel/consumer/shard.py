@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from newsreel.consumer.event_time import clamped, event_micros
-from newsreel.consumer.runtime.context import Clock
+from newsreel.consumer.runtime.clock import Clock
 from newsreel.consumer.runtime.outputs import Outputs
 from newsreel.consumer.runtime.timers import MAX_NAME, Timers, is_name
 from newsreel.consumer.runtime.watermark import Watermark

@@ -21,7 +21,7 @@ from newsreel.cluster.membership import Member
 from newsreel.consumer.coordination.host import Host
 from newsreel.consumer.coordination.keys import open_keys
 from newsreel.consumer.definition import Definition
-from newsreel.consumer.runtime.context import Clock
+from newsreel.consumer.runtime.clock import Clock
 from newsreel.gateway.consumer_port import consumer_port
 from newsreel.gateway.port.listener import bind
 from newsreel.model.errors import DiskError

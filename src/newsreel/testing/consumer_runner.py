@@ -13,7 +13,7 @@ from newsreel.client.loop_thread import LoopThread
 from newsreel.consumer.coordination.records import Role
 from newsreel.consumer.event_time import Duration, event_micros, micros_of
 from newsreel.consumer.queries import QueryError
-from newsreel.consumer.runtime.context import Clock
+from newsreel.consumer.runtime.clock import Clock
 from newsreel.consumer.runtime.progress import Goal, ShardMovedError
 from newsreel.consumer.state.timers.table import WALL
 from newsreel.model.errors import InvalidInputError, JournalNotFoundError, NewsreelError

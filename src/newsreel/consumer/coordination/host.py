@@ -22,7 +22,8 @@ from newsreel.consumer.coordination.registration import register
 from newsreel.consumer.coordination.reports import Reports
 from newsreel.consumer.coordination.roles import Duty, choose_stand_in, duty
 from newsreel.consumer.definition import Definition
-from newsreel.consumer.runtime.context import Clock, ProcessContext
+from newsreel.consumer.runtime.clock import Clock
+from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.directory import Directory
 from newsreel.consumer.runtime.failures import BackOff
 from newsreel.consumer.runtime.local_shard import STOP_SECONDS, LocalShard

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from pathlib import Path
@@ -11,21 +10,11 @@ from typing import Any, TypeVar
 from newsreel.client.journals import JournalClient
 from newsreel.cluster.keyspace.base import Keyspace
 from newsreel.consumer.definition import Definition
+from newsreel.consumer.runtime.clock import Clock
 from newsreel.consumer.runtime.directory import Directory
 from newsreel.consumer.runtime.tenure import Tenure
 
 T = TypeVar("T")
-
-
-@dataclasses.dataclass
-class Clock:
-    """What timers go by, in microseconds. A test may put it `ahead`, and raise watermarks."""
-
-    ahead: int = 0
-    watermarks: dict[str, int] = dataclasses.field(default_factory=dict)
-
-    def now(self) -> int:
-        return time.time_ns() // 1000 + self.ahead
 
 
 @dataclasses.dataclass(frozen=True)

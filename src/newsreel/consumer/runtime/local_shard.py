@@ -14,13 +14,12 @@ from typing import Any, TypeVar
 from newsreel.cluster.keyspace.base import Entry
 from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.records import CLAIMS, Claim, Failure, Role
-from newsreel.consumer.coordination.rewinds import cannot_reset
 from newsreel.consumer.recovery import RecoveryLog
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.consumer.runtime.failures import HEALED_SECONDS, BackOff, describe, trace
 from newsreel.consumer.runtime.outputs import OutdatedOutputError
 from newsreel.consumer.runtime.progress import Checkpoint, Committed, Counters, Goal, moved
-from newsreel.consumer.runtime.rewinding import rewound
+from newsreel.consumer.runtime.rewinding import NeedsEmptyStateError, begin_rewind
 from newsreel.consumer.runtime.shard_loop import Mailbox, ShardLoop
 from newsreel.consumer.runtime.sources import Sources
 from newsreel.consumer.runtime.tenure import SUCCESSION_SECONDS
@@ -42,10 +41,6 @@ MAX_WAITING_QUERIES = 1024
 STOP_SECONDS = 10.0
 _PROOF_SECONDS = 5.0
 _CLAIM_LOST = "this process has lost its claim to the shard."
-
-
-class _NeedsEmptyStateError(Exception):
-    """Embedded state is to be reset, so it must be attached again."""
 
 
 class LocalShard:
@@ -266,7 +261,7 @@ class LocalShard:
     def _run(self) -> None:
         failure = None
         try:
-            with contextlib.suppress(_NeedsEmptyStateError):
+            with contextlib.suppress(NeedsEmptyStateError):
                 self._attach(starts_empty=False)
                 return
             self._attach(starts_empty=True)
@@ -330,7 +325,10 @@ class LocalShard:
             process, state, timers, checkpoint, self.committed, mailbox.wake.set
         )
         transactions.resend_acks()
-        self._rewind(transactions, context, is_new=stored is None)
+        if begin_rewind(process, self.spec, transactions, context, is_new=stored is None):
+            log.info("shard %s is being rewound", self.id, extra={"shard": self.id})
+            self._back_off.failure = None
+            self._back_off.hurry()
         self._lease, self._primary_since = claim.lease, time.monotonic()
         ShardLoop(
             process,
@@ -340,24 +338,3 @@ class LocalShard:
             self._back_off,
             lambda: self._tell(self._become, Role.PRIMARY),
         ).run()
-
-    def _rewind(self, transactions: Transactions, context: HostedContext, is_new: bool) -> None:
-        """Have the first commit make the rewind that waits, unless an earlier one has."""
-        process, old = self._process, transactions.checkpoint
-        entry = process.start(process.keys.get(records.REWINDS + self.id)).result()
-        rewind = records.decode(entry, records.Rewind) if entry else None
-        if rewind is not None and rewind.id == old.rewind:
-            rewind = None
-        reset = rewind is not None and rewind.reset and not is_new
-        if context.is_log_taken and reset != context.starts_empty:
-            raise _NeedsEmptyStateError if reset else FencedError("its rewind was replaced.")
-        if rewind is None:
-            return
-        by_hook = reset and not context.is_log_taken
-        if by_hook and not process.definition.record.has_on_reset:
-            raise cannot_reset(process.definition.name)
-        checkpoint = process.start(rewound(process, self.spec, old, rewind)).result()
-        transactions.rewind(checkpoint, by_hook)
-        self._back_off.failure = None
-        self._back_off.hurry()
-        log.info("shard %s is being rewound", self.id, extra={"shard": self.id})
