@@ -27,7 +27,7 @@ async def lag(context: Context, caller: Caller, page: int) -> dict[str, Any]:
     from newsreel.consumer.coordination.catalog import add_lag
 
     shards = await _shards(context, caller)
-    shards.sort(key=lambda shard: shard.state in ("running", "disabled") and not shard.failure)
+    shards.sort(key=lambda shard: (not shard.failure, shard.state in ("running", "disabled")))
     page = min(page, max(0, len(shards) - 1) // SHARDS_PER_PAGE)
     shown = shards[page * SHARDS_PER_PAGE :][:SHARDS_PER_PAGE]
     await add_lag(caller.client, shown)

@@ -69,7 +69,7 @@ const heading = (name, { framing, key, lost }) =>
 const tiles = (name, { rows, offsets, totals }) =>
   h(
     "div.tiles",
-    tile("Rows", count(rows), "committed, and not pruned"),
+    tile("Rows", count(rows), "committed"),
     tile("Appending", rate(offsets ? totals.rate : null), sparkline(`table ${name}`, totals.rate)),
     tile("Written", size(offsets ? totals.written : null), offsets && `${size(totals.unstored)} not yet stored`),
     tile(
@@ -111,6 +111,6 @@ function forms({ partition, to, field, test, value }, data) {
 }
 
 function columns({ columns }) {
-  const cells = [["Column", (row) => row[0]], ["Type", (row) => row[1], "wrapped.muted"]];
+  const cells = [["Column", (row) => row[0]], ["Type", (row) => row[1], "wrapped.muted.wide"]];
   return card("columns", "Columns", plural(columns.length, "column"), table(cells, columns));
 }
