@@ -1,5 +1,6 @@
 """Numbers, times and seeks against a plain reading of the same bytes, through real brokers."""
 
+import asyncio
 import bisect
 import gzip
 import itertools
@@ -15,8 +16,11 @@ from newsreel.formats.json.rows import JsonFraming
 from newsreel.model.errors import DamagedDataError
 from newsreel.model.fragment import Codec
 from newsreel.model.times import Times
+from newsreel.records import seeker
+from newsreel.records.marks import Mark
 from newsreel.store.backends.folder import FolderStore
 from newsreel.testing import BrokerProcess
+from newsreel.wire import messages as wire
 from tests.records.histories import committed_after_each, random_frames
 from tests.support.journals import make_journal, read_all
 
@@ -208,3 +212,19 @@ async def test_a_seek_takes_a_few_requests_among_many_files(newsreel_broker, byt
             bytes_read.clear()
             assert (await seek(client, name, number=number)).offset == number * 1024
             assert len(bytes_read) <= 7
+
+
+async def test_a_seek_that_outlasts_patience_by_itself_is_answered(monkeypatch):
+    """As one into a very long record does. Asking again cannot make it quicker."""
+    monkeypatch.setattr(seeker, "_PATIENCE_SECONDS", 0.001)
+    slow, mark = seeker.Seeker(None), Mark(9, 1, 1, 5, 4, [])
+
+    async def counting(*_):
+        for _ in range(20):
+            slow.indexer.progress += 1
+            await asyncio.sleep(0.001)
+        return mark
+
+    monkeypatch.setattr(slow, "_answer", counting)
+    call = wire.Seek(0, "long/record", None, 1, None)
+    assert mark in [await slow.answer(call, None) for _ in range(100)]

@@ -17,7 +17,7 @@ from newsreel.formats import uuids
 from newsreel.formats.framing import JSON_LINES, Framing
 from newsreel.formats.undecoded import MAX_FRAME_BYTES
 from newsreel.records.sequencer import ProducerState, Replay, Run, Sequencer, Stamps
-from newsreel.records.skimming import skim
+from newsreel.records.skimming import Skimmed, skim
 
 # Of a longer frame that has not ended, only its UUID is kept.
 _MAX_REST_BYTES = 64 << 10
@@ -75,7 +75,10 @@ class Frames:
     def add(self, data: bytes) -> Block:
         """The frames that now end."""
         begin, self.end = self.end - len(self.rest), self.end + len(data)
-        frames, self.rest, found, blanks = skim(self._framing, self.rest + data)
+        if self._framing.content_type == JSON_LINES and b"\n" not in data:
+            frames, self.rest, found, blanks = Skimmed([], self.rest + data, b"", 0)
+        else:
+            frames, self.rest, found, blanks = skim(self._framing, self.rest + data)
         block = Block(len(frames), blanks)
         if frames:
             if self.uuid is not None and (found or self.uuid != uuids.NIL):

@@ -155,7 +155,11 @@ class Indexer:
             for block in blocks:
                 if partial := counter.add(block):
                     return partial
-                tallies.append(counter.tally())
+                tally = counter.tally()
+                # Each tally within a long frame holds all of it so far.
+                if len(tallies) > 1 and tallies[-1].offset == tally.offset:
+                    tallies.pop()
+                tallies.append(tally)
                 self.progress += 1
             return None
 

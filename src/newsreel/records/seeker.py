@@ -52,8 +52,9 @@ class Seeker:
             before = self.indexer.progress
             if (await asyncio.wait([task], timeout=_PATIENCE_SECONDS))[0]:
                 answer = task.result()
-                # An earlier call's head may be out of date.
-                return None if earlier else answer
+                # An earlier call's head may be out of date, but no place before it can be.
+                is_final = isinstance(answer, Mark) and answer.time > 0
+                return answer if is_final or not earlier else None
             if self.indexer.progress > before:
                 self._slow[key] = task
                 return None
