@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from newsreel.formats.undecoded import Undecoded, unfinished_error
 from newsreel.messages.position import JournalPosition, Reread
-from newsreel.messages.subscribe.blocks import Block, Blocks, Owed
+from newsreel.messages.subscribe.blocks import Block, Blocks, MessageBlocks, Owed
 from newsreel.messages.subscribe.feed import Feed
 from newsreel.messages.subscribe.rereading import Rereader
 from newsreel.model.errors import GapError
@@ -41,6 +41,14 @@ class Assembler:
     @property
     def end(self) -> int:
         return self._left.end
+
+    def pieces(self, chunk: Chunk) -> Iterator[Chunk]:
+        begin = 0
+        while begin < len(chunk.data):
+            # A record that is not whole yet is scanned again with each piece, so pieces grow.
+            end = begin + max(_PIECE_BYTES, chunk.offset + begin - self.offset)
+            yield replace(chunk, offset=chunk.offset + begin, data=chunk.data[begin:end])
+            begin = end
 
     def add(self, chunk: Chunk | None, only_if_readable: bool = False) -> Block:
         """None is the end of the input."""
@@ -155,12 +163,7 @@ class Cursor:
 
     def pieces(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk in parts, each of which must be added before the next is asked for."""
-        begin = 0
-        while begin < len(chunk.data):
-            # A record that is not whole yet is scanned again with each piece, so pieces grow.
-            end = begin + max(_PIECE_BYTES, chunk.offset + begin - self.offset)
-            yield replace(chunk, offset=chunk.offset + begin, data=chunk.data[begin:end])
-            begin = end
+        return self._assembler.pieces(chunk)
 
     def add(self, chunk: Chunk | None, only_if_readable: bool = False) -> bool:
         """Take the next chunk, or None at the end, and say if it did. Then call `drain`."""
@@ -369,7 +372,12 @@ class Cursor:
         chunks = self._rereader.chunks(begin, end, skips, self.offset, self.open_begins)
         with contextlib.closing(chunks):
             for chunk in chunks:
-                yield None if chunk is None else assembler.add(chunk)
+                if chunk is None:
+                    yield None
+                elif isinstance(self.blocks, MessageBlocks):
+                    yield from map(assembler.add, assembler.pieces(chunk))
+                else:
+                    yield assembler.add(chunk)
         yield assembler.add(None)
 
     def _needed(self) -> list[Any]:
