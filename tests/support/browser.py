@@ -13,6 +13,7 @@ from newsreel.programs.tools import find_program
 from newsreel.testing import eventually
 from newsreel.testing.process import ServerProcess
 
+TAB, ENTER = "\ue004", "\ue007"
 # conda-forge's Firefox needs a desktop's libraries: these packages, each with one of its programs.
 _LIBRARIES = {"gtk3": "gtk-query-settings", "alsa-lib": "aserver"}
 # A page that refreshes may move an element before the click arrives. Such a click is swallowed.
@@ -187,7 +188,10 @@ class Page:
         await self.until(selector)
         field = f"document.querySelector({json.dumps(selector)})"
         await self.evaluate(f"({field}.value = {json.dumps(text)}, {field}.focus())")
-        await self._act("key", [{"type": kind, "value": "\ue007"} for kind in ("keyDown", "keyUp")])
+        await self.press(ENTER)
+
+    async def press(self, key):
+        await self._act("key", [{"type": kind, "value": key} for kind in ("keyDown", "keyUp")])
 
     async def _act(self, device, actions):
         await self._on_page(

@@ -12,7 +12,7 @@ import newsreel
 from newsreel import Codec, FragmentSpec, JournalSpec
 from newsreel.model.fragment import fragment_path
 from newsreel.testing import BrokerProcess
-from tests.support.browser import Firefox
+from tests.support.browser import ENTER, TAB, Firefox
 from tests.support.site import MARKUP, ODD_NAME, SPELT_OUT
 
 GROUP_ROW = ["browser", "0", "browsed/part=000", "121"]
@@ -229,8 +229,11 @@ async def test_a_table_s_records_are_live_and_can_be_paged_searched_and_opened(
         await numbers_are(120, 71)
         assert (await page.texts("#records .cell"))[:2] == [str(big + 120), "null"]
 
-        await page.click("#records td a", "100")
-        await page.until("h1", ["Record 100"].__eq__)
+        await page.evaluate("document.querySelector('#records .scroll').focus()")
+        await page.press(TAB)
+        assert await page.texts(":focus") == ["120"]
+        await page.press(ENTER)
+        await page.until("h1", ["Record 120"].__eq__)
         with client.publisher("table=browsed") as publisher:
             publisher.publish({"id": 0})
         await page.evaluate("history.back()")

@@ -54,7 +54,8 @@ def test_pages_join_up_into_all_records_in_order(back, seconds):
         ahead = [place for place in every if (start is None or place < start) == back]
         rows, found, examined = chance.choice([1, 7, 50]), [], 0
         for _ in range(1000):
-            page = await walk(partitions, start, back=back, rows=rows, seconds=seconds)
+            how = {"rows": rows, "seconds": seconds, "is_search": chance.random() < 0.2}
+            page = await walk(partitions, start, back=back, **how)
             assert len(page.found) <= rows
             assert seconds < 0 or len(page.found) == rows or page.onward is None
             found += (one.row for one in page.found)

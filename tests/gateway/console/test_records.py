@@ -76,7 +76,6 @@ def test_pages_have_what_a_subscription_has_in_order_of_time(client, ask):
     first = ask("records", "paged")
     second = ask("records", "paged", before=first["older"])
     assert ask("records", "paged", after=second["newer"])["rows"] == first["rows"]
-    assert ask("records", "paged", seen=first["seen"]) is None
 
     middle = every[len(every) // 2]
     page = ask("records", "paged", partition=middle.journal, to=middle.number)

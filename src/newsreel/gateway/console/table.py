@@ -1,6 +1,7 @@
 """The figures of a table's page, and the row counts of the first page."""
 
 import asyncio
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,16 +35,21 @@ class RowCounts:
     async def _of_one(self, caller: Caller, heads: Heads, journal: Journal) -> int | None:
         if not caller.claims.allows(Capability.READ):
             return None
-        head = journal_row(self._context, journal.spec, heads, True).head
-        state = (journal.created_revision, journal.revision, journal.gaps, head)
-        kept = self._kept.get(journal.name)
-        if head is not None and kept and kept[0] == state:
+        state, kept = _state_of(self._context, heads, journal), self._kept.get(journal.name)
+        if state and kept and kept[0] == state:
             return kept[1]
         if (count := await count_records(caller.client, [journal])) is not None:
             if len(self._kept) >= _MAX_KEPT_COUNTS:
                 self._kept.clear()
             self._kept[journal.name] = state, count
         return count
+
+
+def _state_of(context: Context, heads: Heads, journal: Journal) -> object:
+    """It changes whenever a partition's records may have. None if its head is not known."""
+    head = journal_row(context, journal.spec, heads, True).head
+    version = journal.table and journal.table.version
+    return None if head is None else (journal.revision, version, journal.gaps, head)
 
 
 async def row_counts(
@@ -63,7 +69,10 @@ async def details(
     for journal in table.journals:
         totals.add(journal_row(context, journal.spec, heads, offsets))
     lossy = (one for one in table.journals if any(gap.reason == LOST for gap in one.gaps))
+    states = [_state_of(context, heads, journal) for journal in table.journals]
+    is_known = offsets and all(states)
     return {
+        "state": hashlib.sha256(repr(states).encode()).hexdigest() if is_known else None,
         "name": table.name,
         "id": table.record and table.record.id,
         "readable": caller.claims.allows(Capability.READ),

@@ -16,8 +16,8 @@ START_BYTES = 6000
 # It reads back this far, and then on to the start of the line that it is in.
 TAIL_BYTES = 4 << 20
 PIECE_BYTES = 1 << 20
-# A stored file is checked whole before any of it is read, which a glance is not worth.
-MAX_TAILED_FILE_BYTES = 64 << 20
+# A file with no index is checked whole before any of it is read, which a glance is not worth.
+MAX_TAILED_FILE_BYTES = 256 << 20
 _FIRST_BLOCK_BYTES = 64 << 10
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import datetime
-import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -28,8 +27,7 @@ _TIME_OF_DAY = re.compile(r"[0-9]{1,2}:[0-9]{2}.*")
 
 async def page_of_records(
     client: JournalClient, threads: Threads, query: Mapping[str, str]
-) -> dict[str, Any] | None:
-    """None if the newest are asked for, and they are still those that were `seen`."""
+) -> dict[str, Any]:
     table = await require_table(client, query.get("name", ""))
     chosen = query.get("partition", "")
     if not (journals := [one for one in table.journals if chosen in ("", one.name)]):
@@ -42,12 +40,6 @@ async def page_of_records(
         contains = query.get("test") == "contains"
         search = Search(query.get("field", ""), value, contains, table.schema)
     heads = await asyncio.gather(*(seek(client, one.name) for one in journals))
-    state = [
-        (one.revision, one.first, head.number) for one, head in zip(journals, heads, strict=True)
-    ]
-    seen = hashlib.sha256(repr((table.record and table.record.stamp, state)).encode()).hexdigest()
-    if seen == query.get("seen"):
-        return None
     partitions = [
         PartitionReader(client, threads, one, head, search)
         for one, head in zip(journals, heads, strict=True)
@@ -60,7 +52,7 @@ async def page_of_records(
     if after := query.get("after"):
         return await _beside(partitions, _parse(after), back=False)
     before = _parse(query["before"]) if query.get("before") else None
-    return await _beside(partitions, before, back=True) | {"seen": seen}
+    return await _beside(partitions, before, back=True)
 
 
 async def one_record(
@@ -77,7 +69,10 @@ async def one_record(
 async def _beside(
     partitions: list[PartitionReader], start: Place | None, *, back: bool
 ) -> dict[str, Any]:
-    page = await walk(partitions, start, back=back, rows=ROWS_PER_PAGE, seconds=WALK_SECONDS)
+    is_search = partitions[0].search is not None
+    page = await walk(
+        partitions, start, back=back, rows=ROWS_PER_PAGE, seconds=WALK_SECONDS, is_search=is_search
+    )
     behind = start if page.has_behind and start and start.time else None
     if back:
         return _answer(page.found, page.onward, behind, page)

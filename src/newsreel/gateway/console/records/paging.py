@@ -8,6 +8,7 @@ import abc
 import asyncio
 import bisect
 import heapq
+import operator
 import time
 from array import array
 from collections.abc import Sequence
@@ -15,8 +16,12 @@ from typing import Any, NamedTuple, Protocol
 
 from newsreel.records.marks import Mark
 
-BATCH_BYTES = 2 << 20
+# A batch of each partition comes to about this much.
+ROUND_BYTES = 2 << 20
 _GROWTH = 4
+_AT_ONCE = 8
+_OVERTIME = 2.5
+_FRONTIER, _PLACE = operator.attrgetter("frontier"), operator.attrgetter("place")
 
 
 class Place(NamedTuple):
@@ -80,12 +85,21 @@ class Page(NamedTuple):
 
 
 async def walk(
-    partitions: Sequence[Partition], start: Place | None, *, back: bool, rows: int, seconds: float
+    partitions: Sequence[Partition],
+    start: Place | None,
+    *,
+    back: bool,
+    rows: int,
+    seconds: float,
+    is_search: bool = False,
 ) -> Page:
-    """From `start` or the heads, until it has so many rows or the time is up."""
-    deadline = time.monotonic() + seconds
-    size = min(rows + 1, max(8, 2 * rows // len(partitions)))
-    walkers: list[_Walker] = [(_Back if back else _Forth)(one, size) for one in partitions]
+    """From `start` or the heads, until it has so many rows or the time is up.
+
+    It gets nowhere until each partition has had a turn, so for that it may take longer.
+    """
+    began, share = time.monotonic(), ROUND_BYTES // len(partitions)
+    size = share if is_search else min(rows + 1, max(8, 2 * rows // len(partitions)))
+    walkers: list[_Walker] = [(_Back if back else _Forth)(one, size, share) for one in partitions]
     has_behind = any(await asyncio.gather(*(walker.begin(start) for walker in walkers)))
     least_far, nearest = (max, heapq.nlargest) if back else (min, heapq.nsmallest)
 
@@ -96,16 +110,18 @@ async def walk(
     batches: list[Batch] = []
     frontier = None
     while walkers := [walker for walker in walkers if not walker.is_done]:
-        walker = least_far(walkers, key=lambda one: one.frontier)
+        walker = least_far(walkers, key=_FRONTIER)
         is_full = len(found) >= rows and is_passed(found[rows - 1].place, walker.frontier)
-        if is_full or (batches and time.monotonic() > deadline):
+        is_late = time.monotonic() - began > seconds * (1 if walker.has_read else _OVERTIME)
+        if is_full or (batches and is_late):
             frontier = walker.frontier
             break
-        batches.append(await walker.step())
-        if not batches[-1].found:
-            walker.hurry()
-        found = nearest(rows + 1, found + batches[-1].found, key=lambda one: one.place)
-        batches[-1].found.clear()
+        unread = [one for one in walkers if not one.has_read]
+        due = [walker] if walker.has_read else nearest(_AT_ONCE, unread, key=_FRONTIER)
+        for one, batch in zip(due, await asyncio.gather(*(w.step() for w in due)), strict=True):
+            found = nearest(rows + 1, found + batch.found, key=_PLACE)
+            one.has_read, batch.found = True, []
+            batches.append(batch)
     found = [one for one in found if is_passed(one.place, frontier)]
     if len(found) > rows or (len(found) == rows and frontier):
         del found[rows:]
@@ -122,8 +138,9 @@ class _Walker(abc.ABC):
 
     frontier: Place
 
-    def __init__(self, partition: Partition, size: int) -> None:
-        self.is_done = False
+    def __init__(self, partition: Partition, size: int, most_bytes: int) -> None:
+        self.is_done = self.has_read = False
+        self._most_bytes = most_bytes
         self._partition = partition
         self._end = partition.head.number or 0
         self._size = size
@@ -134,10 +151,6 @@ class _Walker(abc.ABC):
 
     @abc.abstractmethod
     async def step(self) -> Batch: ...
-
-    def hurry(self) -> None:
-        """What is wanted is rare, so small batches would only cost seeks."""
-        self._size = BATCH_BYTES
 
     async def _around(self, start: Place | None) -> tuple[int, int, int]:
         """The number at the start, and times that no record before it passes, or after it lacks."""
@@ -153,7 +166,7 @@ class _Walker(abc.ABC):
 
     def _next_size(self) -> int:
         head = self._partition.head
-        most = max(1, BATCH_BYTES * head.count // max(1, head.offset))
+        most = max(1, self._most_bytes * head.count // max(1, head.offset))
         size, self._size = min(self._size, most), min(_GROWTH * self._size, most)
         return size
 
@@ -171,7 +184,7 @@ class _Back(_Walker):
         while True:
             mark = await partition.seek(number=(first := max(0, stop - size)))
             # These may be far larger than the average.
-            if size == 1 or (self._offset or 0) - mark.offset <= 2 * BATCH_BYTES:
+            if size == 1 or (self._offset or 0) - mark.offset <= 2 * ROUND_BYTES:
                 break
             size = self._size = max(1, min(size, stop) // _GROWTH)
         self._offset = mark.offset

@@ -49,14 +49,14 @@ class PartitionReader:
         head: Mark,
         search: Search | None = None,
     ) -> None:
-        self.name, self.head = journal.name, head
-        self._client, self._threads, self._journal, self._search = client, threads, journal, search
+        self.name, self.head, self.search = journal.name, head, search
+        self._client, self._threads, self._journal = client, threads, journal
 
     async def seek(self, *, number: int | None = None, time: int | None = None) -> Mark:
         return await seek(self._client, self.name, number=number, time=time)
 
     async def read(self, mark: Mark, first: int, stop: int) -> Batch:
-        batch, search = Batch(self.name), self._search
+        batch, search = Batch(self.name), self.search
 
         def take(message: Message) -> bool:
             assert message.number is not None

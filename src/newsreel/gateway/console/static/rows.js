@@ -21,14 +21,15 @@ export class Rows {
     this.isLive = !(value || before || after || to);
   }
 
-  async update(draw, signal) {
+  /** The newest are read again only when the table's `state` has changed, or is not known. */
+  async update(state, draw, signal) {
     try {
       if (!this.#page) {
         if (this.filter.value && !this.#problem) draw();
-        this.#page = await this.#ask(this.place, signal);
-      } else if (this.isLive && !this.paused) {
-        const page = await this.#ask({ seen: this.#page.seen }, signal);
-        if (page && !this.paused) this.#page = page;
+        this.#page = { ...(await this.#ask(this.place, signal)), state };
+      } else if (this.isLive && !this.paused && (!state || state !== this.#page.state)) {
+        const page = await this.#ask({}, signal);
+        if (!this.paused) this.#page = { ...page, state };
       }
       while (this.searching) {
         draw();

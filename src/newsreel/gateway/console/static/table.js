@@ -27,7 +27,7 @@ export function tableView(parameters, signal, isReturn) {
           : h("p.card.empty", "Its records are not shown: this token may not read them."),
         data.columns.length > 0 && columns(data),
       );
-    if (data.readable) await rows.update(draw, signal);
+    if (data.readable) await rows.update(data.state, draw, signal);
     draw();
   };
   const go = (changes) => {

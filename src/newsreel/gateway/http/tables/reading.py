@@ -15,11 +15,12 @@ from newsreel.gateway.client import DoorClient
 from newsreel.gateway.http.tables.parameters import Read
 from newsreel.gateway.http.tables.positions import TablePosition, as_time
 from newsreel.gateway.http.tables.streams import Stream
+from newsreel.gateway.pacing import OPEN_TRANSACTION_BYTES, Paced
 from newsreel.messages.options import Last, Numbers, Start, SubscribeOptions
 from newsreel.messages.subscribe.blocks import Message, with_metadata
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.poller import END, Poller
-from newsreel.messages.subscribe.reader import WAIT, Track
+from newsreel.messages.subscribe.reader import WAIT
 from newsreel.messages.subscribe.starts import resolve, time_of
 from newsreel.model.errors import (
     NewsreelError,
@@ -27,7 +28,6 @@ from newsreel.model.errors import (
     TableNotFoundError,
     UnavailableError,
 )
-from newsreel.model.values import Chunk
 
 HEARTBEAT_SECONDS = 15.0
 MAX_READERS = 1024
@@ -37,8 +37,6 @@ MAX_PARTITIONS_READ = 16_384
 _SORTED_BYTES = 8 << 20
 _SORTED_ROWS = 20_000
 _SEND_BYTES = 256 << 10
-_OPEN_TRANSACTION_BYTES = 2 << 20
-_LONG_BYTES = 128 << 10
 
 
 class Readers:
@@ -65,11 +63,7 @@ class Readers:
             self._readers, self._partitions = self._readers - 1, self._partitions - partitions
 
 
-class _Paced(Poller):
-    """Gives an empty batch after each piece, since a long run of bytes may commit no row."""
-
-    is_next_long = False
-
+class _Paced(Paced, Poller):
     @property
     def leaves_out_rows(self) -> bool:
         """Whether its start passes over more than `numbers` says."""
@@ -85,13 +79,6 @@ class _Paced(Poller):
                 start = timed[name]
             hidden = sorted({*start.hidden, *timed[name].hidden})
             self._starts[name] = replace(start, since=since, hidden=hidden)
-
-    def _take(self, track: Track, chunk: Chunk) -> Generator[Any]:
-        for piece in track.cursor.pieces(chunk):
-            self.is_next_long = piece.end - track.cursor.offset > _LONG_BYTES
-            yield []
-            yield from super()._take(track, piece)
-        self.is_next_long = False
 
     def _deleted(self, name: str) -> Generator[Any]:
         yield from self._finish(name)
@@ -143,7 +130,7 @@ class Reading:
             exact=True,
             bad_records="skip" if read.skip_bad_records else None,
             skip_gaps=read.skip_gaps,
-            buffer_bytes=_OPEN_TRANSACTION_BYTES,
+            buffer_bytes=OPEN_TRANSACTION_BYTES,
         )
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
         ports = Ports(client, call_soon, self._arrived.set, read.skip_gaps)
