@@ -15,8 +15,8 @@ from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import PARSE_ERRORS, Unreadable, exact_reader
 from newsreel.formats.uuids import ACK_TXN
 from newsreel.formats.values import fitter
+from newsreel.messages.subscribe.assembler import Assembler
 from newsreel.messages.subscribe.blocks import MessageBlocks
-from newsreel.messages.subscribe.cursor import Assembler
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.schema import DataType, parse_type, row_type
 from newsreel.model.table import TableRecord

@@ -3,7 +3,7 @@ import itertools
 import newsreel
 from newsreel.formats import uuids
 from newsreel.formats.json.rows import JsonFraming
-from newsreel.messages.subscribe.cursor import Assembler
+from newsreel.messages.subscribe.assembler import Assembler
 
 
 def test_a_start_deep_in_a_transaction_decodes_little_of_it(newsreel_broker, monkeypatch):

@@ -14,8 +14,8 @@ from newsreel.formats.framing import Framing, content_type_of, framing_class, fr
 from newsreel.formats.protobuf.rows import MAGIC
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, Producer
 from newsreel.messages.subscribe.arrow_blocks import ArrowBlocks
+from newsreel.messages.subscribe.assembler import Assembler
 from newsreel.messages.subscribe.blocks import MessageBlocks, Owed
-from newsreel.messages.subscribe.cursor import Assembler
 from newsreel.model.values import Chunk
 from tests.support.journals import append_unchecked
 

@@ -8,8 +8,8 @@ from newsreel.formats import uuids
 from newsreel.formats.errors import BadRecordError, RecordError
 from newsreel.formats.framing import CSV, JSON_LINES, Framing, Unreadable, strict_reader
 from newsreel.messages.blocking import Publisher
+from newsreel.messages.subscribe.assembler import Assembler
 from newsreel.messages.subscribe.blocks import Message, MessageBlocks
-from newsreel.messages.subscribe.cursor import Assembler
 from newsreel.model.values import Chunk
 
 _READ_BYTES = 256 << 10

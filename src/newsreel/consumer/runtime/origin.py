@@ -9,7 +9,8 @@ from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.first_start import FirstStart
 from newsreel.consumer.runtime.context import ProcessContext
 from newsreel.messages.position import JournalPosition
-from newsreel.messages.subscribe.starts import at_beginning, at_offset, at_time, resumed
+from newsreel.messages.subscribe.places import at_beginning, at_offset, at_time
+from newsreel.messages.subscribe.resuming import resumed
 from newsreel.model.values import Journal
 
 

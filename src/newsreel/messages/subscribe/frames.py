@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 
 from newsreel.client.journals import JournalClient
 from newsreel.client.tables import framing_of
+from newsreel.messages.subscribe.assembler import Assembler
 from newsreel.messages.subscribe.blocks import MessageBlocks
-from newsreel.messages.subscribe.cursor import Assembler
 from newsreel.model.values import Journal
 from newsreel.records.sequencer import Stamps
 

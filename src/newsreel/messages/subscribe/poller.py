@@ -25,8 +25,9 @@ from newsreel.messages.subscribe.blocks import Blocks, Message, Owed
 from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.order import check_ends
+from newsreel.messages.subscribe.places import at_number, counted, unplaced
 from newsreel.messages.subscribe.reader import CommittedReader
-from newsreel.messages.subscribe.starts import at_number, counted, resolve, unplaced
+from newsreel.messages.subscribe.starts import resolve
 from newsreel.messages.subscribe.whole import whole_heads
 from newsreel.model.errors import (
     ClosedError,

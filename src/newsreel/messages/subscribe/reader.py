@@ -15,7 +15,7 @@ from newsreel.messages.subscribe.cursor import Cursor
 from newsreel.messages.subscribe.decoding import Decoder
 from newsreel.messages.subscribe.feed import Feed, Interruption, Ports
 from newsreel.messages.subscribe.order import Place, next_cut
-from newsreel.messages.subscribe.starts import counted
+from newsreel.messages.subscribe.places import counted
 from newsreel.model.fragment import LAST_OFFSET
 from newsreel.model.table import Cut, Stamp, TableRecord
 from newsreel.model.values import Chunk, Journal

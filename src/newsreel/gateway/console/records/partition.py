@@ -17,8 +17,8 @@ from newsreel.messages.position import JournalPosition
 from newsreel.messages.subscribe.blocks import Blocks, Message, Owed
 from newsreel.messages.subscribe.decoding import Decoder, RowDecoder
 from newsreel.messages.subscribe.feed import Ports
+from newsreel.messages.subscribe.places import at_mark
 from newsreel.messages.subscribe.reader import WAIT
-from newsreel.messages.subscribe.starts import at_mark
 from newsreel.model.errors import NewsreelError
 from newsreel.model.values import Journal
 from newsreel.records.marks import Mark
