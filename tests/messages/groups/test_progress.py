@@ -5,7 +5,9 @@ import contextlib
 import datetime
 import gc
 import json
+import signal
 import threading
+import time
 
 import pytest
 
@@ -73,17 +75,87 @@ def test_a_client_that_closes_leaves_its_groups(make_rows, newsreel_broker):
     assert rows.rest() == [1, 2, 3, 4]
 
 
-def test_a_close_from_another_thread_waits_for_the_message_in_hand(make_rows):
+def _close_from_a_thread(subscription):
+    closer = threading.Thread(target=subscription.close)
+    closer.start()
+    closer.join()
+
+
+def _close_from_a_signal(subscription):
+    before = signal.signal(signal.SIGUSR1, lambda *_: subscription.close())
+    signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("close", [_close_from_a_thread, _close_from_a_signal])
+def test_a_close_from_elsewhere_waits_for_the_message_in_hand(make_rows, close):
     rows = make_rows()
     rows.add(5)
     subscription = rows.subscribe()
     next(subscription)
-    closer = threading.Thread(target=subscription.close)
-    closer.start()
-    closer.join()
+    close(subscription)
     assert rows.status().lag_records == 5
     assert list(subscription) == []
     assert rows.rest() == [1, 2, 3, 4]
+
+
+def test_the_message_of_a_thread_that_has_ended_comes_again(make_rows):
+    rows = make_rows()
+    rows.add(3)
+    with rows.subscribe() as subscription:
+        worker = threading.Thread(target=lambda: (next(subscription), next(subscription)))
+        worker.start()
+        worker.join()
+    assert rows.rest() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("fate", "rest"),
+    [
+        ("returns", [1]),
+        ("raises", [0, 1]),
+        ("is cancelled", [0, 1]),
+        ("is cancelled later", [0, 1]),
+        ("asks again", [1]),
+    ],
+)
+async def test_the_message_of_another_task_is_done_only_if_that_says_so(
+    make_rows, newsreel_broker, fate, rest
+):
+    rows, has_one, go_on = make_rows(), asyncio.Event(), asyncio.Event()
+    rows.add(2)
+
+    async def work():
+        async for _ in subscription:
+            has_one.set()
+            await go_on.wait()
+            if fate == "raises":
+                raise KeyError
+            if fate == "returns":
+                return
+
+    async with newsreel.aio.connect(newsreel_broker.url) as client:
+        async with client.subscribe(rows.selector, group=rows.group) as subscription:
+            worker = asyncio.create_task(work())
+            await has_one.wait()
+            if fate in ("returns", "raises", "is cancelled"):
+                worker.cancel() if fate == "is cancelled" else go_on.set()
+                await asyncio.wait([worker])
+        worker.cancel() if fate == "is cancelled later" else go_on.set()
+        await asyncio.wait([worker])
+    assert rows.rest() == rest
+
+
+async def test_a_backlog_whose_work_never_awaits_keeps_its_lease(make_rows, newsreel_broker):
+    rows, seen = make_rows(), []
+    ids = rows.add(30)
+    options = {"group": rows.group, "follow": False, "lease_seconds": 2}
+    async with newsreel.aio.connect(newsreel_broker.url) as client:
+        async for message in client.subscribe(rows.selector, **options):
+            assert message.number not in seen
+            seen.append(message.number)
+            time.sleep(0.08)
+    assert seen == ids
 
 
 @pytest.mark.parametrize("way", ["batches", "poll", "arrow"])

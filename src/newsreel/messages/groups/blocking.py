@@ -1,9 +1,11 @@
 """A group's subscription for ordinary Python code."""
 
 import contextlib
+import signal
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -67,9 +69,12 @@ class GroupSubscription(Subscription):
     def _close_unless_in_use(self, is_clean: bool) -> None:
         """Only the thread that has a message can say that it is done. Its next ask then closes."""
         self._member.stop()
-        is_at_work = self._taker is not threading.current_thread() and self._taker.is_alive()
-        if not (is_at_work and self._member.has_one_in_hand):
-            self._close(is_clean and not is_at_work)
+        taker = self._taker
+        # Nothing says whether an exception ended a thread. At exit, the main one has ended too.
+        if not (taker.is_alive() and self._member.has_one_in_hand):
+            self._close(is_clean=False)
+        elif taker is threading.current_thread() and not _is_handling_a_signal():
+            self._close(is_clean)
 
     def _close(self, is_clean: bool) -> None:
         self._member.stop()
@@ -93,3 +98,9 @@ class GroupSubscription(Subscription):
         if batch is END and member.is_spent:
             self._close(is_clean=False)
         return batch
+
+
+def _is_handling_a_signal() -> bool:
+    """A handler runs on the main thread, in the midst of whatever that was doing."""
+    handlers = {getattr(signal.getsignal(one), "__code__", None) for one in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import os
 import socket
@@ -25,8 +24,6 @@ from newsreel.model.errors import ClosedError, InvalidInputError, UnavailableErr
 from newsreel.model.groups import Progress
 from newsreel.model.selector import parse_selector
 from newsreel.model.values import Journal
-
-log = logging.getLogger(__name__)
 
 
 class Member:
@@ -128,6 +125,17 @@ class Member:
                 self._holdings.finish()
                 if self._membership.idle_since is not None:
                     self.rest()
+
+    @property
+    def is_late(self) -> bool:
+        return self._membership.is_late
+
+    async def catch_up(self) -> None:
+        """For a user that shares the client's loop, and is asking for the next message."""
+        with self._membership.lock:
+            self._holdings.ask()
+            self.rest()
+        await self._membership.catch_up()
 
     async def commit(self) -> None:
         await self._membership.commit()

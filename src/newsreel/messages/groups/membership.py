@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import math
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 _BEAT_SECONDS = 0.5
 _BEATS_PER_LEASE = 6
 _SETTLING_SECONDS = 0.1
+_CATCH_UP_SECONDS = 0.25
 # A coordinator that is slower than this may be cut off, so another broker is asked.
 _LONGEST_CALL_SECONDS = 4.0
 _CLOSED = "the subscription was closed, so its last messages will come again. Commit before that."
@@ -65,6 +67,8 @@ class Membership:
         self.error: Exception | None = None
         self.outage: Exception | None = None
         self._options = options
+        self._pause = min(_BEAT_SECONDS, options.lease_seconds / _BEATS_PER_LEASE)
+        self._late_at = math.inf
         self._starter = starter
         self._wake = wake
         self._watch = watch
@@ -86,6 +90,19 @@ class Membership:
 
     def hurry(self) -> None:
         self._due.set()
+
+    @property
+    def is_late(self) -> bool:
+        """Whether a heartbeat is overdue, as when its loop gets no turn."""
+        return self.now() > self._late_at and self.error is None
+
+    async def catch_up(self) -> None:
+        """Leave the loop to a heartbeat, which needs many turns, but not for a whole outage."""
+        self.hurry()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                await self._answered.wait()
+        self._late_at = self.now() + 2 * self._pause
 
     async def join(self) -> None:
         """Return once the group has progress in what it wants. Heartbeats go on until `leave`."""
@@ -164,7 +181,6 @@ class Membership:
                 )
 
     async def _keep_beating(self) -> None:
-        pause = min(_BEAT_SECONDS, self._options.lease_seconds / _BEATS_PER_LEASE)
         while True:
             starting = self._tasks.get("starts")
             if self.standing.unstarted and not self._starts and (not starting or starting.done()):
@@ -173,7 +189,7 @@ class Membership:
             if not (self.holdings.has_news or is_behind) or self.outage:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(
-                        _SETTLING_SECONDS if self.standing.is_settling else pause
+                        _SETTLING_SECONDS if self.standing.is_settling else self._pause
                     ):
                         await self._due.wait()
             try:
@@ -193,6 +209,7 @@ class Membership:
             if beat.starts is self._starts:
                 self._starts = {}
             self.standing, self.outage, self._was_answered = standing, None, True
+            self._late_at = sent_at + 2 * self._pause
             known = set(self.holdings.lost)
             self.holdings.answered(sent_at, standing)
             self.holdings.give_up(self._interest.journals, self._is_stalled())

@@ -1,6 +1,7 @@
 """A group's subscription for asyncio."""
 
 import asyncio
+import logging
 import sys
 import weakref
 from typing import Any
@@ -16,6 +17,8 @@ from newsreel.messages.subscribe.poller import END
 from newsreel.messages.subscribe.reader import WAIT
 from newsreel.messages.subscribe.subscriber import Subscription
 
+log = logging.getLogger(__name__)
+
 
 class GroupSubscription(Subscription):
     def __init__(
@@ -28,11 +31,14 @@ class GroupSubscription(Subscription):
         self._member = Member(ports, selector, options, group)
         self._poller = self._member.poller
         self._opening: asyncio.Task[None] | None = None
-        self._taker: weakref.ref[asyncio.Task[Any]] | None = None
+        self._taker: asyncio.Task[Any] | None = None
         weakref.finalize(self, self._member.abandon)
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._close(is_clean=exception[0] is None)
+        if exception[0] is None:
+            await self._close_unless_in_use(is_clean=True)
+        else:
+            await self._close(is_clean=False)
 
     async def __anext__(self) -> Message:
         message: Message = await self._next_batch(singly=True)
@@ -48,12 +54,17 @@ class GroupSubscription(Subscription):
         raise no_position()
 
     async def close(self) -> None:
-        taker = self._taker() if self._taker else None
-        is_at_work = taker is not None and taker is not asyncio.current_task() and not taker.done()
-        if is_at_work and self._member.has_one_in_hand:
-            self._member.stop()
+        await self._close_unless_in_use(is_clean=sys.exception() is None)
+
+    async def _close_unless_in_use(self, is_clean: bool) -> None:
+        """Only the task that has a message can say that it is done, by asking or by returning."""
+        taker = self._taker
+        if taker is None or taker is asyncio.current_task() or not self._member.has_one_in_hand:
+            await self._close(is_clean)
+        elif taker.done() or taker.cancelling():
+            await self._close(is_clean and _has_returned(taker))
         else:
-            await self._close(is_clean=sys.exception() is None)
+            self._member.stop()
 
     async def _close(self, is_clean: bool) -> None:
         self._member.stop()
@@ -73,8 +84,10 @@ class GroupSubscription(Subscription):
         self, arrow: bool = False, deadline: float | None = None, singly: bool = False
     ) -> Any:
         await self._open()
-        member, task = self._member, asyncio.current_task()
-        self._taker = weakref.ref(task) if task else None
+        member, self._taker = self._member, asyncio.current_task()
+        # Messages that have arrived need no wait, so a backlog could starve the heartbeats.
+        if member.is_late:
+            await member.catch_up()
         try:
             while True:
                 self._arrived.clear()
@@ -90,3 +103,12 @@ class GroupSubscription(Subscription):
         if batch is END and member.is_spent:
             await self._close(is_clean=False)
         return batch
+
+
+def _has_returned(task: asyncio.Task[Any]) -> bool:
+    if task.cancelling() or task.cancelled():
+        return False
+    # Once it has been looked at, asyncio would not report it.
+    if (error := task.exception()) is not None:
+        log.warning("A task failed with a message in hand, which will come again.", exc_info=error)
+    return error is None
