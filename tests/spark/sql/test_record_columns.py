@@ -5,8 +5,9 @@ import pytest
 import newsreel
 import newsreel.spark
 from newsreel.model.errors import InvalidInputError
+from newsreel.model.units import unix_micros
 from newsreel.spark.sql import catalog, frames
-from tests.spark.source.test_records import ack, held, records
+from tests.spark.source.test_records import ack, held, now, records
 from tests.spark.support import ids, lines, make_table, read_table, store
 
 
@@ -107,6 +108,18 @@ def test_a_query_has_all_of_a_transaction_across_tables(sql, client, name, monke
 
     monkeypatch.setattr(frames, "plan_batch", commit_between_tables)
     assert sql("SELECT * FROM @a UNION ALL SELECT * FROM @b").count() == 0
+
+
+def test_tables_start_and_end_on_the_same_side_of_a_transaction(spark, client, name):
+    [one], [other] = make_table(client, f"{name}a"), make_table(client, f"{name}b")
+    client.append(other, held(7, 5, 2))
+    client.append(one, held(7, 6, 1) + ack(7, 9))
+    between = now()
+    client.append(other, ack(7, 9) + lines([3]))
+    text = f"SELECT * FROM {name}a UNION ALL SELECT * FROM {name}b"
+    ending = catalog.Bounds(until=unix_micros("until", between))
+    for bounds, expected in ((ending, [1, 2]), (catalog.Bounds(between), [3])):
+        assert ids(catalog.query(spark, client, text, bounds=bounds).collect()) == expected
 
 
 @pytest.mark.long

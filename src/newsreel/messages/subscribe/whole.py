@@ -38,14 +38,14 @@ def decided(states: Iterable[ProducerState], clocks: Mapping[int, int]) -> list[
 
 
 async def whole_heads(
-    client: JournalClient, journals: Sequence[Journal], wait: bool = True
+    client: JournalClient, journals: Sequence[Journal], wait: bool = True, until: int | None = None
 ) -> dict[str, Mark]:
     """The heads, each moved on just past the ACKs of transactions that another has committed.
 
-    With `wait`, it waits for those that may be on their way.
+    With `wait`, it waits for those that may be on their way. `until` is a time to end at instead.
     """
     names = [journal.name for journal in journals]
-    marks = await asyncio.gather(*(seek(client, name) for name in names))
+    marks = await asyncio.gather(*(seek(client, name, time=until) for name in names))
     deadline = time.monotonic() + LATEST_ACK_SECONDS
     clocks: dict[int, int] = {}
     # To pass one ACK may be to pass another transaction's first.
@@ -54,21 +54,32 @@ async def whole_heads(
             break
         pairs = zip(journals, marks, strict=True)
         marks = await asyncio.gather(
-            *(_past_acks(client, one, mark, clocks, left if wait else 0) for one, mark in pairs)
+            *(
+                _past_acks(client, one, mark, clocks, left if wait else 0, until)
+                for one, mark in pairs
+            )
         )
     return dict(zip(names, marks, strict=True))
 
 
 async def _past_acks(
-    client: JournalClient, journal: Journal, mark: Mark, clocks: Mapping[int, int], seconds: float
+    client: JournalClient,
+    journal: Journal,
+    mark: Mark,
+    clocks: Mapping[int, int],
+    seconds: float,
+    until: int | None,
 ) -> Mark:
     if mark.number is None:
         return mark
     ends = Ends(mark.offset, mark.producers, clocks)
     with contextlib.suppress(GapError):
         # The mark may be older than even the first row of a transaction that another saw end.
-        async for stamps in stamps_of(client, journal, mark.offset, None):
-            ends.add(*stamps)
+        async with contextlib.aclosing(stamps_of(client, journal, mark.offset, None)) as rest:
+            async for stamps in rest:
+                ends.add(*stamps)
+                if until is not None and not ends.awaited:
+                    break
         if ends.awaited and (seconds := min(seconds, ends.seconds_left())) > 0:
             with contextlib.suppress(TimeoutError):
                 async with (

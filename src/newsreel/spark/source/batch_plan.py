@@ -13,7 +13,7 @@ from newsreel.model.fragment import Fragment
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.schemas import PARTITION_COLUMN
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
-from newsreel.spark.source.bounds import EVERY_ROW, Narrowing, bounds, narrowed
+from newsreel.spark.source.bounds import EVERY_ROW, Edges, Narrowing, narrowed
 from newsreel.spark.source.journal_bytes import check_unchanged
 from newsreel.spark.source.journal_plan import JournalPlanner, Plan
 from newsreel.spark.source.latest import latest_tables, latest_tasks
@@ -38,13 +38,14 @@ def plan_batch(
     index: BlockIndex,
     table: Table,
     options: SourceOptions,
-    heads: dict[str, int],
+    edges: Edges,
     columns: Collection[str],
     choose: Choose | None = None,
     narrowing: Narrowing = EVERY_ROW,
 ) -> BatchPlan:
     """It has at least the rows that `choose` and `narrowing` ask for, and perhaps others."""
-    starts, ends = bounds(index.client, table, options, heads)
+    starts = {name: edges.starts[name] for name in table.journal_names}
+    ends = {name: edges.ends[name] for name in starts}
     latest = latest_tables(table)
     keyed = {name for each in latest for name in each.journals}
     # A row that a query does not use may still replace one that it would.
@@ -76,7 +77,7 @@ def plan_batch(
     # A journal that is read in parts has no transactions in them.
     plans = {name: plan(whole) for name, whole in wholes.items() if parts[name] == [whole]}
     make_whole(index, plans, lambda name, end: plan(wholes[name]._replace(end=end)))
-    if any(one.end.offset > heads[name] for name, one in plans.items()):
+    if any(one.end.offset > edges.ends[name] for name, one in plans.items()):
         check_unchanged(index.client, table)
     found = {name: one.steps for name, one in plans.items()}
     for name, spans in parts.items():

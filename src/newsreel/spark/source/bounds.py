@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -33,32 +34,59 @@ class Narrowing:
 EVERY_ROW = Narrowing()
 
 
-def bounds(
+class Edges(NamedTuple):
+    """By journal. An end may have yet to be moved past a transaction's ACKs."""
+
+    starts: dict[str, JournalOffset]
+    ends: dict[str, int]
+
+
+def edges_of(
     client: BlockingJournalClient,
     table: Table,
     options: SourceOptions,
     heads: dict[str, int],
     *,
     follow: bool = False,
-) -> tuple[dict[str, JournalOffset], dict[str, int]]:
-    """The starts and the ends. An end may have yet to be moved past a transaction's ACKs."""
-    start, marks = options.start, None
+) -> Edges:
+    if isinstance(options.start, Last):
+        return shared_edges(client, [table], options)
     ends = ends_of(client, options, heads)
+    _check_offsets(options.start, heads)
+    return _edges(starts_at(client, table.journals, options.start, follow, options.skip_gaps), ends)
+
+
+def shared_edges(
+    client: BlockingJournalClient, tables: Sequence[Table], options: SourceOptions
+) -> Edges:
+    """Those that no transaction across these tables straddles. `Last` is of each table."""
+    start, journals = options.start, [journal for table in tables for journal in table.journals]
+    try:
+        marks = inner(client).call(whole_heads, journals, until=options.until)
+    finally:
+        for table in tables:
+            check_unchanged(client, table)
+    ends = {name: mark.offset for name, mark in marks.items()}
+    starts: dict[str, JournalOffset] = {}
+    if options.until is None:
+        _check_offsets(start, ends)
+    for group in [table.journals for table in tables] if isinstance(start, Last) else [journals]:
+        own = {journal.name: marks[journal.name] for journal in group}
+        starts |= starts_at(client, group, start, False, options.skip_gaps, own)
+    return _edges(starts, ends)
+
+
+def _edges(starts: dict[str, JournalOffset], ends: dict[str, int]) -> Edges:
+    return Edges(starts, {name: max(end, starts[name].offset) for name, end in ends.items()})
+
+
+def _check_offsets(start: Start, heads: Mapping[str, int]) -> None:
     if isinstance(start, Mapping):
         for name in (name for name, head in heads.items() if start.get(name, 0) > head):
             raise InvalidInputError(
                 f"the option start asks for offset {start[name]} of {name!r}, "
                 f"which ends at {heads[name]}."
             )
-    if isinstance(start, Last):
-        if options.until is None:
-            marks = inner(client).call(whole_heads, table.journals)
-            check_unchanged(client, table)
-        else:
-            marks = {name: mark_at(client, name, offset=end) for name, end in ends.items()}
-        ends = {name: mark.offset for name, mark in marks.items()}
-    found = starts_at(client, table.journals, start, follow, options.skip_gaps, marks)
-    return found, {name: max(end, found[name].offset) for name, end in ends.items()}
 
 
 def starts_at(

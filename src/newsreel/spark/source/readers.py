@@ -41,7 +41,7 @@ from newsreel.spark.jvm.frames import arrow_schema
 from newsreel.spark.options import BEGINNING, SourceOptions
 from newsreel.spark.source.batch_plan import plan_batch
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
-from newsreel.spark.source.bounds import bounds, ends_of, starts_at
+from newsreel.spark.source.bounds import edges_of, ends_of, starts_at
 from newsreel.spark.source.columns import framing_for, new_field, source_columns
 from newsreel.spark.source.journal_bytes import HOW_TO_SKIP, heads_of
 from newsreel.spark.source.journal_plan import JournalPlanner, Plan
@@ -121,7 +121,8 @@ class BatchReader(_Reader, DataSourceReader):
                 f"{cause} since this DataFrame was made. Load the table again.",
                 journal=table.journal_names[0],
             )
-        return plan_batch(self._index(table), table, self._options, heads, self._schema.names).tasks
+        edges = edges_of(self._client, table, self._options, heads)
+        return plan_batch(self._index(table), table, self._options, edges, self._schema.names).tasks
 
 
 class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow):
@@ -163,7 +164,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         if saved:
             starts = self._resume(replace(offset, journals=saved), table, heads, index)
         else:
-            starts = bounds(self._client, table, self._options, heads, follow=True)[0]
+            starts = edges_of(self._client, table, self._options, heads, follow=True).starts
         ends = self._ends(starts, heads)
         positions, whole = self._next_batch(table, index, starts, ends, limit)
         is_beyond = any(positions[name].offset > head for name, head in heads.items())

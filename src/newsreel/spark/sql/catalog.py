@@ -3,14 +3,16 @@
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructField, StructType
 
-from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.blocking import BlockingJournalClient, inner
+from newsreel.client.bucket import Bucket
+from newsreel.client.journals import source_of
 from newsreel.client.tables import list_tables, no_table
 from newsreel.messages.options import Start
 from newsreel.model.errors import InvalidInputError, NewsreelError, TableNotFoundError
@@ -27,10 +29,10 @@ from newsreel.spark.schemas import (
     TIME_COLUMN,
     is_of_record,
 )
-from newsreel.spark.source.bounds import Narrowing
+from newsreel.spark.source.bounds import Edges, Narrowing, shared_edges
 from newsreel.spark.source.columns import is_path
 from newsreel.spark.source.journal_bytes import report_gaps
-from newsreel.spark.sql.frames import batch_frame, columns_of, heads_together
+from newsreel.spark.sql.frames import batch_frame, columns_of
 
 # These would act on Spark's own catalog, which ends with the command, and look as if they worked.
 _CHANGES = re.compile(
@@ -104,7 +106,7 @@ def _answer(spark: SparkSession, statement: "_Statement", text: str, lasting: bo
         return draft
     paths = {name: statement.choosing_columns(name) for name in statement.used}
     needs = needs_of(draft, paths, statement.paths & {TIME_COLUMN, NUMBER_COLUMN})
-    statement.fix_heads(needs)
+    statement.share_edges(needs)
     return statement.over(lambda name: statement.load(name, needs.get(name)), needs)
 
 
@@ -131,7 +133,7 @@ class _Statement:
         self._bad_records = bad_records
         self._bounds = bounds
         self._analyse = analyse
-        self._heads: dict[str, int] = {}
+        self._edges: Edges | None = None
 
     def over(
         self, frame_of: Callable[[str], DataFrame], preloaded: Collection[str] = ()
@@ -172,8 +174,12 @@ class _Statement:
         fields = filter(is_of_record, self._columns(name))
         return {*self.path_columns(name), *({f.name for f in fields} & {PARTITION_COLUMN})}
 
-    def fix_heads(self, names: Iterable[str]) -> None:
-        self._heads = heads_together(self._client, [self.tables[name] for name in names])
+    def share_edges(self, names: Collection[str]) -> None:
+        """A bucket that is read alone gets no more ACKs, and might have to be counted first."""
+        is_live = not isinstance(source_of(inner(self._client).aio), Bucket)
+        if len(names) > 1 and (is_live or self._bounds != WHOLE):
+            tables = [self.tables[name] for name in names]
+            self._edges = shared_edges(self._client, tables, self._options(tables[0].name, False))
 
     def stand_in(self, name: str) -> DataFrame:
         return stand_in(self._spark, name, self._columns(name))
@@ -197,7 +203,7 @@ class _Statement:
             needed=need.columns if need else None,
             choose=need.choose if need else None,
             narrowing=Narrowing(times, numbers),
-            known_heads=self._heads,
+            edges=self._edges if need else None,
         )
         if self._skipping_gaps is not None:
             self._skipping_gaps.callback(report_gaps, self._client, table.selector)

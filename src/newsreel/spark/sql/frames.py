@@ -3,27 +3,23 @@
 import functools
 import logging
 import pickle
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession, functions
 from pyspark.sql.types import BooleanType, StructField, StructType
 
-from newsreel.client.blocking import BlockingJournalClient, inner
-from newsreel.client.bucket import Bucket
-from newsreel.client.journals import source_of
 from newsreel.client.tables import Table
 from newsreel.formats.bad_records import log_skipped
-from newsreel.messages.subscribe.whole import whole_heads
 from newsreel.spark.jvm.frames import arrow_schema, one_a_partition
 from newsreel.spark.options import SourceOptions
 from newsreel.spark.schemas import is_of_record
 from newsreel.spark.source.batch_plan import BatchPlan, Choose, plan_batch
 from newsreel.spark.source.block_index import BlockIndex
-from newsreel.spark.source.bounds import EVERY_ROW, Narrowing
+from newsreel.spark.source.bounds import EVERY_ROW, Edges, Narrowing, edges_of
 from newsreel.spark.source.columns import framing_for, source_columns
-from newsreel.spark.source.journal_bytes import check_unchanged, heads_of
+from newsreel.spark.source.journal_bytes import heads_of
 from newsreel.spark.source.path_columns import has_postfixes
 from newsreel.spark.source.tasks import Task, bad_records_in, read_task
 from newsreel.spark.sql.files import FileReader
@@ -34,22 +30,6 @@ log = logging.getLogger(__name__)
 
 _MOST_NAMED = 100
 _NOT_READ = "a column is used that the SQL query did not select. Select it there."
-
-
-def heads_together(client: BlockingJournalClient, tables: Sequence[Table]) -> dict[str, int]:
-    """Heads that no transaction across these tables straddles. None is needed for one table.
-
-    A bucket that is read alone gets no more ACKs, and might have to be counted from its beginning.
-    """
-    journals = [journal for table in tables for journal in table.journals]
-    if len(tables) < 2 or isinstance(source_of(inner(client).aio), Bucket):
-        return {}
-    try:
-        marks = inner(client).call(whole_heads, journals)
-    finally:
-        for table in tables:
-            check_unchanged(client, table)
-    return {name: mark.offset for name, mark in marks.items()}
 
 
 def columns_of(spark: SparkSession, table: Table, options: SourceOptions) -> StructType:
@@ -65,7 +45,7 @@ def batch_frame(
     needed: Collection[str] | None = None,
     choose: Choose | None = None,
     narrowing: Narrowing = EVERY_ROW,
-    known_heads: Mapping[str, int] = {},
+    edges: Edges | None = None,
 ) -> DataFrame:
     """The rows committed so far. Using a column that is not `needed` is an error.
 
@@ -75,8 +55,8 @@ def batch_frame(
         columns = columns_of(spark, table, options)
     framing = framing_for(table, options, columns)
     files = FileReader(spark, framing)
-    heads = {name: known_heads[name] for name in table.journal_names if name in known_heads}
-    heads = heads or heads_of(client_for(options.broker), table)
+    client = client_for(options.broker)
+    found = edges or edges_of(client, table, options, heads_of(client, table))
     read = [name for name in columns.names if needed is None or name in needed]
 
     def planned(*, with_files: bool) -> BatchPlan:
@@ -91,7 +71,7 @@ def batch_frame(
             probe=options.skip_gaps,
             postfixes=options.path_columns and has_postfixes(table),
         )
-        return plan_batch(index, table, options, heads, read, choose, narrowing)
+        return plan_batch(index, table, options, found, read, choose, narrowing)
 
     # Spark's reader cannot tell where a row is.
     plan = planned(with_files=not (options.added_fields or any(map(is_of_record, columns))))
