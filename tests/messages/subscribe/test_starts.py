@@ -1,6 +1,8 @@
 """Starts are exact, and neither they nor ends nor gaps show part of a transaction."""
 
+import asyncio
 import datetime
+import json
 import random
 import threading
 import time
@@ -8,11 +10,22 @@ import time
 import pytest
 
 import newsreel
-from newsreel import GapError, InvalidInputError, Last, Numbers, OffsetNotAvailableError, Position
+from newsreel import (
+    GapError,
+    InvalidInputError,
+    JournalSpec,
+    Last,
+    Numbers,
+    OffsetNotAvailableError,
+    Position,
+)
+from newsreel.client.blocking import inner
+from newsreel.client.journals import erase_files
 from newsreel.formats import uuids
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
-from newsreel.messages.subscribe import newest, whole
+from newsreel.messages.subscribe import newest, places, poller, whole
+from newsreel.model.units import unix_micros
 from newsreel.testing import BrokerProcess
 from tests.support.journals import append_unchecked
 
@@ -34,6 +47,11 @@ class Writer:
         return append_unchecked(
             self._client, name, FRAMING.acknowledgement(self._uuid(ACK_TXN))
         ).end
+
+    def rollback(self):
+        """Call it before the rows, and what it returns after them."""
+        frame = FRAMING.acknowledgement(self._uuid(ACK_TXN))
+        return lambda name: append_unchecked(self._client, name, frame).end
 
     def _uuid(self, flags):
         self._clock += uuids.TICK
@@ -178,6 +196,139 @@ def test_a_transaction_whose_beginning_is_pruned_is_left_out(client, make_table)
         assert numbered(read(client, table, Numbers(number), skip_gaps=True)) == [(4, 4)]
 
 
+def test_a_pruned_transaction_that_commits_after_the_start_is_a_gap(client, make_table):
+    table, writer = make_table(), Writer(client)
+    [name] = table.journal_names
+    end = writer.rows(name, 1)
+    client.flush(name)
+    # As retention does with a transaction that has been open for a day.
+    assert inner(client).call(erase_files, name, end)
+    offset, between = plain(client, name, 0), now()
+    early = [saved(client.subscribe(table.selector, start=one)) for one in ("head", "beginning")]
+    writer.rows(name, 2)
+    writer.ack(name)
+    plain(client, name, 3)
+    for start in (*early, between, {name: offset}):
+        with pytest.raises(GapError, match="pruned"):
+            read(client, table, start)
+        assert numbered(read(client, table, start, skip_gaps=True))[-1] == (3, 3)
+    assert numbered(read(client, table)) == [(0, 0), (3, 3)]
+
+
+def test_a_pruned_transaction_that_was_rolled_back_is_no_gap(client, make_table):
+    table, writer = make_table(), Writer(client)
+    [name] = table.journal_names
+    writer.rows(name, 0)
+    writer.ack(name)
+    roll_back = writer.rollback()
+    end = writer.rows(name, 1)
+    client.flush(name)
+    plain(client, name, 2)
+    roll_back(name)
+    plain(client, name, 3)
+    assert inner(client).call(erase_files, name, end)
+    for start in ("beginning", Numbers(1)):
+        assert numbered(read(client, table, start)) == [(2, 1), (3, 2)]
+
+
+def test_a_time_within_a_pruned_span_meets_that_gap(client, make_table):
+    table = make_table()
+    [name] = table.journal_names
+    begin = plain(client, name, 0)
+    client.flush(name)
+    plain(client, name, 1)
+    within, end = now(), plain(client, name, 2)
+    client.flush(name)
+    after = now()
+    plain(client, name, 3)
+    assert client.prune(name, begin=begin, end=end)
+    with pytest.raises(GapError, match=f"offsets {begin} to {end} .* pruned"):
+        read(client, table, within)
+    assert (
+        ids(read(client, table, within, skip_gaps=True)) == ids(read(client, table, after)) == [3]
+    )
+
+
+def test_a_later_transactions_ack_elsewhere_hides_nothing(client, make_table):
+    table, writer = make_table(partitions=2), Writer(client)
+    a, b = table.journal_names
+    offset, between = writer.rows(b, 1), now()
+    writer.rows(b, 2)
+    writer.ack(b)
+    writer.rows(a, 3)
+    end = writer.ack(a)
+    assert ids(read(client, table, {a: end, b: offset})) == [1, 2]
+    client.flush(a)
+    assert client.prune(a, end=end)
+    assert ids(read(client, table, between)) == ids(read(client, table, {b: offset})) == [1, 2]
+
+
+def test_an_offset_beyond_the_head_gives_the_transaction_that_is_open_there(client, make_table):
+    table, writer = make_table(), Writer(client)
+    [name] = table.journal_names
+    size = writer.rows(name, 1)
+    with client.subscribe(table.selector, start={name: 2 * size}) as live:
+        writer.rows(name, 2, 3)
+        writer.ack(name)
+        plain(client, name, 4)
+        assert numbered([next(live)]) == [(1, 0)]
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+def test_a_head_that_brokers_cannot_count(client, make_table, monkeypatch, recovers):
+    table, writer = make_table(), Writer(client)
+    [name] = table.journal_names
+    writer.rows(name, 1)
+
+    async def fail(*_):
+        raise newsreel.StoreError("the store is down")
+
+    monkeypatch.setattr(whole, "seek", fail)
+    if not recovers:
+        monkeypatch.setattr(places, "seek", lambda *_, **__: asyncio.Event().wait())
+        monkeypatch.setattr(poller, "_SECOND_TRY_SECONDS", 0.01)
+    else:
+        monkeypatch.setattr(poller, "_SECOND_TRY_SECONDS", 60)
+    with client.subscribe(table.selector, start="head") as live:
+        writer.ack(name)
+        plain(client, name, 2)
+        assert numbered(live.poll(30))[0] == ((1, 0) if recovers else (2, None))
+
+
+def test_a_journal_that_matches_later_gives_nothing_before_the_time(client, make_table):
+    first, later = (f"{make_table().name}-{one}" for one in "ab")
+    client.apply(JournalSpec(first, labels={"set": first}), JournalSpec(later))
+    plain(client, later, 0)
+    start = now()
+    plain(client, later, 1)
+    with client.subscribe(f"set={first}", start=start, refresh_seconds=0.05) as live:
+        client.apply(JournalSpec(later, labels={"set": first}))
+        assert numbered([next(live)]) == [(1, 1)]
+
+
+def test_a_position_from_before_its_time_starts_as_that_time_does(client, make_table, monkeypatch):
+    table, writer, start = make_table(partitions=2), Writer(client), now()
+    a, b = table.journal_names
+    monkeypatch.setattr(poller, "now_micros", lambda: 0)
+    early = json.loads(client.subscribe(table.selector, start=start).position().to_json())
+    end = plain(client, a, 0)
+    client.flush(a)
+    assert client.prune(a, end=end)
+    writer.rows(a, 1)
+    writer.rows(b, 2)
+    writer.ack(a)
+    for one in (early, *early["journals"].values()):
+        one["since"] = unix_micros("start", now())
+    writer.ack(b)
+    end = plain(client, a, 3)
+    position = Position.from_json(json.dumps(early))
+    assert ids(read(client, table, position)) == [3]
+    client.flush(a)
+    assert client.prune(a, end=end)
+    with pytest.raises(GapError, match="pruned"):
+        read(client, table, position)
+
+
 @pytest.mark.parametrize("buffer_bytes", [0, 1 << 20])
 def test_a_transaction_that_spans_a_skipped_gap_is_left_out(client, make_table, buffer_bytes):
     table, spanning, later, spared = make_table(), Writer(client), Writer(client), Writer(client)
@@ -211,7 +362,7 @@ def test_numbers_jump_over_lost_bytes_and_a_transaction_that_spans_them_is_left_
         plain(client, name, 0)
         writer.rows(name, 10)
         client.flush(name)
-        end = plain(client, name, 1)
+        before_loss, end = now(), plain(client, name, 1)
         client.flush(name)
         lost = client.fragments(name)[1]
         broker.terminate()
@@ -221,6 +372,7 @@ def test_numbers_jump_over_lost_bytes_and_a_transaction_that_spans_them_is_left_
         client.reset_head(name)
         writer.rows(name, 11)
         writer.ack(name)
+        after_loss = now()
         plain(client, name, 2)
 
         def numbers(start, **options):
@@ -232,8 +384,11 @@ def test_numbers_jump_over_lost_bytes_and_a_transaction_that_spans_them_is_left_
             == [(0, 0), (2, end + 1)]
         )
         assert numbers(Last(1)) == [(2, end + 1)]
-        with pytest.raises(GapError, match="lost"):
-            numbers(Numbers(5))
+        for start in (Numbers(5), before_loss):
+            with pytest.raises(GapError, match="lost"):
+                numbers(start)
+            assert numbers(start, skip_gaps=True)[-1] == (2, end + 1)
+        assert numbers(after_loss) == [(2, end + 1)]
 
 
 def test_a_start_between_a_transactions_acks_shows_none_of_it(client, make_table):

@@ -44,7 +44,7 @@ class Cursor:
         skips_before: int = 0,
     ) -> None:
         self.blocks = blocks
-        self._is_unplaced = start.number is None and not (start.producers or start.owed)
+        self.is_unplaced = start.number is None and not (start.producers or start.owed)
         self._next_batch = deliver
         self._assembler = Assembler(blocks, start.offset)
         self._sequencer = Sequencer(start.producers)
@@ -101,13 +101,16 @@ class Cursor:
 
     def goes_on_at(self, offset: int) -> bool:
         """If not, call `move_to` before adding a chunk from there."""
-        return offset == self._assembler.end and not self._is_unplaced
+        return offset == self._assembler.end
+
+    def place(self, start: JournalPosition) -> None:
+        """Learn what lies before its start. If it `is_unplaced`, call this before adding any."""
+        self._sequencer, self._number = Sequencer(start.producers), start.number
+        self._hidden.update(start.hidden)
+        self.is_unplaced = False
 
     def move_to(self, offset: int, mark: Mark | None) -> None:
-        """Go on after a gap, or from an unplaced start, without the transactions that span it.
-
-        Call it only when drained.
-        """
+        """Go on after a gap, without the transactions that span it. Call it only when drained."""
         states = {one.producer: one for one in mark.producers} if mark else {}
         for one in self._sequencer.states():
             if one.begin >= 0:
@@ -117,7 +120,7 @@ class Cursor:
         self._hidden = {(one.producer, one.begin) for one in states.values() if one.begin >= 0}
         self._assembler, self._times = Assembler(self.blocks, offset), Times()
         self._number = mark.number if mark else None
-        self._read_from, self._is_unplaced = offset, False
+        self._read_from, self.is_unplaced = offset, False
 
     def pieces(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk in parts, each of which must be added before the next is asked for."""
@@ -214,20 +217,21 @@ class Cursor:
         return min(len(times), max(by_number, bisect_left(times, self._since)))
 
     def _replay(self, replay: Replay, time: int) -> Generator[Any]:
-        is_left_out = (replay.producer, replay.begin) in self._hidden or time < self._since
         try:
-            if not is_left_out:
+            if (replay.producer, replay.begin) in self._hidden or time < self._since:
+                self._number = yield from self._number_after(replay)
+            else:
                 yield from self._pass_early(replay)
                 if replay.begin < min(self._skips_before, self._read_from):
                     yield from self._rereader.check(replay.begin, min(replay.end, self._read_from))
                 yield from self._pick(replay, time)
         except GapError as gap:
-            if gap.begin >= self._skips_before:
-                raise
-            log.warning("leaving out a transaction that spans a gap: %s", gap)
-            is_left_out = True
-        if is_left_out:
-            yield from self._leave_out(replay)
+            # One that was rolled back has no number, and nobody misses it.
+            if (after := (yield from self._number_after(replay))) is None or after != self._number:
+                if gap.begin >= self._skips_before:
+                    raise
+                log.warning("leaving out a transaction that spans a gap: %s", gap)
+            self._number = after
         self._owed.popleft()
 
     def _pass_early(self, replay: Replay) -> Generator[None]:
@@ -262,16 +266,18 @@ class Cursor:
                 self.blocks.keep_only(self._needed)
                 tidied_at = block.end
 
-    def _leave_out(self, replay: Replay) -> Generator[None]:
-        if replay.count >= 0 or self._number is None:
-            self._advance(replay.count)
-            return
+    def _number_after(self, replay: Replay) -> Generator[None, None, int | None]:
+        """Of the first record after this, which is the first that is owed."""
+        if self._number is None:
+            return None
+        if replay.count >= 0:
+            return self._number + replay.count
         # Its ACK commits only a part, so count back from where the brokers' numbers are.
         number = (yield from self._new_feed().seek(self.blocks.journal, self.offset)).number
         later = 0
         for due in list(self._owed)[1:]:
             later += yield from self._count(due)
-        self._number = None if number is None else number - later
+        return None if number is None else number - later
 
     def _count(self, due: "_Due") -> Generator[None, None, int]:
         if not isinstance(due.what, Replay):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable
+from time import time_ns
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from newsreel.model.errors import (
     StoreError,
     UnavailableError,
 )
+from newsreel.model.gaps import gap_error
 from newsreel.model.values import Journal
 from newsreel.records.marks import Mark
 
@@ -24,10 +26,24 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def at_mark(journal: Journal, mark: Mark) -> JournalPosition:
-    """Transactions whose beginning was pruned are left out."""
+def at_mark(mark: Mark) -> JournalPosition:
+    """A transaction whose beginning is gone is a gap, which its reader meets if it commits."""
+    return JournalPosition(mark.offset, mark.producers, number=mark.number)
+
+
+def of_what_is_kept(journal: Journal, mark: Mark) -> JournalPosition:
+    """Without the transactions whose beginning was pruned."""
     hidden = [(one.producer, one.begin) for one in mark.producers if 0 <= one.begin < journal.first]
-    return JournalPosition(mark.offset, mark.producers, number=mark.number, hidden=hidden)
+    return replace(at_mark(mark), hidden=hidden)
+
+
+async def without_pruned(client: JournalClient, journal: Journal, mark: Mark) -> JournalPosition:
+    """Without the transactions that pruning has taken. One that is still open may yet be news."""
+    start = of_what_is_kept(journal, mark)
+    if start.hidden and (head := await counted(seek(client, journal.name))):
+        still_open = {(one.producer, one.begin) for one in head.producers}
+        start.hidden = [one for one in start.hidden if one not in still_open]
+    return start
 
 
 def unplaced(offset: int) -> JournalPosition:
@@ -44,7 +60,7 @@ async def at_offset(client: JournalClient, journal: Journal, offset: int) -> Jou
     mark = await counted(seek(client, journal.name, offset=offset)) if offset else None
     if mark is None or not (mark.offset == offset or (mark.offset < offset and mark.time)):
         return unplaced(offset)
-    return at_mark(journal, mark)
+    return await _entering(client, journal, mark)
 
 
 async def at_number(
@@ -79,7 +95,7 @@ async def at_number(
             journal=name,
             head=mark.offset,
         )
-    return JournalPosition(mark.offset, mark.producers, number=reached, first_number=number)
+    return replace(at_mark(mark), first_number=number)
 
 
 async def counted(seeking: Awaitable[T]) -> T | None:
@@ -92,8 +108,38 @@ async def counted(seeking: Awaitable[T]) -> T | None:
 
 
 async def at_time(client: JournalClient, journal: Journal, time: int) -> JournalPosition:
-    mark = await seek(client, journal.name, time=time)
-    return replace(at_mark(journal, mark), since=0 if mark.time >= time else time)
+    return await from_time(client, journal, await seek(client, journal.name, time=time), time)
+
+
+async def from_time(
+    client: JournalClient, journal: Journal, mark: Mark, time: int, skip_gaps: bool = False
+) -> JournalPosition:
+    """`mark` is what a seek of that time found. If that passed a gap, the read is to say so."""
+    if mark.offset > journal.first and has_passed_gap(journal, mark, time):
+        begin = next((one.begin for one in journal.gaps if one.end == mark.offset), mark.offset - 1)
+        if not skip_gaps:
+            return replace(unplaced(begin), since=time)
+        log.warning("skipping a gap: %s", gap_error(journal.name, journal.gaps, begin, mark.offset))
+    start = await _entering(client, journal, mark)
+    return replace(start, since=0 if mark.time >= time else time)
+
+
+def has_passed_gap(journal: Journal, mark: Mark, time: int) -> bool:
+    """Whether bytes of this time or later may be gone before its mark. Lost ones have no times."""
+    is_listed = any(gap.end == mark.offset and gap.reason == LOST for gap in journal.gaps)
+    follows_loss = is_listed or mark.number == mark.offset != mark.count
+    return time <= (now_micros() if follows_loss else mark.last_time)
+
+
+def now_micros() -> int:
+    return time_ns() // 1000
+
+
+async def _entering(client: JournalClient, journal: Journal, mark: Mark) -> JournalPosition:
+    """Only a start at the first offset that is left asks for no more than what is kept."""
+    if mark.offset > journal.first:
+        return at_mark(mark)
+    return await without_pruned(client, journal, mark)
 
 
 def require_numbers(name: str, mark: Mark) -> int:

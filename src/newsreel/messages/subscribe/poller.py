@@ -5,7 +5,6 @@ import collections
 import contextlib
 import logging
 import operator
-import time
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,9 +24,9 @@ from newsreel.messages.subscribe.blocks import Blocks, Message, Owed
 from newsreel.messages.subscribe.decoding import ArrowDecoder, Decoder, RowDecoder
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.order import check_ends
-from newsreel.messages.subscribe.places import at_number, counted, unplaced
+from newsreel.messages.subscribe.places import at_number, counted, now_micros, unplaced
 from newsreel.messages.subscribe.reader import CommittedReader
-from newsreel.messages.subscribe.starts import resolve
+from newsreel.messages.subscribe.starts import resolve, time_of
 from newsreel.messages.subscribe.whole import whole_heads
 from newsreel.model.errors import (
     ClosedError,
@@ -36,7 +35,6 @@ from newsreel.model.errors import (
     TableChangedError,
 )
 from newsreel.model.times import MICROS
-from newsreel.model.units import as_datetime
 from newsreel.model.values import Journal
 from newsreel.records.marks import Mark
 
@@ -46,6 +44,8 @@ log = logging.getLogger(__name__)
 END: Any = object()
 # The clock may be set meanwhile.
 _LONGEST_SLEEP_SECONDS = 60.0
+# For brokers that have already taken a whole timeout not to count.
+_SECOND_TRY_SECONDS = 1.0
 
 
 class Poller(CommittedReader):
@@ -79,8 +79,10 @@ class Poller(CommittedReader):
         self._unidentified: Collection[str] = ()
         self._assigned = assigned
         self._assignments: collections.deque[Mapping[str, int | None]] = collections.deque()
-        # The time of the start, if that was still to come.
+        # The time of the start. If that was still to come, positions keep it too, as `_since`.
+        self._start_time = time_of(options.start) if assigned is None else 0
         self._since = 0
+        self._uncounted: Collection[str] = ()
 
     async def open(self) -> None:
         """Find the journals, and fix where reading starts and stops."""
@@ -93,6 +95,7 @@ class Poller(CommittedReader):
             self._ends = {} if options.follow else heads
             if start == "head" and marks is None:
                 self._starts, start = {name: unplaced(head) for name, head in heads.items()}, None
+                self._uncounted = set(heads)
         if isinstance(start, Position):
             self._tables, self._since = dict(start._tables), start._since
             self._unidentified = start._journals if start._version == 1 else ()
@@ -113,7 +116,7 @@ class Poller(CommittedReader):
                 skip_gaps=options.skip_gaps,
                 heads=marks,
             )
-            if (since := min(one.since for one in self._starts.values())) > _now():
+            if (since := min(one.since for one in self._starts.values())) > now_micros():
                 self._since = since
         check_ends(journals, self._ends)
         self._admit(journals)
@@ -190,11 +193,22 @@ class Poller(CommittedReader):
     def _is_arrow(self) -> bool:
         return type(self._decoding) is ArrowDecoder
 
+    @property
+    def _awaits_its_time(self) -> bool:
+        return all(one.since for one in self._starts.values())
+
     def _start(self, journal: Journal) -> JournalPosition:
         if (known := self._starts.get(journal.name)) is not None:
             return known
         number = (self._assigned or {}).get(journal.name)
-        return replace(unplaced(journal.first), first_number=number or 0, since=self._since)
+        since = self._since or self._start_time
+        return replace(unplaced(journal.first), first_number=number or 0, since=since)
+
+    async def _place(self, journal: Journal, offset: int) -> JournalPosition:
+        seconds = _SECOND_TRY_SECONDS if journal.name in self._uncounted else None
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(super()._place(journal, offset), seconds)
+        return unplaced(offset)
 
     def _end(self, name: str) -> int | None:
         return self._ends.get(name)
@@ -211,17 +225,18 @@ class Poller(CommittedReader):
         if self._assigned is not None:
             journals, placed = yield from self._wait_for(self._place_assigned(self._assigned))
             self._starts = self._starts | placed
-        elif options.follow and self._since > _now() and not isinstance(options.start, Position):
+        elif options.follow and self._since > now_micros() and self._awaits_its_time:
             self._starts = yield from self._wait_for(self._place_when_due())
         watch = (self._selector, options.refresh_seconds)
         yield from self._read(journals, watch if options.follow else None)
 
     async def _place_when_due(self) -> dict[str, JournalPosition]:
         """Only then can it be seen which transactions the start falls within."""
-        while (micros := self._since - _now()) > 0:
+        while (micros := self._since - now_micros()) > 0:
             await asyncio.sleep(min(micros / MICROS, _LONGEST_SLEEP_SECONDS))
-        listed = await self._ports.client.journals(self._selector)
-        return self._starts | await resolve(self._ports.client, listed, as_datetime(self._since))
+        client, early = self._ports.client, Position(self._starts, _since=self._since)
+        listed = await client.journals(self._selector)
+        return self._starts | await resolve(client, listed, early, skip_gaps=self._ports.skip_gaps)
 
     async def _place_assigned(
         self, assigned: Mapping[str, int | None]
@@ -314,10 +329,6 @@ class Poller(CommittedReader):
                     journal=record.partitions[0],
                 )
             self._tables[name] = record.id
-
-
-def _now() -> int:
-    return time.time_ns() // 1000
 
 
 def _layouts(journals: Sequence[Journal]) -> set[tuple[str, int, int]]:

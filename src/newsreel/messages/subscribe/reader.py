@@ -15,7 +15,7 @@ from newsreel.messages.subscribe.cursor import Cursor
 from newsreel.messages.subscribe.decoding import Decoder
 from newsreel.messages.subscribe.feed import Feed, Interruption, Ports
 from newsreel.messages.subscribe.order import Place, next_cut
-from newsreel.messages.subscribe.places import counted
+from newsreel.messages.subscribe.places import at_offset, counted
 from newsreel.model.fragment import LAST_OFFSET
 from newsreel.model.table import Cut, Stamp, TableRecord
 from newsreel.model.values import Chunk, Journal
@@ -98,6 +98,10 @@ class CommittedReader(abc.ABC):
         """The next batch, and how many of the `owed` items it used."""
         return blocks.deliver(owed.first(_MAX_BATCH))
 
+    async def _place(self, journal: Journal, offset: int) -> JournalPosition:
+        """A start that could not be found before the journal had bytes from there."""
+        return await at_offset(self._ports.client, journal, offset)
+
     def _skips_before(self, name: str) -> int:
         """Below this offset, what is gone is left out and raises no GapError."""
         return LAST_OFFSET if self._ports.skip_gaps else 0
@@ -140,6 +144,8 @@ class CommittedReader(abc.ABC):
         if not cursor.goes_on_at(chunk.offset):
             seeking = seek(self._ports.client, track.journal.name, offset=chunk.offset)
             cursor.move_to(chunk.offset, (yield from self._wait_for(counted(seeking))))
+        elif cursor.is_unplaced:
+            cursor.place((yield from self._wait_for(self._place(track.journal, chunk.offset))))
         # Where no broker checks a table's version, a record may follow a change not yet listed.
         is_wary = self._follow and not (track.table and self._has_brokers)
         for piece in [chunk] if self._is_arrow else cursor.pieces(chunk):

@@ -8,7 +8,7 @@ from newsreel.client.journals import JournalClient, seek
 from newsreel.formats.uuids import CONTINUE_TXN
 from newsreel.messages.position import JournalPosition, Reread
 from newsreel.messages.subscribe.frames import stamps_of
-from newsreel.messages.subscribe.places import at_number, counted
+from newsreel.messages.subscribe.places import at_number, at_offset, counted
 from newsreel.model.errors import (
     GapError,
 )
@@ -22,8 +22,11 @@ async def resumed(
     """The same place with its number, which release 0.1.0 did not save."""
     if saved.number is not None:
         return saved
-    if not saved.offset:
-        return replace(saved, number=0)
+    if not (saved.producers or saved.owed):
+        found = await at_offset(client, journal, saved.offset)
+        hidden = sorted({*saved.hidden, *found.hidden})
+        found = replace(found, first_number=saved.first_number, since=saved.since, hidden=hidden)
+        return found if found.offset == saved.offset else saved
     mark = await counted(seek(client, journal.name, offset=saved.offset))
     if mark is None or mark.number is None or mark.offset != saved.offset:
         return saved

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
-from newsreel.client.journals import JournalClient
+from newsreel.client.journals import JournalClient, seek
 from newsreel.messages.options import Last, Numbers, Start
 from newsreel.messages.position import JournalPosition, Position
 from newsreel.messages.subscribe.newest import newest
@@ -18,11 +18,14 @@ from newsreel.messages.subscribe.places import (
     at_offset,
     at_time,
     counted,
+    from_time,
+    has_passed_gap,
     require_numbers,
     unplaced,
+    without_pruned,
 )
 from newsreel.messages.subscribe.resuming import resumed
-from newsreel.messages.subscribe.whole import acknowledged, decided, whole_heads
+from newsreel.messages.subscribe.whole import acknowledged, decided, ended_by, whole_heads
 from newsreel.model.errors import (
     InvalidInputError,
     suggestion,
@@ -30,6 +33,7 @@ from newsreel.model.errors import (
 from newsreel.model.units import Time, unix_micros
 from newsreel.model.values import Journal
 from newsreel.records.marks import Mark
+from newsreel.records.sequencer import ProducerState
 
 T = TypeVar("T")
 
@@ -45,17 +49,7 @@ async def resolve(
 ) -> dict[str, JournalPosition]:
     """Where each journal starts. "head" and `Last` go by `heads`, if the caller has those."""
     if isinstance(start, Position):
-        saved = start._journals
-        since = start._since
-        return await _each(
-            journals,
-            (
-                resumed(client, one, saved[one.name])
-                if one.name in saved
-                else (at_time(client, one, since) if since else at_beginning(client, one))
-                for one in journals
-            ),
-        )
+        return await _from_position(client, journals, start, skip_gaps)
     if isinstance(start, Numbers):
         numbers = _numbers_of(start, journals)
         places = (
@@ -67,14 +61,11 @@ async def resolve(
         for name, head in heads.items():
             require_numbers(name, head)
         firsts = await newest(client, heads, start.count)
-        return {
-            one.name: replace(at_mark(one, firsts[one.name][0]), first_number=firsts[one.name][1])
-            for one in journals
-        }
+        kept = (without_pruned(client, one, firsts[one.name][0]) for one in journals)
+        starts = await _each(journals, kept)
+        return {name: replace(at, first_number=firsts[name][1]) for name, at in starts.items()}
     if isinstance(start, Mapping):
-        _check_names(start, journals)
-        offsets = (at_offset(client, one, start.get(one.name, one.first)) for one in journals)
-        return _whole(await _each(journals, offsets))
+        return await _from_offsets(client, journals, start)
     if start == "beginning":
         return await _each(journals, (at_beginning(client, one) for one in journals))
     if start == "head":
@@ -82,9 +73,8 @@ async def resolve(
         if heads is None:
             found = await _each(journals, (client.head(one.name) for one in journals))
             return {name: unplaced(head.offset) for name, head in found.items()}
-        return _whole({one.name: at_mark(one, heads[one.name]) for one in journals})
-    time = time_of(start)
-    return _whole(await _each(journals, (at_time(client, one, time) for one in journals)))
+        return _whole({one.name: at_mark(heads[one.name]) for one in journals}, heads.values())
+    return await _from_time(client, journals, time_of(start), skip_gaps, {})
 
 
 def time_of(start: Start) -> int:
@@ -93,13 +83,64 @@ def time_of(start: Start) -> int:
     return unix_micros("start", cast(Time, start)) if is_time else 0
 
 
-def _whole(starts: dict[str, JournalPosition]) -> dict[str, JournalPosition]:
-    """Leave out what is left of the transactions that any journal has committed before them."""
+async def _from_position(
+    client: JournalClient, journals: Sequence[Journal], position: Position, skip_gaps: bool
+) -> dict[str, JournalPosition]:
+    saved, since = position._journals, position._since
+
+    def place(journal: Journal) -> Awaitable[JournalPosition]:
+        if journal.name in saved:
+            return resumed(client, journal, saved[journal.name])
+        return at_time(client, journal, since) if since else at_beginning(client, journal)
+
+    if since and all(one.since for one in saved.values()):
+        # It was saved before its time came, so only now can that be found.
+        return await _from_time(client, journals, since, skip_gaps, saved)
+    return await _each(journals, map(place, journals))
+
+
+async def _from_time(
+    client: JournalClient,
+    journals: Sequence[Journal],
+    time: int,
+    skip_gaps: bool,
+    saved: Mapping[str, JournalPosition],
+) -> dict[str, JournalPosition]:
+    """A `saved` place stays if records of this time may be gone, to meet any gap after it."""
+    marks = await _each(journals, (seek(client, one.name, time=time) for one in journals))
+    late = {one.name for one in journals if has_passed_gap(one, marks[one.name], time)}
+    places = (from_time(client, one, marks[one.name], time, skip_gaps) for one in journals)
+    starts = await _each(journals, places)
+    starts |= {name: replace(saved[name]) for name in late & saved.keys()}
+    # A mark beyond the time says nothing of what had committed by then.
+    return _whole(starts, (mark for name, mark in marks.items() if name not in late))
+
+
+async def _from_offsets(
+    client: JournalClient, journals: Sequence[Journal], offsets: Mapping[str, int]
+) -> dict[str, JournalPosition]:
+    """They need not be of one moment, so another journal's ACK may be a later transaction's."""
+    _check_names(offsets, journals)
+    places = (at_offset(client, one, offsets.get(one.name, one.first)) for one in journals)
+    starts = await _each(journals, places)
     clocks = acknowledged(start.producers for start in starts.values())
-    for start in starts.values():
-        torn = ((one.producer, one.begin) for one in decided(start.producers, clocks))
-        start.hidden = sorted({*start.hidden, *torn})
+    for journal in journals:
+        start = starts[journal.name]
+        doubtful = decided(start.producers, clocks)
+        _hide(start, await ended_by(client, journal, start.offset, doubtful, clocks))
     return starts
+
+
+def _whole(starts: dict[str, JournalPosition], marks: Iterable[Mark]) -> dict[str, JournalPosition]:
+    """Leave out what is left of the transactions that were committed before any of the marks."""
+    clocks = acknowledged(mark.producers for mark in marks)
+    for start in starts.values():
+        _hide(start, decided(start.producers, clocks))
+    return starts
+
+
+def _hide(start: JournalPosition, transactions: Iterable[ProducerState]) -> None:
+    start.hidden = sorted({*start.hidden, *((one.producer, one.begin) for one in transactions)})
 
 
 async def _each(journals: Sequence[Journal], work: Iterable[Awaitable[T]]) -> dict[str, T]:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from newsreel.client.journals import JournalClient, seek
-from newsreel.formats.uuids import CLOCKS_PER_SECOND, CONTINUE_TXN, clock_at
+from newsreel.formats.uuids import ACK_TXN, CLOCKS_PER_SECOND, CONTINUE_TXN, clock_at
 from newsreel.messages.subscribe.frames import stamps_of
 from newsreel.model.errors import GapError
 from newsreel.model.values import Journal
@@ -35,6 +35,26 @@ def acknowledged(journals: Iterable[Iterable[ProducerState]]) -> dict[int, int]:
 def decided(states: Iterable[ProducerState], clocks: Mapping[int, int]) -> list[ProducerState]:
     """The transactions that are open in one journal, and were ended in another journal."""
     return [one for one in states if one.begin >= 0 and one.high <= clocks.get(one.producer, 0)]
+
+
+async def ended_by(
+    client: JournalClient,
+    journal: Journal,
+    offset: int,
+    states: Sequence[ProducerState],
+    clocks: Mapping[int, int],
+) -> list[ProducerState]:
+    """Of transactions that are open at an offset, those that no ACK older than `clocks` ends."""
+    awaited, older = {one.producer for one in states}, set()
+    with contextlib.suppress(GapError):
+        async with contextlib.aclosing(stamps_of(client, journal, offset, None)) as blocks:
+            while awaited and (stamps := await anext(blocks, None)):
+                for producer, clock, flag in zip(*stamps[:3], strict=True):
+                    if flag == ACK_TXN and producer in awaited:
+                        awaited.remove(producer)
+                        if clock < clocks[producer]:
+                            older.add(producer)
+    return [one for one in states if one.producer not in older]
 
 
 async def whole_heads(

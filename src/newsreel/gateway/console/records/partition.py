@@ -17,7 +17,7 @@ from newsreel.messages.position import JournalPosition
 from newsreel.messages.subscribe.blocks import Blocks, Message, Owed
 from newsreel.messages.subscribe.decoding import Decoder, RowDecoder
 from newsreel.messages.subscribe.feed import Ports
-from newsreel.messages.subscribe.places import at_mark
+from newsreel.messages.subscribe.places import of_what_is_kept
 from newsreel.messages.subscribe.reader import WAIT
 from newsreel.model.errors import NewsreelError
 from newsreel.model.values import Journal
@@ -67,7 +67,7 @@ class PartitionReader:
                 )
             return message.number + 1 < stop
 
-        await self._run(replace(at_mark(self._journal, mark), first_number=first), take)
+        await self._run(replace(of_what_is_kept(self._journal, mark), first_number=first), take)
         return batch
 
     async def numbered(self, number: int) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class PartitionReader:
                 found.update(whole_of(message))
             return False
 
-        start = at_mark(self._journal, await self.seek(number=number))
+        start = of_what_is_kept(self._journal, await self.seek(number=number))
         await self._run(replace(start, first_number=number), take)
         if not found:
             raise no_record(self.name, number, self.head)
@@ -93,7 +93,7 @@ class PartitionReader:
             return not found
 
         mark = await seek(self._client, self.name, offset=offset)
-        await self._run(at_mark(self._journal, mark), take, until=offset)
+        await self._run(of_what_is_kept(self._journal, mark), take, until=offset)
         if not found:
             raise RecordNotFoundError(
                 f"no committed record begins at offset {offset:,} of {self.name!r}. It may have "
