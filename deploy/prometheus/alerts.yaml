@@ -116,7 +116,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The lag of shards and pipelines cannot be measured.
+          summary: The lag of shards, groups and pipelines cannot be measured.
 
       - alert: NewsreelShardsStopped
         expr: sum by (application) (newsreel_shards{state=~"failed|unassigned|recovering"}) > 0
@@ -133,6 +133,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Shard {{ $labels.shard }} of {{ $labels.application }} is far behind, and not catching up."
+
+      # With no member at work, the oldest record ages by a second a second.
+      - alert: NewsreelGroupFallingBehind
+        expr: >-
+          max by (group) (newsreel_group_lag_seconds) > 3600
+          and max by (group) (deriv(newsreel_group_lag_seconds[10m])) >= 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Group {{ $labels.group }} is over an hour behind, and not catching up."
 
       - alert: NewsreelPipelineFailed
         expr: max by (table) (newsreel_pipeline_failed) == 1

@@ -122,7 +122,7 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: The lag of shards and pipelines cannot be measured.}
+            exp_annotations: {summary: "The lag of shards, groups and pipelines cannot be measured."}
 
   - name: shards that catch up do not alert, and a change of reporter resets nothing
     interval: 1m
@@ -141,6 +141,19 @@ tests:
         exp_samples:
           - {labels: '{alertname="NewsreelShardsStopped", application="sick"}', value: 1}
           - {labels: '{alertname="NewsreelShardFallingBehind", application="sick", shard="slow"}', value: 1}
+
+  - name: a group that is replaying, or only a little behind, does not alert
+    interval: 1m
+    input_series:
+      - {series: 'newsreel_broker_info{instance="a"}', values: 1x30}
+      - {series: 'newsreel_group_lag_seconds{group="replaying"}', values: 90000-600x30}
+      - {series: 'newsreel_group_lag_seconds{group="steady"}', values: 2x30}
+      - {series: 'newsreel_group_lag_seconds{group="stopped"}', values: 3300+60x30}
+    promql_expr_test:
+      - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="NewsreelGroupFallingBehind", group="stopped"}', value: 1}
 
   - name: a table with no input, or with recent batches, is not stale
     interval: 1m
