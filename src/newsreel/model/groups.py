@@ -14,6 +14,7 @@ MAX_MEMBERS = 1000
 MAX_PARTITIONS = 10_000
 # Of all its partitions' names, so that whatever is said about a group fits one entry or frame.
 MAX_PARTITION_NAME_BYTES = 2 << 20
+MAX_SELECTOR_BYTES = 1 << 20
 MAX_HIDDEN = 100
 MAX_NAME_BYTES = 255
 MAX_ID_LENGTH = 64
@@ -55,11 +56,11 @@ class Report(msgspec.Struct, frozen=True, array_like=True):
 class Interest(msgspec.Struct, frozen=True):
     """The `journals` that a member would read, each with its table's id.
 
-    `selector` is a digest of what chose them. `version` rises with each change.
+    `selector` is what chose them. `version` rises with each change.
     """
 
     version: int
-    selector: _Short
+    selector: str
     journals: dict[str, _Short]
 
 
@@ -96,7 +97,8 @@ class Grant(msgspec.Struct, frozen=True, array_like=True):
 class Standing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The answer to a heartbeat. `version` is that of the member's interest, or 0 for no member.
 
-    The group has no progress in the `unstarted` journals. They are new if it `knows_selector`.
+    The group has no progress in the `unstarted` journals. Those that a selector which it
+    remembers has come to choose are `new`.
     `cuts` has, by table's id, the last cut that all have reached. `seen` is for those who watch.
     It `is_settling` while the member waits for another, for a partition or at a cut.
     """
@@ -104,19 +106,23 @@ class Standing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: int = 0
     grants: dict[str, Grant] = {}
     unstarted: list[str] = []
-    knows_selector: bool = False
+    new: list[str] = []
     cuts: dict[str, int] = {}
     seen: dict[str, int] = {}
     is_settling: bool = False
 
 
 class Outline(msgspec.Struct, frozen=True):
-    """A group as its coordinator has it. `owners` has members' names, by journal."""
+    """A group as its coordinator has it. `owners` has members' names, by journal.
+
+    Its selectors choose the `new` journals too, in which it has no progress yet.
+    """
 
     name: str
     members: list[str]
     progress: dict[str, Progress]
     owners: dict[str, str]
+    new: list[str] = []
 
 
 def check_group_name(name: str) -> None:

@@ -138,4 +138,13 @@ def test_progress_in_journals_that_are_gone_is_forgotten_but_not_the_selector():
     coordinator.beat("one", leave=True)
     coordinator.core.forget("g", bool)
     assert list(coordinator.groups.get("g").partitions) == ["rows/a"]
-    assert coordinator.beat("two", interest=Interest(1, "all", {"rows/c": "id"})).knows_selector
+    assert list(coordinator.groups.get("g").selectors) == ["all"]
+
+
+def test_a_long_selector_counts_against_the_coordinators_size(monkeypatch):
+    coordinator = Coordinator()
+    with pytest.raises(LimitExceededError, match="selector takes"):
+        coordinator.beat("one", interest=Interest(1, "x" * (2 << 20), BOTH))
+    monkeypatch.setattr(core, "MAX_SIZE", 100)
+    with pytest.raises(LimitExceededError, match="is full"):
+        coordinator.beat("one", interest=Interest(1, "x" * (1 << 20), BOTH))

@@ -100,7 +100,7 @@ class Member:
         is_leased = self._scheduler.now < self.holdings.expires
         return self.process.alive and is_leased and journal in self.holdings.active()
 
-    async def _start(self, journals, are_new):
+    async def _start(self, journals, new):
         return dict.fromkeys(journals, Progress(0))
 
     def _heard(self):

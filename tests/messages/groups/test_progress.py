@@ -213,7 +213,22 @@ def test_head_is_fixed_at_first_and_later_partitions_are_read_whole(make_rows, c
     client.alter_table(rows.name, partitions=4)
     later += rows.add(20)
     assert (rows.status().lag_records, len(rows.status().partitions)) == (40, 4)
-    assert rows.rest(start="head") == later
+    assert rows.rest(selector=f"prefix={rows.name}/", start="head") == later
+
+
+def test_lag_and_rewinds_cover_just_what_the_groups_selectors_choose(make_rows, client):
+    rows = make_rows()
+    first, second = (f"{rows.name}-raw/{part}" for part in "ab")
+    client.apply(newsreel.JournalSpec(first))
+    rows.subscribe(selector=f"name={rows.journals[0]}").close()
+    rows.subscribe(selector=f"prefix={rows.name}-raw/").close()
+    client.alter_table(rows.name, partitions=2)
+    client.apply(newsreel.JournalSpec(second))
+    client.append(second, b'{"id": 0}\n')
+    lags = {one.journal: one.lag_records for one in rows.status().partitions}
+    assert lags == {rows.journals[0]: 0, first: 0, second: 1}
+    assert client.rewind_group(rows.group, to="head") == lags
+    assert rows.rest(selector=f"prefix={rows.name}-raw/") == []
 
 
 def test_other_starts_are_exact(make_rows):

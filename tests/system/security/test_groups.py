@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 import newsreel
@@ -6,6 +8,8 @@ from newsreel.client.blocking import inner
 from newsreel.client.journals import source_of
 from newsreel.model.coordination import log_for
 from newsreel.model.groups import KIND, Heartbeat, Interest, Progress, Standing
+from newsreel.model.selector import parse_selector
+from newsreel.wire.auth.tokens import CLIENT, Claims, Keys
 from newsreel.wire.messages import GroupHeartbeat
 
 
@@ -17,7 +21,7 @@ def test_a_narrow_token_neither_sees_nor_moves_other_tables_progress(
             secured.url, credentials=secrets.credentials(secrets.token(*claims))
         )
 
-    with connect() as admin, connect("list,read", f"table={mine}") as narrow:
+    with connect() as admin, connect("all", f"table={mine}") as narrow:
         for name in (mine, theirs):
             admin.create_table(name)
             with admin.publisher(f"table={name}") as publisher:
@@ -48,6 +52,21 @@ def test_a_narrow_token_neither_sees_nor_moves_other_tables_progress(
         assert len(list(narrow.subscribe("table", group=theirs, follow=False))) == 1
         with connect("list,read", f"table={theirs}") as rival:
             assert list(rival.subscribe("table", group=theirs, follow=False, start="head")) == []
+        assert [one.journal for one in admin.group(theirs).partitions] == sorted([own, other.name])
+
+    token = Keys(secrets.key).sign(
+        Claims(CLIENT, parse_selector("table=else"), time.time() + 600, reads=(f"{theirs}/",))
+    )
+    for reader in (
+        connect("list,read"),
+        newsreel.connect(secured.url, credentials=secrets.credentials(token)),
+    ):
+        with reader:
+            assert reader.group(mine).lag_records == 0
+            with pytest.raises(newsreel.ForbiddenError):
+                reader.rewind_group(mine, to="beginning")
+            with pytest.raises(newsreel.ForbiddenError):
+                reader.delete_group(mine)
 
     with connect("list,append") as writer, pytest.raises(newsreel.ForbiddenError):
         writer.groups()

@@ -1,7 +1,6 @@
 """Takes groups' calls to the core, within the caller's rights, and answers once they are logged."""
 
 import functools
-import hashlib
 from collections.abc import Iterable, Mapping
 
 import msgspec
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from newsreel.broker.context import Context
 from newsreel.broker.coordination.coordinators import Coordinators, Kind
 from newsreel.broker.coordination.term import Term
+from newsreel.broker.groups.choices import choice_of, chosen
 from newsreel.broker.groups.core import Core, Reach
 from newsreel.broker.groups.state import AnyEntry, Groups
 from newsreel.broker.scheduling import in_turns
@@ -19,10 +19,12 @@ from newsreel.model.errors import ConflictError, GroupNotFoundError, TableChange
 from newsreel.model.gaps import may_have_bytes
 from newsreel.model.groups import (
     KIND,
+    MAX_PARTITIONS,
     Heartbeat,
     Outline,
     Progress,
     Report,
+    Standing,
     check_group_name,
     no_group,
 )
@@ -61,47 +63,77 @@ async def answer_for_groups(
     check_group_name(call.group)
     if isinstance(call, wire.GroupHeartbeat):
         beat = await _within(context, rights, reach, call.beat)
-    elif not await coordinators.is_used(log_for(KIND, call.group)):
+        return await _heartbeat(coordinators, call.group, beat)
+    return await _change(coordinators, rights, reach, call)
+
+
+async def _heartbeat(coordinators: Coordinators, name: str, beat: Heartbeat) -> Standing:
+    context = coordinators.context
+    if beat.starts:
+        await context.catch_up()
+    coordinator = await coordinators.find(GROUPS, name)
+    core, term = coordinator.core, coordinator.term
+    if beat.starts:
+        core.forget(name, functools.partial(_is_erased, context))
+    standing = core.heartbeat(name, beat, term.env.monotonic())
+    if standing.unstarted:
+        new = await chosen(context, term.machine.get(name).selectors, standing.unstarted)
+        standing = replace(standing, new=sorted(new))
+    # A lease that a deposed coordinator renewed could outlast the one that its successor knows.
+    await term.confirm()
+    return standing
+
+
+async def _change(
+    coordinators: Coordinators,
+    rights: Rights,
+    reach: Reach,
+    call: wire.RewindGroup | wire.DeleteGroup,
+) -> None:
+    context = coordinators.context
+    if not await coordinators.is_used(log_for(KIND, call.group)):
         raise no_group(call.group)
-    elif isinstance(call, wire.RewindGroup):
+    if isinstance(call, wire.RewindGroup):
         await _check_places(context, rights, call.places)
     coordinator = await coordinators.find(GROUPS, call.group)
-    core, term, answer = coordinator.core, coordinator.term, None
+    core, term = coordinator.core, coordinator.term
     try:
-        if isinstance(call, wire.GroupHeartbeat):
-            if beat.starts:
-                await context.catch_up()
-                core.forget(call.group, functools.partial(_is_erased, context))
-            answer = core.heartbeat(call.group, beat, term.env.monotonic())
-        elif isinstance(call, wire.RewindGroup):
+        if isinstance(call, wire.RewindGroup):
             core.rewind(call.group, call.request, call.places, reach)
         else:
+            for journal in filter(reach, term.machine.get(call.group).partitions):
+                if journal in context.specs and not rights.reaches(journal, wire.DeleteGroup):
+                    raise rights.refusal(journal)
             coordinator.tick()
             core.delete(call.group, reach)
     except (ConflictError, GroupNotFoundError):
         await term.confirm()
         raise
-    # A lease that a deposed coordinator renewed could outlast the one that its successor knows.
     await term.confirm()
-    return answer
 
 
 async def _page(
     coordinators: Coordinators, reach: Reach, call: wire.ListGroups
 ) -> tuple[list[Outline], bool]:
-    log = logs_of(KIND)[call.log]
+    context, log = coordinators.context, logs_of(KIND)[call.log]
     if not await coordinators.is_used(log):
         return [], False
+    await context.catch_up_if_possible()
     coordinator = await coordinators.at(GROUPS, log)
     coordinator.tick()
-    known = coordinator.term.machine.groups
-    names = [call.group] if call.group else sorted(name for name in known if name > call.after)
+    groups, journals = coordinator.term.machine, list(context.specs)
+    names = [call.group] if call.group else sorted(one for one in groups.groups if one > call.after)
+    # Many groups have the same selectors.
+    matches: dict[tuple[str, ...], set[str]] = {}
     page: list[Outline] = []
     size = 0
     async for name in in_turns(names):
         if outline := coordinator.core.outline(name, reach):
-            page.append(outline)
-            if (size := size + len(msgspec.msgpack.encode(outline))) > _PAGE_BYTES:
+            if (choices := tuple(groups.get(name).selectors)) not in matches:
+                matches[choices] = await chosen(context, choices, journals)
+            new = sorted(filter(reach, matches[choices] - outline.progress.keys()))
+            page.append(replace(outline, new=new[: MAX_PARTITIONS - len(outline.progress)]))
+            if (size := size + len(msgspec.msgpack.encode(page[-1]))) > _PAGE_BYTES:
                 break
     await coordinator.term.confirm()
     return page, size > _PAGE_BYTES and not call.group
@@ -113,10 +145,7 @@ async def _within(context: Context, rights: Rights, reach: Reach, beat: Heartbea
     if interest is not None:
         await _catch_up_with(context, interest.journals.items())
         wanted = {journal: table for journal, table in interest.journals.items() if reach(journal)}
-        # One selector chooses other journals under another token.
-        scope = f"{rights.claims.selector} {rights.claims.reads}" if rights.narrow else ""
-        digest = hashlib.sha256(f"{scope} {interest.selector}".encode()).hexdigest()[:32]
-        interest = replace(interest, selector=digest, journals=wanted)
+        interest = replace(interest, selector=choice_of(interest.selector, rights), journals=wanted)
     await _catch_up_with(context, ((journal, one.table) for journal, one in beat.starts.items()))
     starts = {
         journal: start
@@ -135,7 +164,7 @@ async def _within(context: Context, rights: Rights, reach: Reach, beat: Heartbea
 async def _check_places(context: Context, rights: Rights, places: Mapping[str, Progress]) -> None:
     await _catch_up_with(context, ((journal, one.table) for journal, one in places.items()))
     for journal, place in places.items():
-        await rights.find(journal, wire.Read)
+        await rights.find(journal, wire.RewindGroup)
         if not _is_current(context, journal, place.table):
             raise TableChangedError(
                 f"{journal!r} was deleted, or has changed tables, just now. Rewind again.",

@@ -18,6 +18,7 @@ from newsreel.model.groups import (
     MAX_MEMBERS,
     MAX_PARTITION_NAME_BYTES,
     MAX_PARTITIONS,
+    MAX_SELECTOR_BYTES,
     Grant,
     Heartbeat,
     Interest,
@@ -69,7 +70,7 @@ class Core:
                 self._remove(group, beat.member)
             return Standing()
         if beat.interest and beat.interest.version > (known.interest.version if known else 0):
-            self._check_room(group, known, beat.interest)
+            self._check_room(group, beat.member, beat.interest)
             self._change(state.Joined(name, beat.member, beat.name, beat.lease, beat.interest))
             group = self._groups.get(name)
         elif known is None:
@@ -220,7 +221,6 @@ class Core:
             version=interest.version,
             grants=grants,
             unstarted=unstarted,
-            knows_selector=interest.selector in group.selectors,
             cuts={table: cuts[table] for table in own if table in cuts},
             seen={
                 journal: max(partitions[journal].seen, partitions[journal].progress.number)
@@ -255,13 +255,17 @@ class Core:
             plan.cuts = _least_cuts(group, plan.targets)
         return plan.cuts
 
-    def _check_room(self, group: Group, known: Member | None, interest: Interest) -> None:
-        if known is None and len(group.members) >= MAX_MEMBERS:
+    def _check_room(self, group: Group, id: str, interest: Interest) -> None:
+        if id not in group.members and len(group.members) >= MAX_MEMBERS:
             raise LimitExceededError(
                 f"group {group.name!r} has {MAX_MEMBERS:,} members, which is the most. Run fewer."
             )
-        growth = len(interest.journals) - (len(known.interest.journals) if known else -1)
-        self._check_partitions(group, interest.journals, growth)
+        if len(interest.selector) > MAX_SELECTOR_BYTES:
+            raise LimitExceededError(
+                f"a group's selector takes at most {MAX_SELECTOR_BYTES >> 20} MiB. Choose the "
+                "journals by a label or a prefix that they share."
+            )
+        self._check_partitions(group, interest.journals, group.growth(id, interest))
 
     def _check_partitions(self, group: Group, journals: Iterable[str], growth: int = 0) -> None:
         names = {*group.partitions, *journals}

@@ -11,6 +11,7 @@ from newsreel.model.groups import Interest, Progress
 # Of the selectors that a group has been read by, it remembers the latest.
 _MAX_SELECTORS = 100
 _PARTITIONS_PER_ENTRY = 500
+_SELECTOR_BYTES_PER_UNIT = 256
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
@@ -98,19 +99,23 @@ class Group:
     @property
     def size(self) -> int:
         """What it counts for against its coordinator's limit."""
-        return len(self.members) + len(self.partitions) + len(self.selectors) + self._interests
+        return len(self.partitions) + sum(map(_selector_size, self.selectors)) + self._interests
+
+    def growth(self, member: str, interest: Interest) -> int:
+        """What this member's new interest would add to the size."""
+        known = self.members.get(member)
+        return _interest_size(interest) - (_interest_size(known.interest) if known else 0)
 
     def apply(self, entry: AnyEntry) -> None:
         match entry:
             case Joined():
-                joining = Member(entry.name, entry.lease, Interest(0, "", {}))
-                member = self.members.setdefault(entry.member, joining)
-                self._interests += len(entry.interest.journals) - len(member.interest.journals)
-                member.interest = entry.interest
+                self._interests += self.growth(entry.member, entry.interest)
+                joining = Member(entry.name, entry.lease, entry.interest)
+                self.members.setdefault(entry.member, joining).interest = entry.interest
             case Left() if entry.member in self.members:
                 for journal in list(self.members[entry.member].held):
                     self._give(journal, "", 0)
-                self._interests -= len(self.members.pop(entry.member).interest.journals)
+                self._interests -= _interest_size(self.members.pop(entry.member).interest)
             case Granted() if not entry.member or entry.member in self.members:
                 for journal in filter(self.partitions.__contains__, entry.journals):
                     self._give(journal, entry.member, entry.generation)
@@ -183,3 +188,11 @@ class Groups:
         for group in self.groups.values():
             yield from group.entries()
         yield Granted("", [], "", self.generation)
+
+
+def _selector_size(selector: str) -> int:
+    return 1 + len(selector) // _SELECTOR_BYTES_PER_UNIT
+
+
+def _interest_size(interest: Interest) -> int:
+    return _selector_size(interest.selector) + len(interest.journals)

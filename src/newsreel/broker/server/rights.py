@@ -54,8 +54,8 @@ _NEEDS: dict[type[wire.Message], Capability] = {
     wire.ConsumerKeys: LIST,
     wire.GroupHeartbeat: READ,
     wire.ListGroups: READ,
-    wire.RewindGroup: READ,
-    wire.DeleteGroup: READ,
+    wire.RewindGroup: APPLY,
+    wire.DeleteGroup: APPLY,
 }
 # These reach beyond any set of journals.
 _NEED_EVERY_JOURNAL: set[type[wire.Message]] = {wire.Restore, wire.Shrink}

@@ -259,13 +259,14 @@ class Member:
             {name: table_of(one) for name, one in listed if name not in self._finished}
         )
 
-    async def _starts(self, names: Sequence[str], are_new: bool) -> dict[str, Progress]:
+    async def _starts(self, names: Sequence[str], new: Sequence[str]) -> dict[str, Progress]:
         """`start` is for what there was at first. What came later is read from its beginning."""
         client, options = self._ports.client, self._options
         listed = [self._listed[name] for name in names if name in self._listed]
         starts = {}
-        if not (are_new or self.is_open):
+        if not self.is_open and len(new) < len(names):
             starts = await progress_at(client, self._first_listed, options.start, options.skip_gaps)
+            starts = {name: starts[name] for name in starts.keys() - new}
         starts |= await progress_at(
             client, [one for one in listed if one.name not in starts], "beginning"
         )

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import math
 import threading
@@ -35,8 +34,8 @@ _CATCH_UP_SECONDS = 0.25
 _LONGEST_CALL_SECONDS = 4.0
 _CLOSED = "the subscription was closed, so its last messages will come again. Commit before that."
 
-# Given journals that have no progress, and whether they are new to the group: where they start.
-Starter = Callable[[Sequence[str], bool], Awaitable[dict[str, Progress]]]
+# Given journals that have no progress, and those of them that are new: where they start.
+Starter = Callable[[Sequence[str], Sequence[str]], Awaitable[dict[str, Progress]]]
 
 
 class Membership:
@@ -74,7 +73,7 @@ class Membership:
         self._watch = watch
         self._id = router.env.token_hex(16)
         self._name = f"{name}-{router.env.token_hex(2)}"[-MAX_ID_LENGTH:]
-        self._interest = Interest(0, hashlib.sha256(selector.encode()).hexdigest()[:16], {})
+        self._interest = Interest(0, selector, {})
         self._starts: dict[str, Progress] = {}
         self._joining = asyncio.Lock()
         self._was_answered = self._has_left = False
@@ -111,7 +110,7 @@ class Membership:
                 return
             await self._beat()
             if unstarted := self.standing.unstarted:
-                self._starts = await self._starter(unstarted, self.standing.knows_selector)
+                self._starts = await self._starter(unstarted, self.standing.new)
                 await self._beat()
             self.spawn("heartbeats", self._keep_beating())
 
@@ -201,7 +200,7 @@ class Membership:
     async def _find_starts(self, standing: Standing) -> None:
         # If it is still wanted, the next answer asks for it again.
         with contextlib.suppress(UnavailableError, JournalNotFoundError):
-            self._starts = await self._starter(standing.unstarted, standing.knows_selector)
+            self._starts = await self._starter(standing.unstarted, standing.new)
 
     async def _beat(self) -> None:
         sent_at, beat, standing = await self._call(self._heartbeat)

@@ -1,7 +1,6 @@
 """Listing groups with their lag, and rewinding them."""
 
 import asyncio
-import collections
 from collections.abc import Mapping
 
 import msgspec
@@ -73,24 +72,8 @@ async def rewind_group(client: JournalClient, name: str, to: Start) -> dict[str,
 
 
 async def _journals_of(client: JournalClient, outline: Outline) -> list[Journal]:
-    """Those that exist, and those that it would take up in a table that grew or is made again."""
-    listed = await client.journals(f"name in ({','.join(outline.progress)})")
-    counts = collections.Counter(one.table.name for one in listed if one.table)
-    records = {one.table.name: one.table for one in listed if one.table}
-    gained = [
-        journal
-        for name, record in records.items()
-        if any(cut.partitions == counts[name] for cut in record.cuts)
-        for journal in record.partitions
-        if journal not in outline.progress
-    ]
-    if gained:
-        listed += await client.journals(f"name in ({','.join(gained)})")
-    # A later table of one name has other journals, in the same folder.
-    folders = {name.partition("/")[0] for name, one in outline.progress.items() if one.table}
-    if gone := folders - {journal.name.partition("/")[0] for journal in listed}:
-        listed += await client.journals(f"table in ({','.join(sorted(gone))})")
-    return sorted(listed, key=lambda one: one.name)
+    """Those that still exist."""
+    return await client.journals(f"name in ({','.join([*outline.progress, *outline.new])})")
 
 
 class _Gauge:
