@@ -131,9 +131,12 @@ class Sequencer:
     def has_open_transactions(self) -> bool:
         return bool(self._spans)
 
-    def feed(self, stamps: Stamps, items: Iterable[Any]) -> Committed:
+    def feed(
+        self, stamps: Stamps, items: Iterable[Any], commits: list[int] | None = None
+    ) -> Committed:
         """Take the journal's next messages, and return those that are now committed.
 
+        For each of those, or Replay, `commits` gets the offset of the frame that committed it.
         This is one flat loop because a call per message would double its cost.
         """
         acked, spans = self._acked, self._spans
@@ -142,6 +145,8 @@ class Sequencer:
         for producer, clock, flag, offset, size, item in zip(*stamps, items, strict=True):
             if not clock:
                 ready.append(item)
+                if commits is not None:
+                    commits.append(offset)
             elif flag == CONTINUE_TXN:
                 span = spans.get(producer)
                 if span is None:
@@ -166,10 +171,15 @@ class Sequencer:
                         self._meet(producer, clock)
                 elif span.held is not None:
                     # Every held clock is above `acked`, so a rollback keeps none of them.
-                    ready += span.held[1::2] if span.high <= clock else _through(span.held, clock)
+                    held = span.held[1::2] if span.high <= clock else _through(span.held, clock)
+                    ready += held
+                    if commits is not None:
+                        commits += [offset] * len(held)
                 elif clock > acked[producer]:
                     ready = []
                     committed += (span.replay(producer, offset, acked[producer], clock), ready)
+                    if commits is not None:
+                        commits.append(offset)
                 acked[producer] = clock
             elif clock > (last := acked.get(producer, -1)):
                 if last < 0:
@@ -178,6 +188,8 @@ class Sequencer:
                 if spans:
                     spans.pop(producer, None)
                 ready.append(item)
+                if commits is not None:
+                    commits.append(offset)
         return [part for part in committed if part]
 
     def feed_run(self, stamps: Stamps, items: Sequence[Any]) -> None:

@@ -6,7 +6,7 @@ import datetime
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, compress, count, repeat
+from itertools import accumulate, compress, count, islice, repeat
 from typing import Any, NamedTuple
 
 import msgspec
@@ -110,32 +110,21 @@ class Blocks(abc.ABC):
         """
 
     def sequence(
-        self, sequencer: Sequencer, block: Block, times: Iterable[tuple[int, int]]
-    ) -> Iterator[tuple[list[Any] | Replay, int]]:
-        """What a block commits, and when. `times` has where each run of one time stops."""
-        stamps, items = block.stamps, block.items
+        self, sequencer: Sequencer, block: Block, times: list[int]
+    ) -> Iterator[tuple[list[Any] | Replay, list[int]]]:
+        """What a block commits, and when each did. `times` has those of its frames."""
+        stamps, done = block.stamps, 0
         assert stamps is not None
-        producers, clocks, flags, offsets, sizes = stamps
 
-        def part(first: int, stop: int) -> tuple[Stamps, list[Any]]:
-            cut = slice(first, stop)
-            return Stamps(producers[cut], clocks[cut], flags[cut], offsets[cut], sizes[cut]), items[
-                cut
-            ]
+        def part(cut: slice) -> tuple[Stamps, list[Any]]:
+            return Stamps(*(field[cut] for field in stamps)), block.items[cut]
 
-        runs, done = self.long_runs(stamps)[::-1], 0
-        for stop, time in times:
-            is_pending = flags[done:stop].count(uuids.CONTINUE_TXN) == stop - done
-            if is_pending and stop < len(items) and all(clocks[done:stop]):
-                continue  # These commit nothing, so they can go with the next.
-            while done < stop:
-                if runs and runs[-1][0] <= done:
-                    # It commits nothing, so it may run on into later times.
-                    sequencer.feed_run(*part(done, done := runs.pop()[1]))
-                    continue
-                until = min(stop, runs[-1][0]) if runs else stop
-                for committed in sequencer.feed(*part(done, done := until)):
-                    yield committed, time
+        for first, stop in [*self.long_runs(stamps), (len(times), len(times))]:
+            if done < first:
+                yield from _committed(sequencer, *part(slice(done, first)), times[done:first])
+            if first < stop:
+                sequencer.feed_run(*part(slice(first, stop)))
+            done = stop
 
     @abc.abstractmethod
     def long_runs(self, stamps: Stamps) -> list[tuple[int, int]]:
@@ -251,6 +240,20 @@ class MessageBlocks(Blocks):
 
     def keep_only(self, items: Callable[[], list[Any]]) -> None:
         """Messages carry their own values."""
+
+
+def _committed(
+    sequencer: Sequencer, stamps: Stamps, items: list[Any], times: list[int]
+) -> Iterator[tuple[list[Any] | Replay, list[int]]]:
+    when: Iterator[int]
+    if times[0] == times[-1]:
+        parts, when = sequencer.feed(stamps, items), repeat(times[0])
+    else:
+        commits: list[int] = []
+        parts = sequencer.feed(stamps, items, commits)
+        when = map(dict(zip(stamps.offsets, times, strict=True)).__getitem__, commits)
+    for part in parts:
+        yield part, list(islice(when, len(part) if isinstance(part, list) else 1))
 
 
 def _each(function: Callable[..., object], *arguments: Iterable[Any]) -> None:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import copy
 import logging
-import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import chain, groupby, islice, repeat, takewhile
@@ -142,12 +141,12 @@ class Cursor:
             return True
         # A frame that has not ended is reported as bad, but the rest of it may yet come.
         self._before_unfinished = before
-        runs = _runs_of_time(block, self._times)
+        times = _times_of(block, self._times)
         if block.stamps is None:
-            self._owed.append(_Due(block.items, _each_time(runs)))
+            self._owed.append(_Due(block.items, times))
         else:
-            for committed, time in self.blocks.sequence(self._sequencer, block, runs):
-                self._owe(committed, time)
+            for committed, when in self.blocks.sequence(self._sequencer, block, times):
+                self._owe(committed, when)
         return True
 
     def drain(self) -> Generator[Any]:
@@ -183,14 +182,13 @@ class Cursor:
         left_out = self._first_number, self._since, sorted(self._hidden)
         return JournalPosition(offset, states, owed, number, times, *left_out)
 
-    def _owe(self, committed: list[Any] | Replay, time: int) -> None:
-        if isinstance(committed, Replay):
-            self._owed.append(_Due(committed, [time]))
-        elif self._owed and isinstance(items := self._owed[-1].what, list):
-            items += committed
-            self._owed[-1].times.extend(repeat(time, len(committed)))
+    def _owe(self, committed: list[Any] | Replay, times: list[int]) -> None:
+        last = self._owed[-1] if self._owed else None
+        if last and isinstance(last.what, list) and isinstance(committed, list):
+            last.what.extend(committed)
+            last.times.extend(times)
         else:
-            self._owed.append(_Due(committed, [time] * len(committed)))
+            self._owed.append(_Due(committed, times))
 
     def _advance(self, count: int) -> None:
         if self._number is not None:
@@ -377,14 +375,13 @@ class _Due(NamedTuple):
         return Reread(blocks.offsets(what)) if isinstance(what, list) else copy.deepcopy(what)
 
 
-def _runs_of_time(block: Block, times: Times) -> list[tuple[int, int]]:
-    """Where each run of frames stops that end at one time, and that time. It is 0 if unknown."""
-    stops = map(bisect_right, repeat(block.ends), times.offsets[1:])
-    return list(zip([*stops, len(block.items)], times.micros or [0], strict=True))
-
-
-def _each_time(runs: list[tuple[int, int]]) -> list[int]:
-    stops, times = zip(*runs, strict=True)
-    if len(runs) == 1:
-        return [times[0]] * stops[0]
-    return list(chain.from_iterable(map(repeat, times, map(operator.sub, stops, (0, *stops)))))
+def _times_of(block: Block, times: Times) -> list[int]:
+    """Of each frame's last byte, or 0 if unknown. It searches for whichever are fewer."""
+    changes, micros = times.offsets[1:].tolist(), times.micros.tolist() or [0]
+    if 3 * len(changes) > len(block.items):
+        return list(map(micros.__getitem__, map(bisect_left, repeat(changes), block.ends)))
+    stops = [*map(bisect_right, repeat(block.ends), changes), len(block.items)]
+    found: list[int] = []
+    for time, stop in zip(micros, stops, strict=True):
+        found += [time] * (stop - len(found))
+    return found
