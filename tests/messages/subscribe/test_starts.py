@@ -6,6 +6,7 @@ import json
 import random
 import threading
 import time
+import types
 
 import pytest
 
@@ -280,7 +281,7 @@ def test_a_head_that_brokers_cannot_count(client, make_table, monkeypatch, recov
     [name] = table.journal_names
     writer.rows(name, 1)
 
-    async def fail(*_):
+    async def fail(*_, **__):
         raise newsreel.StoreError("the store is down")
 
     monkeypatch.setattr(whole, "seek", fail)
@@ -411,7 +412,8 @@ def test_a_start_between_a_transactions_acks_shows_none_of_it(client, make_table
 
 
 def test_an_end_between_a_transactions_acks_waits_for_the_rest(client, make_table, monkeypatch):
-    table, writer, other = make_table(partitions=2), Writer(client), Writer(client)
+    # An ACK's clock says nothing of when it was sent.
+    table, writer, other = make_table(partitions=2), Writer(client, 60), Writer(client, 60)
     a, b = table.journal_names
     for one, id in ((writer, 1), (other, 3)):
         one.rows(a, id)
@@ -454,12 +456,14 @@ def test_an_end_takes_in_rows_that_came_after_their_journals_head(client, make_t
 
 
 def test_a_transaction_that_is_torn_for_good_holds_no_reader(client, make_table, monkeypatch):
-    table, writer = make_table(partitions=2), Writer(client, age_seconds=60)
+    table, writer = make_table(partitions=2), Writer(client)
     a, b = table.journal_names
     writer.rows(a, 1)
     writer.rows(b, 2)
     writer.ack(a)
     stamps_of, follows = whole.stamps_of, []
+    later = types.SimpleNamespace(monotonic=time.monotonic, time=lambda: time.time() + 60)
+    monkeypatch.setattr(whole, "time", later)
     monkeypatch.setattr(whole, "stamps_of", lambda *a: follows.append(a[4:]) or stamps_of(*a))
     assert ids(read(client, table)) == [1]
     assert set(follows) == {()}

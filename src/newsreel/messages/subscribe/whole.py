@@ -7,13 +7,15 @@ together give it once.
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 from newsreel.client.journals import JournalClient, seek
-from newsreel.formats.uuids import ACK_TXN, CLOCKS_PER_SECOND, CONTINUE_TXN, clock_at
+from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN
 from newsreel.messages.subscribe.frames import stamps_of
 from newsreel.model.errors import GapError
+from newsreel.model.times import MICROS
 from newsreel.model.values import Journal
 from newsreel.records.marks import Mark
 from newsreel.records.sequencer import ProducerState
@@ -67,6 +69,7 @@ async def whole_heads(
     names = [journal.name for journal in journals]
     marks = await asyncio.gather(*(seek(client, name, time=until) for name in names))
     deadline = time.monotonic() + LATEST_ACK_SECONDS
+    overdue = functools.cache(lambda: asyncio.create_task(_overdue(client, names)))
     clocks: dict[int, int] = {}
     # To pass one ACK may be to pass another transaction's first.
     while len(marks) > 1 and clocks != (clocks := acknowledged(m.producers for m in marks)):
@@ -75,11 +78,21 @@ async def whole_heads(
         pairs = zip(journals, marks, strict=True)
         marks = await asyncio.gather(
             *(
-                _past_acks(client, one, mark, clocks, left if wait else 0, until)
+                _past_acks(client, one, mark, clocks, left if wait else 0, overdue, until)
                 for one, mark in pairs
             )
         )
     return dict(zip(names, marks, strict=True))
+
+
+def overdue_time() -> int:
+    """By when an ACK landed. Its clock may be much older, as those of Spark's tasks are."""
+    return round((time.time() - LATEST_ACK_SECONDS) * MICROS)
+
+
+async def _overdue(client: JournalClient, names: Sequence[str]) -> dict[int, int]:
+    marks = await asyncio.gather(*(seek(client, name, time=overdue_time()) for name in names))
+    return acknowledged(mark.producers for mark in marks)
 
 
 async def _past_acks(
@@ -88,6 +101,7 @@ async def _past_acks(
     mark: Mark,
     clocks: Mapping[int, int],
     seconds: float,
+    overdue: Callable[[], Awaitable[Mapping[int, int]]],
     until: int | None,
 ) -> Mark:
     if mark.number is None:
@@ -100,7 +114,7 @@ async def _past_acks(
                 ends.add(*stamps)
                 if until is not None and not ends.awaited:
                     break
-        if ends.awaited and (seconds := min(seconds, ends.seconds_left())) > 0:
+        if ends.awaited and seconds > 0 and ends.expects(old := await overdue()):
             with contextlib.suppress(TimeoutError):
                 async with (
                     asyncio.timeout(seconds),
@@ -108,7 +122,7 @@ async def _past_acks(
                 ):
                     async for stamps in more:
                         ends.add(*stamps)
-                        if ends.seconds_left() <= 0:
+                        if not ends.expects(old):
                             break
     return mark if ends.end == mark.offset else await seek(client, journal.name, offset=ends.end)
 
@@ -120,7 +134,8 @@ class Ends:
         self, offset: int, states: Sequence[ProducerState], clocks: Mapping[int, int]
     ) -> None:
         self.end = self.read = offset
-        self.awaited = {state.producer for state in decided(states, clocks)}
+        # With the clock of a row of each.
+        self.awaited = {state.producer: state.high for state in decided(states, clocks)}
         self._clocks = clocks
         self._acked = {state.producer: state.acked for state in states}
 
@@ -132,16 +147,15 @@ class Ends:
             self.read = offset + size
             if flag == CONTINUE_TXN:
                 if self._acked.get(producer, 0) < clock <= self._clocks.get(producer, 0):
-                    self.awaited.add(producer)
+                    self.awaited[producer] = clock
             else:
                 self._acked[producer] = clock
-                if producer in self.awaited:
-                    self.awaited.remove(producer)
+                if self.awaited.pop(producer, None):
                     self.end = self.read
 
-    def seconds_left(self) -> float:
-        newest = max((self._clocks[producer] for producer in self.awaited), default=0)
-        return LATEST_ACK_SECONDS - (clock_at(time.time_ns()) - newest) / CLOCKS_PER_SECOND
+    def expects(self, overdue: Mapping[int, int]) -> bool:
+        """Whether it awaits the ACK of a transaction that is later than these clocks."""
+        return any(clock > overdue.get(producer, 0) for producer, clock in self.awaited.items())
 
 
 def _has_no_ack(state: ProducerState) -> bool:

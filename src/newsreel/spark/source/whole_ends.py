@@ -4,12 +4,13 @@ The rule is that of `messages/subscribe/whole.py`. It is applied to summaries, b
 batch may end far before the heads, and because a read with no transaction is to need no seek.
 """
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from newsreel.messages.subscribe.whole import LATEST_ACK_SECONDS, Ends
+from newsreel.messages.subscribe.whole import LATEST_ACK_SECONDS, Ends, acknowledged, overdue_time
 from newsreel.model.errors import GapError
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.journal_plan import Plan
@@ -27,6 +28,12 @@ def make_whole(
     cuts: Mapping[str, int] = {},
 ) -> None:
     """Extend `plans` past the ACKs of what any of them commits, but not beyond `cuts`."""
+
+    @functools.cache
+    def overdue() -> dict[int, int]:
+        marks = (mark_at(index.client, name, time=overdue_time()) for name in plans)
+        return acknowledged(mark.producers for mark in marks)
+
     # To pass one ACK may be to pass another transaction's first.
     deadline = time.monotonic() + LATEST_ACK_SECONDS
     moved = set(plans) if len(plans) > 1 else set()
@@ -43,7 +50,7 @@ def make_whole(
             if last_acks:
                 clocks = {producer: clock for clock, producer, other in ranked if other != name}
                 ends = Ends(plan.end.offset, states_of(plan.end.producers), clocks)
-                _look_ahead(index, name, ends, last_acks, cuts.get(name), deadline)
+                _look_ahead(index, name, ends, last_acks, cuts.get(name), deadline, overdue)
                 if ends.end > plan.end.offset:
                     plans[name] = plan_to(name, ends.end)
                     moved.add(name)
@@ -56,6 +63,7 @@ def _look_ahead(
     last_acks: Mapping[str, int],
     cut: int | None,
     deadline: float,
+    overdue: Callable[[], Mapping[int, int]],
 ) -> None:
     # A transaction's rows are all written before its first ACK, so a head found now is past them.
     stop = limit = index.client.head(journal).offset if cut is None else cut
@@ -68,8 +76,8 @@ def _look_ahead(
             reached = stop
         if not ends.awaited:
             return
-        seconds = min(ends.seconds_left(), deadline - time.monotonic())
-        if reached >= limit and cut is None and seconds > 0:
+        seconds = deadline - time.monotonic()
+        if reached >= limit and cut is None and seconds > 0 and ends.expects(overdue()):
             limit = head_beyond(index.client, journal, limit, seconds)
         if reached >= limit:
             return
