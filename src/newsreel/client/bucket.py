@@ -28,6 +28,7 @@ from newsreel.model.spec import JournalSpec
 from newsreel.model.table import Stamp
 from newsreel.model.values import Chunk, ClusterView, Head
 from newsreel.records.seeker import Query, Seeker
+from newsreel.records.segments import Job
 from newsreel.store import notes
 from newsreel.store.base import Blob
 from newsreel.store.fragments import signed
@@ -132,7 +133,7 @@ class _Source:
                 f"{offset}, so their records cannot be counted. Try again in a minute."
             )
 
-    async def run(self, function: Callable[[], T], *, writes: bool = False) -> T:
+    async def run(self, job: Job, function: Callable[[], T]) -> T:
         return await asyncio.to_thread(function)
 
 

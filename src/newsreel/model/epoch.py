@@ -53,8 +53,6 @@ class TailCopy(msgspec.Struct, frozen=True):
 
     sha1: str
     plan: FilePlan
-    # Packed `Times`.
-    times: bytes = b""
 
 
 class Span(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

@@ -6,11 +6,12 @@ way into the file for about each MiB. Every call on a store blocks.
 """
 
 import contextlib
+import heapq
 import itertools
 import operator
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -125,27 +126,34 @@ def times_pages(times: Times) -> list[TimesPage]:
     return pages
 
 
-def write_index(store: str, journal: str, header: Header, body: Body) -> None:
+def pack(header: Header, body: Body) -> bytes:
     packed = _pack(header)
     start = _START.pack(_MAGIC, INDEX.version, INDEX.version ^ 0xFF, len(packed))
-    open_store(store).put(_path(journal, header.end), [start + packed + _pack(body)])
+    return start + packed + _pack(body)
+
+
+def unpack(pieces: Iterable[bytes], what: str) -> tuple[Header, Body]:
+    header, rest = _take_header(iter(pieces), what)
+    return header, _unpack(rest, Body)
+
+
+def write_index(store: str, journal: str, header: Header, body: Body) -> None:
+    open_store(store).put(_path(journal, header.end), [pack(header, body)])
 
 
 def read_header(stores: Iterable[str], journal: str, end: int) -> Header | None:
     """None if no store has it whole. It is then made again from its file, with one time for all."""
-    found = _read(stores, journal, end, with_body=False)
-    return found and found[0]
+    return _read(stores, _path(journal, end), lambda pieces, what: _take_header(pieces, what)[0])
 
 
 def read_index(stores: Iterable[str], journal: str, end: int) -> tuple[Header, Body] | None:
-    found = _read(stores, journal, end, with_body=True)
-    return (found[0], found[1]) if found and found[1] else None
+    return _read(stores, _path(journal, end), unpack)
 
 
-def next_header(store: str, journal: str, offset: int) -> Header | None:
+def next_header(stores: Sequence[str], journal: str, offset: int) -> Header | None:
     """That of the first file beyond this offset that has an index."""
-    end = next(_ends(store, journal, offset), None)
-    return None if end is None else read_header([store], journal, end)
+    ends = heapq.merge(*(_ends(store, journal, offset) for store in stores))
+    return next(filter(None, (read_header(stores, journal, end) for end in ends)), None)
 
 
 def delete_indexes(store: str, journal: str, before: int) -> None:
@@ -160,24 +168,25 @@ def _ends(store: str, journal: str, after: int) -> Iterator[int]:
             yield int(blob.path.removeprefix(folder), 16)
 
 
-def _read(
-    stores: Iterable[str], journal: str, end: int, *, with_body: bool
-) -> tuple[Header, Body | None] | None:
-    path = _path(journal, end)
+def _read(stores: Iterable[str], path: str, take: Callable[[Iterator[bytes], str], T]) -> T | None:
     for store in stores:
         with (
             contextlib.suppress(BlobNotFoundError, ArchivedError, DamagedDataError),
             contextlib.closing(open_store(store).get(path)) as pieces,
         ):
-            data = _take(pieces, b"", _START.size)
-            magic, version, complement, size = _START.unpack_from(data)
-            if (magic, complement) != (_MAGIC, version ^ 0xFF):
-                continue
-            INDEX.check(version, f"{path} in {store}")
-            data = _take(pieces, data[_START.size :], size)
-            header = _unpack([data[:size]], Header)
-            return header, _unpack([data[size:], *pieces], Body) if with_body else None
+            return take(pieces, f"{path} in {store}")
     return None
+
+
+def _take_header(pieces: Iterator[bytes], what: str) -> tuple[Header, Iterator[bytes]]:
+    """And the bytes that follow it."""
+    data = _take(pieces, b"", _START.size)
+    magic, version, complement, size = _START.unpack_from(data)
+    if (magic, complement) != (_MAGIC, version ^ 0xFF):
+        raise DamagedDataError(f"{what} is not an index")
+    INDEX.check(version, what)
+    data = _take(pieces, data[_START.size :], size)
+    return _unpack([data[:size]], Header), itertools.chain([data[size:]], pieces)
 
 
 def _take(pieces: Iterator[bytes], data: bytes, size: int) -> bytes:
@@ -192,7 +201,7 @@ def _pack(value: Header | Body) -> bytes:
     return b"".join(compress(Codec.ZSTANDARD, [msgspec.msgpack.encode(value)]))
 
 
-def _unpack(pieces: list[bytes], type: type[T]) -> T:
+def _unpack(pieces: Iterable[bytes], type: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(b"".join(decompress(Codec.ZSTANDARD, pieces)), type=type)
     except msgspec.DecodeError as error:

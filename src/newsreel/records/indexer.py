@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
@@ -13,7 +14,13 @@ from msgspec.structs import replace
 
 from newsreel.formats.framing import Framing
 from newsreel.model.epoch import LOST
-from newsreel.model.errors import ArchivedError, DamagedDataError, NewsreelError, UnavailableError
+from newsreel.model.errors import (
+    ArchivedError,
+    BlobNotFoundError,
+    DamagedDataError,
+    NewsreelError,
+    UnavailableError,
+)
 from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.gaps import pruned_ranges
 from newsreel.model.times import MICROS, Times
@@ -22,6 +29,7 @@ from newsreel.records.counter import Counter, Recount, Tally
 from newsreel.records.index import Body, Header, Reached
 from newsreel.records.segments import (
     Held,
+    Job,
     Read,
     Segment,
     Source,
@@ -37,14 +45,21 @@ from newsreel.store.layout import folder_in_journal, in_folder
 
 log = logging.getLogger(__name__)
 
-# An upload counts so many files before its own, as after a failover, but never a long history.
-_FILES_BEFORE_AN_UPLOAD = 8
+# So many files are counted in passing, as after a failover. More are a history, which takes long.
+_FEW_FILES = 8
 _REMEMBERED_INDEXES = 2
 
 
 class _Missing(NamedTuple):
     begin: int
     end: int
+
+
+class _Uncounted(NamedTuple):
+    """What lies between a known state and an offset, in order."""
+
+    start: Reached
+    parts: list[Held | Fragment | _Missing]
 
 
 class Indexer:
@@ -54,13 +69,12 @@ class Indexer:
         self.progress = 0
         # By where each begins.
         self._held: dict[int, Segment] = {}
-        # By where each ends. Without the right to write, those that it made stay in `_unwritten`.
+        # By where each ends. Without the right to write, those that it made stay here, packed.
         self._recent: dict[int, tuple[Header, Body]] = {}
-        self._unwritten: dict[int, tuple[Header, Body]] = {}
+        self._unwritten: dict[int, bytes] = {}
         self._counting_held = asyncio.Lock()
-        self._counting_stored = asyncio.Lock()
-        # The end and first time of the next file with an index, beyond those being counted.
-        self._next_indexed = 0, 0
+        self._counting_file = asyncio.Lock()
+        self._counting_history = asyncio.Lock()
         self._spec: object = None
         self._framing: Framing | None = None
 
@@ -69,13 +83,16 @@ class Indexer:
         self._follow_spec()
         return self._framing
 
-    @property
-    def is_counting_history(self) -> bool:
-        return self._counting_stored.locked()
-
     async def reached(self, end: int) -> Reached:
         """The state at the end of a segment, or at the head."""
-        return await self._known(end) or await self._catch_up(end, None)
+        return await self._known(end) or await self._catch_up(end)
+
+    async def reached_soon(self, end: int, *, only_ours: bool = False) -> Reached | None:
+        """None if that needs a history counted or, with `only_ours`, any file with no index."""
+        if reached := await self._known(end):
+            return reached
+        uncounted = await self._trace_back(end, _FEW_FILES, only_ours)
+        return uncounted and await self._count_on(uncounted)
 
     async def segment(self, end: int) -> Segment:
         """The one that ends there. In a spool it may go further."""
@@ -87,7 +104,7 @@ class Indexer:
             found = await self.load(end)
             if found and self._is_counted(found[0]):
                 return Segment.stored(*found)
-            reached = await self._catch_up(end, None, recounts=True)
+            reached = await self._catch_up(end)
             end = reached.tally.end
             if not (self.source.held(end - 1) or await self.load(end)):
                 return Segment(end, reached, reached.time, [reached.tally], [])
@@ -96,8 +113,8 @@ class Indexer:
     async def for_upload(self, begin: int, end: int) -> Segment | None:
         """None if the count before it would take long, or cannot be had now."""
         with contextlib.suppress(NewsreelError):
-            if self.source.held(end - 1) and not await self._known(end):
-                await self._catch_up(end, _FILES_BEFORE_AN_UPLOAD)
+            if self.source.held(end - 1):
+                await self.reached_soon(end, only_ours=True)
         segment = self._in_spool(begin)
         return segment if segment and (segment.begin, segment.end) == (begin, end) else None
 
@@ -111,13 +128,25 @@ class Indexer:
             time = segment.time_before
             header = Header(end, end, "", "", 0, time, time, segment.reached)
             await self._keep(header, Body([], None, segment.tallies))
+        elif isinstance(segment.place, Header) and segment.tallies[0].end < end < segment.end:
+            await self._preserve_within(segment, segment.place, end)
+
+    async def _preserve_within(self, segment: Segment, header: Header, offset: int) -> None:
+        """A file that overlaps this segment's begins there, and will be read from its beginning."""
+        start = [one for one in segment.tallies if one.end <= offset][-1]
+        if (read := await self.reader(segment, start.end)) and (file := await self.file_at(offset)):
+            await self.reached(file.end)
+            first = (await self.count(Job.HISTORY, start, offset, read))[-1]
+            tallies = [first, *(one for one in segment.tallies if one.end > offset)]
+            assert not isinstance(segment.times, Times)
+            await self._keep(header, Body(segment.times, segment.blocks, tallies))
 
     async def load(self, end: int) -> tuple[Header, Body] | None:
         if found := self._remembered(end):
             return found
         source = self.source
         read = functools.partial(index.read_index, source.stores, source.name, end)
-        if found := await source.run(read):
+        if found := await source.run(Job.LOOK, read):
             self._remember(*found)
         return found
 
@@ -135,17 +164,17 @@ class Indexer:
             await listing.find([(offset, offset + 1)])
         return listing.index.find(offset)
 
-    async def reader(self, segment: Segment) -> Read | None:
-        """None if its bytes are gone."""
+    async def reader(self, segment: Segment, offset: int) -> Read | None:
+        """For its bytes from this offset on. None if they are gone."""
         place = segment.place
         if not isinstance(place, Header):
             return place and place.read
-        file = await self.file_at(place.end - 1, place)
+        file = await self.file_at(offset, place)
         if file is None:
             return None
         return functools.partial(read_file, file, blocks_of(file, place, segment.blocks))
 
-    async def count(self, start: Tally, end: int, read: Read) -> list[Tally]:
+    async def count(self, job: Job, start: Tally, end: int, read: Read) -> list[Tally]:
         """The tallies from `start` on, about a block apart. The last is at `end`."""
         framing = self.framing
         counter, tallies = Counter(framing, start), [start]
@@ -163,7 +192,7 @@ class Indexer:
                 self.progress += 1
             return None
 
-        while partial := await self.source.run(work):
+        while partial := await self.source.run(job, work):
             assert framing is not None
             for replay in partial:
                 counter.add_records(await self._recount(framing, replay))
@@ -177,17 +206,17 @@ class Indexer:
             for block in in_blocks(pieces, BLOCK_BYTES):
                 recount.add(block)
 
-        async for pieces in self._read(replay.begin, replay.end):
-            await self.source.run(functools.partial(work, pieces))
+        async for job, pieces in self._read(replay.begin, replay.end):
+            await self.source.run(job, functools.partial(work, pieces))
         return recount.count
 
-    async def _read(self, offset: int, end: int) -> AsyncIterator[Iterator[Buffer]]:
+    async def _read(self, offset: int, end: int) -> AsyncIterator[tuple[Job, Iterator[Buffer]]]:
         """It ends at a gap."""
         while offset < end:
             if held := self.source.held(offset):
-                yield held.read(offset, offset := min(end, held.end))
+                yield Job.SPOOL, held.read(offset, offset := min(end, held.end))
             elif file := await self.file_at(offset):
-                yield read_file(file, None, offset, offset := min(end, file.end))
+                yield Job.HISTORY, read_file(file, None, offset, offset := min(end, file.end))
             else:
                 return
 
@@ -203,7 +232,7 @@ class Indexer:
             header: Header | None = found[0]
         else:
             read = functools.partial(index.read_header, source.stores, source.name, end)
-            header = await source.run(read)
+            header = await source.run(Job.LOOK, read)
         return header.reached if header and self._is_counted(header) else None
 
     def _in_spool(self, offset: int) -> Segment | None:
@@ -221,56 +250,61 @@ class Indexer:
         # Whoever lacks the framing must not replace the counts of one who has it.
         return self.framing is None or reached.reading == reading_of(self.framing)
 
-    async def _catch_up(self, end: int, most_files: int | None, recounts: bool = False) -> Reached:
-        """Go back to a known state, and count on from there.
+    async def _catch_up(self, end: int) -> Reached:
+        """Histories are counted one at a time. Whoever needs only a few files does not wait."""
+        if uncounted := await self._trace_back(end, _FEW_FILES):
+            return await self._count_on(uncounted)
+        async with self._counting_history:
+            uncounted = await self._trace_back(end, math.inf)
+            assert uncounted is not None
+            return await self._count_on(uncounted)
 
-        With `recounts`, the index at `end` is not whole, whatever its header says.
-        """
+    async def _trace_back(
+        self, end: int, most: float, only_ours: bool = False
+    ) -> _Uncounted | None:
+        """From `end` to the last known state before it. None beyond `most` stored parts."""
         parts: list[Held | Fragment | _Missing] = []
-        reached = None
-        async with contextlib.AsyncExitStack() as locks:
-            is_locked = False
-            while reached is None:
-                if held := self.source.held(end - 1):
-                    parts.append(held._replace(end=end))
-                    if begun := self._in_spool(end - 1):
-                        reached = begun.reached
-                        break
-                elif not is_locked:
-                    if most_files is not None and self.is_counting_history:
-                        raise UnavailableError("its history is being counted")
-                    await locks.enter_async_context(self._counting_stored)
-                    is_locked = True
-                    # Another call may have counted it meanwhile.
-                    reached = None if recounts and not parts else await self._known(end)
-                    continue
-                else:
-                    parts.append(await self._stored_before(end, most_files, len(parts)))
-                    # Gazette's files may overlap, and then the one before ends further on.
-                    if parts[-1].end > end and (reached := await self._known(parts[-1].end)):
-                        parts.pop()
-                        break
-                end = parts[-1].begin
-                self.progress += 1
-                reached = await self._known(end)
-            if is_locked:
-                self._next_indexed = 0, 0
-            for part in reversed(parts):
-                if isinstance(part, Held):
-                    reached = await self._count_held(part, reached)
-                elif isinstance(part, Fragment):
-                    reached = await self._count_file(part, reached)
-                else:
-                    reached = self._skip(part, reached)
+        start = None
+        while start is None:
+            if held := self.source.held(end - 1):
+                parts.append(held._replace(end=end))
+                begun = self._in_spool(end - 1)
+                start = begun.reached if begun else await self._known(held.begin)
+            elif (most := most - 1) < 0 or (only_ours and not await self._is_ours(end)):
+                return None
+            else:
+                part = await self._stored_before(end, is_last=not parts)
+                # A file ends further on if the next overlaps it, or if it was a spool's just now.
+                # What is missing may have been counted and pruned since the last look.
+                may_be_known = part.end > end or isinstance(part, _Missing)
+                if may_be_known and (start := await self._known(part.end)):
+                    break
+                parts.append(part)
+                start = await self._known(part.begin)
+            end = parts[-1].begin
+            self.progress += 1
+        return _Uncounted(start, parts[::-1])
+
+    async def _count_on(self, uncounted: _Uncounted) -> Reached:
+        reached, ceiling = uncounted.start, _Ceiling(self.source)
+        for part in uncounted.parts:
+            if isinstance(part, Held):
+                reached = await self._count_held(part, reached)
+            elif isinstance(part, Fragment):
+                async with self._counting_file:
+                    reached = await self._count_file(part, reached, ceiling)
+            else:
+                reached = self._skip(part, reached)
         return reached
 
-    async def _stored_before(self, end: int, most: int | None, found: int) -> Fragment | _Missing:
-        if most is not None:
-            follows_gap = any(gap.end == end for gap in self.source.gaps)
-            if found >= most or not (follows_gap or await self.load(end)):
-                raise UnavailableError("its history is not counted")
+    async def _is_ours(self, end: int) -> bool:
+        """Whether a gap ends here, or a file that was stored with an index."""
+        return any(gap.end == end for gap in self.source.gaps) or bool(await self.load(end))
+
+    async def _stored_before(self, end: int, *, is_last: bool) -> Fragment | _Missing:
+        """Of files that overlap there, the last part is the shortest. None is left out before."""
         if file := await self.file_at(end - 1):
-            return file
+            return self.source.listing.index.page(end - 1, 1)[0] if is_last else file
         for begin, stop in pruned_ranges(self.source.gaps):
             if begin < end <= stop:
                 return _Missing(begin, end)
@@ -283,15 +317,6 @@ class Indexer:
         # It was pruned before it was counted, or it was another table's.
         return Reached(reached.reading, Tally(gap.end, gap.end))
 
-    async def _latest_time(self, file: Fragment) -> int:
-        """A copy makes an old file young, but it cannot be younger than what follows it."""
-        source = self.source
-        if self._next_indexed[0] <= file.end:
-            find = functools.partial(index.next_header, source.stores[0], source.name, file.end)
-            header = await source.run(find)
-            self._next_indexed = (header.end, header.first_time) if header else (LAST_OFFSET,) * 2
-        return min(self._next_indexed[1], source.first_unstored_time())
-
     async def _count_held(self, held: Held, before: Reached) -> Reached:
         async with self._counting_held:
             self._held = {at: one for at, one in self._held.items() if self.source.held(at)}
@@ -303,27 +328,30 @@ class Indexer:
             if old.end >= held.end:
                 return old.reached
             reading = self._reading_after(old.reached)
-            *marks, last = await self.count(old.reached.tally, held.end, held.read)
+            *marks, last = await self.count(Job.SPOOL, old.reached.tally, held.end, held.read)
             reached = replace(old.reached, reading=reading).grown(last, held.times.at(last.end - 1))
             tallies = _spaced(old.tallies, marks)
             self._held[held.begin] = dataclasses.replace(old, reached=reached, tallies=tallies)
             return reached
 
-    async def _count_file(self, file: Fragment, before: Reached) -> Reached:
+    async def _count_file(self, file: Fragment, before: Reached, ceiling: "_Ceiling") -> Reached:
         begin, found = before.tally.end, await self.load(file.end)
+        if found and found[0].reached and self._is_counted(found[0]):
+            return found[0].reached
         blocks, reading = found and found[1].blocks, self._reading_after(before)
         try:
             read = functools.partial(read_file, file, found and blocks_of(file, found[0], blocks))
-            *marks, last = await self.count(before.tally, file.end, read)
+            *marks, last = await self.count(Job.HISTORY, before.tally, file.end, read)
+        except BlobNotFoundError as error:
+            await self.source.listing.refresh()
+            raise UnavailableError(f"a file went while it was counted: {error}") from error
         except (ArchivedError, DamagedDataError) as error:
             log.warning("Numbering the records of %r past a file: %s", self.source.name, error)
             return replace(before, tally=before.tally.after_gap(file.end))
         if found and found[1].times:
             pages, size = found[1].times, found[0].stored_size
         else:
-            time = max(
-                before.time, min(int(file.mod_time * MICROS), await self._latest_time(file)), 1
-            )
+            time = max(before.time, min(int(file.mod_time * MICROS), await ceiling.of(file)), 1)
             pages, size = index.times_pages(Times([file.begin], [time])), file.stored_size
         reached = replace(before, reading=reading).then(last, pages[-1].times().micros[-1])
         described = folder_in_journal(file), file.sha1, size, pages[0].time
@@ -341,10 +369,11 @@ class Indexer:
             write = functools.partial(
                 index.write_index, source.stores[0], source.name, header, body
             )
-            await source.run(write, writes=True)
-            self._remember(header, body)
+            await source.run(Job.WRITE, write)
         else:
-            self._unwritten[header.end] = header, body
+            packing = functools.partial(index.pack, header, body)
+            self._unwritten[header.end] = await source.run(Job.HISTORY, packing)
+        self._remember(header, body)
 
     def _follow_spec(self) -> None:
         if (spec := self.source.spec) is not self._spec:
@@ -355,13 +384,38 @@ class Indexer:
 
     def _remembered(self, end: int) -> tuple[Header, Body] | None:
         self._follow_spec()
-        return self._unwritten.get(end) or self._recent.get(end)
+        if end not in self._recent and end in self._unwritten:
+            return index.unpack([self._unwritten[end]], "an index")
+        return self._recent.get(end)
 
     def _remember(self, header: Header, body: Body) -> None:
         # One that is not counted yet may be replaced at any time.
         if self._is_counted(header):
             newest = itertools.islice(reversed(self._recent.items()), _REMEMBERED_INDEXES - 1)
             self._recent = {**dict(newest), header.end: (header, body)}
+
+
+class _Ceiling:
+    """A copy makes an old file young, but it cannot be younger than what follows it."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        # Of the next file that has an index.
+        self._end = self._time = 0
+
+    async def of(self, file: Fragment) -> int:
+        """Files must be given in order."""
+        source = self._source
+        # First, since a spool's file may be stored during the search.
+        unstored = source.first_unstored_time()
+        if self._end <= file.end:
+            find = functools.partial(index.next_header, source.stores, source.name, file.end)
+            header = await source.run(Job.LOOK, find)
+            self._end, self._time = (
+                (header.end, header.first_time) if header else (LAST_OFFSET,) * 2
+            )
+        self._time = min(self._time, unstored)
+        return self._time
 
 
 def _spaced(tallies: list[Tally], more: list[Tally]) -> list[Tally]:

@@ -1,13 +1,14 @@
 """Finds the place in a journal of an offset, a record's number or a time."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterator
 
 import msgspec
 from msgspec.structs import replace
 
-from newsreel.model.errors import UnavailableError
+from newsreel.model.errors import NewerFormatError, StoreError, UnavailableError
 from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import first_unpruned, gap_error
 from newsreel.model.times import Times
@@ -127,16 +128,24 @@ class Seeker:
             raise gap_error(source.name, source.gaps, offset, end)
         files = [file]
         for later in source.listing.index.page(file.end, _FILES_AT_ONCE - 1, end):
-            if later.begin <= files[-1].end < offset + BLOCK_BYTES:
-                files.append(later)
+            if not later.begin == files[-1].end < offset + BLOCK_BYTES:
+                break
+            files.append(later)
         times, reached = Times(), offset
         indexes = await asyncio.gather(*(self.indexer.load(one.end) for one in files))
         for one, found in zip(files, indexes, strict=True):
-            pages = (found and found[1].times) or (await self.indexer.segment(one.end)).times
-            if isinstance(pages, Times) or not pages:
-                break
+            if found and found[0].begin <= reached and found[1].times:
+                pages, stop = found[1].times, one.end
+            else:
+                segment = await self.indexer.segment(one.end)
+                # Where files overlap, the times are those of the earlier one.
+                while reached < segment.begin and not segment.is_gap:
+                    segment = await self.indexer.segment(segment.begin)
+                if isinstance(segment.times, Times) or segment.is_gap:
+                    break
+                pages, stop = segment.times, segment.end
             page, limit = page_at(pages, reached)
-            times.extend(page.between(reached, reached := min(limit, one.end)))
+            times.extend(page.between(reached, reached := min(limit, stop)))
             if reached < one.end or len(times) >= TIMES_PER_PAGE:
                 break
         if not times:
@@ -147,7 +156,13 @@ class Seeker:
         """A part of a large file, without the rest. None if the whole file is to be read."""
         is_part = offset > file.begin or end < file.end
         if is_part and file.end - file.begin >= _LEAST_SEEKABLE_BYTES:
-            found = await self.indexer.load(file.end)
+            try:
+                found = await self.indexer.load(file.end)
+            except (NewerFormatError, StoreError) as error:
+                # The bytes do not need their index.
+                if isinstance(error, StoreError) and error.temporary:
+                    raise
+                return None
             if found and (blocks := blocks_of(file, found[0], found[1].blocks)):
                 return read_file(file, blocks, offset, min(end, file.end))
         return None
@@ -155,13 +170,32 @@ class Seeker:
     async def _search(self, head: int, is_beyond: Callable[[Step], bool]) -> int:
         """The end of the first segment that goes beyond the target, or 0."""
         end = 0
-        steps = (await self.indexer.reached(head)).steps
+        steps = await self._steps_beyond(head, is_beyond)
         while (step := next(filter(is_beyond, steps), None)) and not 0 < end <= step.end:
             end, place = step.end, steps.index(step)
             if step.ordinal == (steps[place - 1].ordinal if place else 0) + 1:
                 break
             steps = (await self.indexer.reached(end)).steps
         return end
+
+    async def _steps_beyond(self, head: int, is_beyond: Callable[[Step], bool]) -> list[Step]:
+        """Those of the head. A history is counted only until it is beyond the target."""
+        if reached := await self.indexer.reached_soon(head):
+            return reached.steps
+        offset = first_unpruned(self._source.gaps)
+        begin = None
+        while offset < head and (file := await self._stored_from(offset)):
+            steps = (await self.indexer.reached(file.end)).steps
+            if steps and is_beyond(steps[-1]):
+                return steps
+            begin = file.begin if begin is None else begin
+            offset = file.end + (file.end - begin) // 4
+        return (await self.indexer.reached(head)).steps
+
+    async def _stored_from(self, offset: int) -> Fragment | None:
+        with contextlib.suppress(UnavailableError):
+            return await self.indexer.file_at(offset) or self._source.listing.index.after(offset)
+        return None
 
     async def _tally_in(self, segment: Segment, offset: int | None, number: int | None) -> Tally:
         def is_past(tally: Tally) -> bool:
@@ -174,17 +208,19 @@ class Seeker:
         if place in (0, len(tallies)) or offset == tallies[place - 1].end:
             return tallies[max(0, place - 1)]
         low, high = tallies[place - 1], tallies[place].end
-        if (read := await self.indexer.reader(segment)) is None:
+        if (read := await self.indexer.reader(segment, low.end)) is None:
             return segment.reached.tally
         if number is None:
             assert offset is not None
-            return (await self.indexer.count(low, offset, read))[-1]
+            return (await self.indexer.count(segment.job, low, offset, read))[-1]
         if high - low.end <= 4 * BLOCK_BYTES:
-            data = await self._source.run(functools.partial(b"".join, read(low.end, high)))
+            data = await self._source.run(
+                segment.job, functools.partial(b"".join, read(low.end, high))
+            )
             read = _from_memory(low.end, data)
         # Up to the last byte before the one that commits that record.
         while high - low.end > 1:
-            middle = (await self.indexer.count(low, (low.end + high) // 2, read))[-1]
+            middle = (await self.indexer.count(segment.job, low, (low.end + high) // 2, read))[-1]
             low, high = (low, middle.end) if is_past(middle) else (middle, high)
         return low
 

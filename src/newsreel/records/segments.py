@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -35,6 +36,15 @@ class Held(NamedTuple):
     read: Read
 
 
+class Job(enum.Enum):
+    """A broker keeps these apart, so that neither a history nor a store holds up a spool."""
+
+    SPOOL = enum.auto()
+    LOOK = enum.auto()
+    HISTORY = enum.auto()
+    WRITE = enum.auto()
+
+
 class Source(Protocol):
     """A journal, as a broker or a reader of its bucket has it."""
 
@@ -64,8 +74,8 @@ class Source(Protocol):
     def require_settled(self, offset: int) -> None:
         """Raise UnavailableError if a file with this offset may be yet to come."""
 
-    async def run(self, function: Callable[[], T], *, writes: bool = False) -> T:
-        """Make a blocking call on the stores."""
+    async def run(self, job: Job, function: Callable[[], T]) -> T:
+        """Make a blocking call."""
 
 
 @dataclasses.dataclass
@@ -94,6 +104,11 @@ class Segment:
     @property
     def is_gap(self) -> bool:
         return self.place is None
+
+    @property
+    def job(self) -> Job:
+        """To read a part of it."""
+        return Job.SPOOL if isinstance(self.place, Held) else Job.LOOK
 
     def time_at(self, offset: int) -> int:
         times = self.times

@@ -25,6 +25,8 @@ class Work(enum.Enum):
     UPLOAD = enum.auto()
     READ = enum.auto()
     INDEX = enum.auto()
+    # Reads whole files that have no index.
+    COUNT = enum.auto()
     UPKEEP = enum.auto()
     CHECK = enum.auto()
 

@@ -14,7 +14,7 @@ from newsreel.model.epoch import Gap
 from newsreel.model.errors import UnavailableError
 from newsreel.model.spec import JournalSpec
 from newsreel.model.times import MICROS
-from newsreel.records.segments import Held
+from newsreel.records.segments import Held, Job
 from newsreel.store.base import Buffer
 
 T = TypeVar("T")
@@ -98,8 +98,13 @@ class BrokerSource:
                 "stored. The logs of the brokers that hold it say if its store is failing."
             )
 
-    async def run(self, function: Callable[[], T], *, writes: bool = False) -> T:
-        work, stores = (Work.NOTE, self.stores[:1]) if writes else (Work.INDEX, self.stores)
+    async def run(self, job: Job, function: Callable[[], T]) -> T:
+        work, stores = {
+            Job.SPOOL: (Work.INDEX, ()),
+            Job.LOOK: (Work.INDEX, self.stores),
+            Job.HISTORY: (Work.COUNT, self.stores),
+            Job.WRITE: (Work.NOTE, self.stores[:1]),
+        }[job]
         return await self._context.in_store(work, stores, function)
 
 

@@ -9,20 +9,27 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from newsreel.model.epoch import FilePlan, Span, TailCopy
-from newsreel.model.errors import BlobNotFoundError
+from newsreel.model.errors import BlobNotFoundError, DamagedDataError
 from newsreel.model.fragment import Fragment, content_name
 from newsreel.model.names import RESERVED_FOLDER
-from newsreel.model.times import Times
+from newsreel.model.times import MICROS, Times
+from newsreel.records import index
 from newsreel.records.writing import write_indexed
 from newsreel.store.base import Buffer
 from newsreel.store.fragments import sum_up
 from newsreel.store.urls import open_store
 
+# An index beside the copy. The times of a tail can be too many for the keyspace.
+_TIMES = ".index"
+
 
 def write_tail(
     store: str, span: Span, plan: FilePlan, content: Callable[[], Iterable[Buffer]], times: Times
 ) -> TailCopy:
-    copy = TailCopy(sum_up(content()).sha1, plan, times.pack())
+    copy = TailCopy(sum_up(content()).sha1, plan)
+    header = index.Header(span.begin, span.end, "", copy.sha1, 0, times.at(span.begin))
+    packed = index.pack(header, index.Body(index.times_pages(times), None, []))
+    open_store(store).put(_path(span, copy) + _TIMES, [packed])
     open_store(store).put(_path(span, copy), map(bytes, content()))
     return copy
 
@@ -37,7 +44,7 @@ def store_tail(stores: Sequence[str], journal: str, span: Span) -> Fragment | No
         with contextlib.suppress(BlobNotFoundError):
             if (sums := sum_up(content())).sha1 == copy.sha1:
                 place = journal, span.begin, span.end, copy.plan.codec, postfix
-                times = Times.unpack(copy.times)
+                times = _read_times(store, span, copy)
                 return write_indexed(stores[0], *place, content, sums, times)[0]
     return None
 
@@ -46,6 +53,19 @@ def delete_tail(stores: Iterable[str], span: Span) -> None:
     assert span.copy is not None
     for store in stores:
         open_store(store).delete(_path(span, span.copy))
+        open_store(store).delete(_path(span, span.copy) + _TIMES)
+
+
+def _read_times(store: str, span: Span, copy: TailCopy) -> Times:
+    path, times = _path(span, copy) + _TIMES, Times()
+    try:
+        _, body = index.unpack(open_store(store).get(path), f"{path} in {store}")
+    except (BlobNotFoundError, DamagedDataError):
+        # Release 0.1.0 kept only this one.
+        return Times([span.begin], [int(copy.plan.first_append_time * MICROS)])
+    for page in body.times:
+        times.extend(page.times())
+    return times
 
 
 def _path(span: Span, copy: TailCopy) -> str:
