@@ -64,7 +64,7 @@ def test_tables_are_listed_with_their_columns_as_text(cli, client, unique):
     schema = {"[bold]id": "bigint", "\x1b[2Jclear": "string"}
     labels = {"table": unique}
     client.apply(*(JournalSpec(f"{unique}/part={n}", labels, schema=schema) for n in (0, 1)))
-    row = [unique, "2", "application/x-ndjson", "[bold]id, \\x1b[2Jclear"]
+    row = [unique, "2", "0", "application/x-ndjson", "[bold]id, \\x1b[2Jclear"]
     assert row in rows(cli("tables", "list"))
 
 

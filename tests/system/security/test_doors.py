@@ -25,7 +25,9 @@ from newsreel.consumer.coordination.keys import keys_through
 from newsreel.model.epoch import AppendSnapshot, FilePlan, Handover, Span
 from newsreel.model.errors import ForbiddenError, JournalNotFoundError, NewsreelError
 from newsreel.model.fragment import Codec
+from newsreel.model.groups import Heartbeat, Interest, Progress
 from newsreel.model.selector import Selector
+from newsreel.model.transactions import Part
 from newsreel.testing import ConsumerProcess, wait_until
 from newsreel.wire import messages as wire
 from newsreel.wire.link import Bearer, Link
@@ -172,6 +174,8 @@ def consumer_keys(operation):
 
 NATIVE_LISTINGS = [wire.ListJournals(0, Selector(), ""), wire.ListDeleted(0, "", "")]
 NATIVE_OVERVIEWS = [wire.ListBrokers(0), wire.ViewCluster(0), wire.CheckStores(0, Selector())]
+NATIVE_OVERVIEWS += [wire.ListGroups(0, 0, ""), wire.DeleteGroup(0, "absent")]
+INTEREST = Interest(1, f"name={JOURNAL}", {JOURNAL: ""})
 NATIVE_OTHERS = [
     wire.Apply(0, [msgspec.msgpack.encode(Change(JOURNAL, None))], dry_run=True),
     wire.ChangeTable(0, f"{APP}_in", "pause", ("other", 1)),
@@ -181,6 +185,13 @@ NATIVE_OTHERS = [
     wire.Append(0, JOURNAL, 1, 1, 0, 0, b""),
     wire.Read(0, JOURNAL, 0, 1000, False, 1000),
     wire.Stat(0, JOURNAL),
+    wire.Seek(0, JOURNAL),
+    wire.ListMarks(0, JOURNAL, 0, 1000),
+    wire.ReadTimes(0, JOURNAL, 0, 1000),
+    wire.Commit(0, [Part(JOURNAL, 0)], b""),
+    wire.Recall(0, "key", [JOURNAL]),
+    wire.GroupHeartbeat(0, "knock", Heartbeat(member="m", lease=1, interest=INTEREST)),
+    wire.RewindGroup(0, "knock", "request", {JOURNAL: Progress(0)}),
     wire.ListFragments(0, JOURNAL, 0, sign_seconds=60),
     wire.Flush(0, JOURNAL, 0),
     wire.ResetHead(0, JOURNAL),
@@ -210,6 +221,8 @@ LISTINGS = {
     "gRPC List": rpc("broker", lambda stub, _: stub.List()),
     "JSON list": web("broker", "POST /v1/journals/list", {}),
     "console overview": web("broker", "GET /~console/api/overview"),
+    "console failures": web("broker", "GET /~console/api/failures"),
+    "console rows": web("broker", "GET /~console/api/rows"),
     "console lag": web("broker", "GET /~console/api/lag"),
     "query of all shards": web("consumer", "GET /counts?shard=*"),
     "gRPC shard List": rpc("consumer", lambda stub, _: stub.List()),
@@ -238,6 +251,10 @@ DOORS = LISTINGS | {
     ),
     "console journal": web("broker", f"GET /~console/api/journal?name={JOURNAL}"),
     "console fragments": web("broker", f"GET /~console/api/fragments?name={JOURNAL}"),
+    "console line": web("broker", f"GET /~console/api/line?name={JOURNAL}"),
+    "console table": web("broker", f"GET /~console/api/table?name={APP}_in"),
+    "console records": web("broker", f"GET /~console/api/records?name={APP}_in"),
+    "console record": web("broker", f"GET /~console/api/record?name={APP}_in/part=000&number=0"),
     "console tail": web("broker", f"GET /~console/api/tail?name={JOURNAL}"),
     "metrics": web("broker", "GET /debug/metrics"),
     "query": web("consumer", "GET /counts?shard=SHARD"),
