@@ -8,6 +8,7 @@ import os
 import random
 import time
 
+import cramjam
 import msgspec
 import pytest
 
@@ -20,6 +21,7 @@ from newsreel.model.spec import Flags
 from newsreel.model.times import Times
 from newsreel.records import index
 from newsreel.records.indexer import Indexer
+from newsreel.testing import eventually
 from tests.records.histories import random_frames
 from tests.records.test_seeking import FRAMING, bytes_read, check_seeks
 from tests.support.journals import make_journal, read_all
@@ -111,8 +113,7 @@ async def test_the_beginning_is_read_while_the_head_is_being_counted(
 
     monkeypatch.setattr(Indexer, "file_at", slow)
     async with JournalClient(f"file://{newsreel_broker.store}") as bucket, asyncio.timeout(60):
-        while not await bucket.journals(f"name={name}"):
-            await asyncio.sleep(0.02)
+        await eventually(lambda: bucket.journals(f"name={name}"))
         head = asyncio.create_task(seek(bucket, name))
         await stalled.wait()
         assert (await read_times(bucket, name, 0, 10))[0].at(0) == (LONG_AGO + 10) * 10**6
@@ -149,3 +150,26 @@ def test_the_copy_of_a_tail_keeps_its_times_out_of_the_keyspace(tmp_path, has_ti
     assert [time for page in body.times for time in page.times().micros] == list(times.micros)
     delete_tail([store], span)
     assert not list(tmp_path.glob(".newsreel/tails/*"))
+
+
+def snappy_in_odd_chunks(content):
+    cuts = range(0, len(content), 100_003)
+    return b"".join(bytes(cramjam.snappy.compress(content[at : at + 100_003])) for at in cuts)
+
+
+@pytest.mark.parametrize(
+    ("codec", "pack"), [(Codec.NONE, bytes), (Codec.SNAPPY, snappy_in_odd_chunks)]
+)
+async def test_a_seek_reads_little_of_a_large_one(client, newsreel_broker, bytes_read, codec, pack):
+    chance = random.Random(1)
+    data = b"".join(b'"%s"\n' % chance.randbytes(500).hex().encode() for _ in range(8000))
+    name = await adopt(client, newsreel_broker, data, [(0, len(data))], codec=codec, pack=pack)
+    assert (await seek(client, name)).number == 8000
+    async with JournalClient(f"file://{newsreel_broker.store}") as bucket:
+        await eventually(lambda: bucket.journals(f"name={name}"))
+        for number in (1, 4500, 7999):
+            bytes_read.clear()
+            offset = (await seek(bucket, name, number=number)).offset
+            assert offset == number * 1003
+            assert await read_all(bucket, name, offset, end=offset + 1003) == data[offset:][:1003]
+            assert sum(bytes_read) < 4 << 20

@@ -105,7 +105,7 @@ class TimesPage(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Body(msgspec.Struct, frozen=True, array_like=True):
-    """The first of `tallies` is at the file's start. Only files that we wrote have `blocks`."""
+    """The first of `tallies` is at the file's start. Others' files may lack `blocks`."""
 
     times: list[TimesPage]
     blocks: Blocks | None

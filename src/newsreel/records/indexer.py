@@ -41,7 +41,9 @@ from newsreel.records.segments import (
 from newsreel.records.sequencer import Replay
 from newsreel.store.base import Buffer, in_blocks
 from newsreel.store.codecs import BLOCK_BYTES
+from newsreel.store.fragments import downloader
 from newsreel.store.layout import folder_in_journal, in_folder
+from newsreel.store.seekable import LEAST_SEEKABLE_BYTES, find_blocks
 
 log = logging.getLogger(__name__)
 
@@ -338,9 +340,13 @@ class Indexer:
         begin, found = before.tally.end, await self.load(file.end)
         if found and found[0].reached and self._is_counted(found[0]):
             return found[0].reached
-        blocks, reading = found and found[1].blocks, self._reading_after(before)
+        blocks = found and blocks_of(file, found[0], found[1].blocks)
+        reading = self._reading_after(before)
         try:
-            read = functools.partial(read_file, file, found and blocks_of(file, found[0], blocks))
+            if blocks is None and file.end - file.begin >= LEAST_SEEKABLE_BYTES:
+                find = functools.partial(find_blocks, file, downloader(file))
+                blocks = await self.source.run(Job.HISTORY, find)
+            read = functools.partial(read_file, file, blocks)
             *marks, last = await self.count(Job.HISTORY, before.tally, file.end, read)
         except BlobNotFoundError as error:
             await self.source.listing.refresh()
@@ -349,12 +355,12 @@ class Indexer:
             log.warning("Numbering the records of %r past a file: %s", self.source.name, error)
             return replace(before, tally=before.tally.after_gap(file.end))
         if found and found[1].times:
-            pages, size = found[1].times, found[0].stored_size
+            pages = found[1].times
         else:
             time = max(before.time, min(int(file.mod_time * MICROS), await ceiling.of(file)), 1)
-            pages, size = index.times_pages(Times([file.begin], [time])), file.stored_size
+            pages = index.times_pages(Times([file.begin], [time]))
         reached = replace(before, reading=reading).then(last, pages[-1].times().micros[-1])
-        described = folder_in_journal(file), file.sha1, size, pages[0].time
+        described = folder_in_journal(file), file.sha1, file.stored_size, pages[0].time
         header = Header(begin, file.end, *described, before.time, reached)
         await self._keep(header, Body(pages, blocks, _spaced([before.tally], marks)))
         return reached

@@ -27,13 +27,12 @@ from newsreel.records.segments import (
 )
 from newsreel.store.base import Pieces
 from newsreel.store.codecs import BLOCK_BYTES
+from newsreel.store.seekable import LEAST_SEEKABLE_BYTES
 from newsreel.wire import messages as wire
 
 Query = wire.Seek | wire.ListMarks | wire.ReadTimes
 
 _FILES_AT_ONCE = 16
-# A smaller file is as quickly read whole.
-_LEAST_SEEKABLE_BYTES = 2 * BLOCK_BYTES
 _PATIENCE_SECONDS = 2.0
 
 
@@ -155,7 +154,7 @@ class Seeker:
     async def read_part(self, file: Fragment, offset: int, end: int) -> Pieces | None:
         """A part of a large file, without the rest. None if the whole file is to be read."""
         is_part = offset > file.begin or end < file.end
-        if is_part and file.end - file.begin >= _LEAST_SEEKABLE_BYTES:
+        if is_part and file.end - file.begin >= LEAST_SEEKABLE_BYTES:
             try:
                 found = await self.indexer.load(file.end)
             except (NewerFormatError, StoreError) as error:

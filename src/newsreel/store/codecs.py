@@ -14,7 +14,7 @@ from newsreel.model.errors import DamagedDataError
 from newsreel.model.fragment import Codec
 from newsreel.store.base import PIECE_BYTES, Buffer, in_blocks
 
-__all__ = ["compress", "decompress", "decompress_from"]
+__all__ = ["compress", "decompress", "decompress_from", "snappy_contents"]
 
 # Compression starts afresh after so much content, so that a reader can start there too.
 BLOCK_BYTES = 4 * PIECE_BYTES
@@ -96,7 +96,7 @@ def decompress(codec: Codec, pieces: Iterable[bytes]) -> Iterator[bytes]:
             zstd = _zstd()
             return _members(zstd.ZstdDecompressor, zstd.ZstdError, pieces)
         case Codec.SNAPPY:
-            return _snappy_decompressed(pieces)
+            return (content for _, content in snappy_contents(pieces) if content)
 
 
 def _zstd() -> Any:
@@ -141,7 +141,8 @@ def _snappy_compressed(piece: bytes) -> bytes:
     return bytes(cramjam.snappy.compress(piece)).removeprefix(_SNAPPY_IDENTIFIER)
 
 
-def _snappy_decompressed(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def snappy_contents(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each chunk's size in the file, and its content."""
     import cramjam
 
     # cramjam keeps all of a stream's output, so it gets one chunk (64 KiB at most) at a time.
@@ -152,8 +153,7 @@ def _snappy_decompressed(pieces: Iterable[bytes]) -> Iterator[bytes]:
         except cramjam.DecompressionError as error:
             raise _unreadable(error) from None
         identifier = _SNAPPY_IDENTIFIER
-        if content:
-            yield content
+        yield len(chunk), content
 
 
 def _snappy_chunks(pieces: Iterable[bytes]) -> Iterator[bytearray]:
