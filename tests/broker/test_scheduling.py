@@ -3,11 +3,19 @@
 import asyncio
 import collections
 import dataclasses
+import threading
 import types
 
 import pytest
 
-from newsreel.broker.scheduling import TURN_SECONDS, WAKES_PER_TURN, in_turns, time_turns_by, turns
+from newsreel.broker.scheduling import (
+    TURN_SECONDS,
+    WAKES_PER_TURN,
+    Threads,
+    in_turns,
+    time_turns_by,
+    turns,
+)
 from newsreel.model.environment import SYSTEM
 from newsreel.wire.intake import Intake
 
@@ -105,3 +113,23 @@ async def test_a_connection_is_not_read_while_its_messages_wait(work):
     await resumed.wait()
     assert (handled, reading) == (list(range(96)), ["paused"])
     assert max(work.done.values()) == 10
+
+
+async def test_cancelled_work_keeps_its_place_until_its_thread_is_done():
+    threads, began, may_end, order = Threads(SYSTEM), threading.Event(), threading.Event(), []
+
+    def steps(name):
+        yield True
+        began.set()
+        may_end.wait(60)
+        order.append(name)
+
+    first = asyncio.create_task(threads.run(steps("first")))
+    first.add_done_callback(lambda _: order.append("cancelled"))
+    await asyncio.to_thread(began.wait, 60)
+    first.cancel()
+    await threads.call(lambda: None)
+    may_end.set()
+    await threads.run(steps("second"))
+    assert first.cancelled()
+    assert order.index("first") < min(order.index("cancelled"), order.index("second"))

@@ -101,7 +101,7 @@ class Threads:
 
     async def call(self, work: Callable[[], T]) -> T:
         async with self._short_steps:
-            return await asyncio.to_thread(work)
+            return await _on_thread(work)
 
     async def run(self, steps: Iterator[bool], *, is_tiny: bool = False) -> None:
         """Between its steps, `steps` yields whether the next may take long and much memory.
@@ -116,7 +116,7 @@ class Threads:
         is_long: bool | None = False
         while is_long is not None:
             async with self._long_step if is_long else self._short_steps:
-                is_long = await asyncio.to_thread(self._work, steps)
+                is_long = await _on_thread(functools.partial(self._work, steps))
 
     def _work(self, steps: Iterator[bool]) -> bool | None:
         """Whether the next step is a long one; None after the last."""
@@ -125,6 +125,16 @@ class Threads:
             if is_long or self._env.monotonic() >= until:
                 return is_long
         return None
+
+
+async def _on_thread(work: Callable[[], T]) -> T:
+    """If cancelled, it waits for the thread, since its caller then frees what the work uses."""
+    running = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.gather(running, return_exceptions=True)
+        raise
 
 
 class Signal:
