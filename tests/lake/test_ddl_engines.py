@@ -12,7 +12,7 @@ from pathlib import Path
 import duckdb
 import pytest
 
-from newsreel import FragmentSpec, JournalSpec
+from newsreel import FragmentSpec, JournalSpec, RecordError
 from newsreel.lake.ddl import definition
 from newsreel.lake.ddl.layout import MisreadError
 from newsreel.programs.tools import java_home
@@ -223,6 +223,18 @@ def test_keys_and_headers_are_no_columns(engine, define, local, name, framing):
         publisher.publish({"id": 2}, key="k", headers={"id": '"3",\n'})
     define(name)
     assert [row[:-1] for row in engine(f"SELECT * FROM {name} ORDER BY 1")] == [[1, "a"], [2, None]]
+
+
+def test_no_writer_puts_a_key_in_the_place_of_a_column_that_is_there(local, name):
+    ensure_table(local, name, {"id": "int"}, content_type="csv")
+    with local.publisher(f"table={name}", refresh_seconds=3600) as publisher:
+        local.alter_table(name, add={"note": "string"})
+        publisher.publish({"id": 1}, key="k")
+    journal = f"{name}/part=000"
+    row = b"".join(chunk.data for chunk in local.read(journal))
+    assert row.startswith(b"1,, _newsreel:")
+    with pytest.raises(RecordError, match="Give all 2 fields"):
+        local.append(journal, row.replace(b",,", b","))
 
 
 def test_a_key_in_the_place_of_a_later_column_is_refused(local, name):

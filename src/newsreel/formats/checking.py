@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from newsreel.formats import uuids
-from newsreel.formats.csv.rows import field_count
+from newsreel.formats.csv.rows import field_count, has_envelope
 from newsreel.formats.digits import may_be_beyond_double
 from newsreel.formats.errors import RecordError
 from newsreel.formats.evolved import EvolvedFraming, table_framing
@@ -109,6 +109,12 @@ class TableCheck:
                 self._check_names(fields)
             else:
                 self._check_places(frame, fields, uuid)
+        is_enclosed = self._framing.content_type == CSV and has_envelope(frame)
+        if is_enclosed and field_count(frame) - bool(uuid) < len(self._record.columns):
+            raise ValueError(
+                "its key and headers lie in the place of a column. Give all "
+                f"{len(self._record.columns)} fields before them, even if some are empty"
+            )
         try:
             if self._check_spelling is not None:
                 self._framing._fit_to_write(row)

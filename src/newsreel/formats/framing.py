@@ -17,13 +17,11 @@ from newsreel.formats.errors import RecordError
 from newsreel.formats.values import fitter, is_protobuf
 from newsreel.model.errors import InvalidInputError, NewerFormatError, suggestion
 from newsreel.model.labels import CONTENT_TYPE
-from newsreel.model.schema import AVRO, JSON_LINES, PROTOBUF, Schema, check_schema, row_type
+from newsreel.model.schema import AVRO, CSV, JSON_LINES, PROTOBUF, Schema, check_schema, row_type
 from newsreel.model.spec import JournalSpec
 from newsreel.model.table import UUID_KEY, UUID_KEY_LABEL
 
 __all__ = ["AVRO", "CSV", "JSON_LINES", "NOTHING", "PROTOBUF", "Framing", "register_framing"]
-
-CSV = "text/csv"
 
 MAX_RECORD_BYTES = 64 << 20
 # The value of a frame that holds no message, such as a blank line.

@@ -14,6 +14,7 @@ Schema: TypeAlias = dict[str, str]
 MAX_NESTING = 64
 MAX_PRECISION = 38
 JSON_LINES = "application/x-ndjson"
+CSV = "text/csv"
 AVRO = "avro/binary"
 PROTOBUF = "application/x-protobuf-fixed"
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from newsreel.model.errors import InvalidInputError, InvalidSpecError, suggestion
 from newsreel.model.labels import CONTENT_TYPE, Labels
 from newsreel.model.schema import (
+    CSV,
     JSON_LINES,
     DataType,
     Schema,
@@ -108,8 +109,10 @@ def altered(record: TableRecord, change: Alteration) -> TableRecord:
         latest_per=latest and tuple(change.rename.get(name, name) for name in latest),
     )
     _check_names(changed)
+    # A CSV row's envelope follows its last column, where an engine would take it for a new one.
+    moves_envelope = change.add and record.content_type == CSV
     # What an older writer sends still means the same after any other change.
-    outdates = change.drop or change.rename or depends_on_rows(record, changed)
+    outdates = change.drop or change.rename or moves_envelope or depends_on_rows(record, changed)
     return replace(changed, fence=version) if outdates else changed
 
 

@@ -187,7 +187,7 @@ class QueryOutput:
             )
         if record is not None:
             version = stamps.get(name, UNKNOWN)[1]
-            # The fence moves with all but new and wider columns. The next start judges the change.
+            # The fence moves with any change that outdates rows. The next start judges it.
             if record.fence > version:
                 raise table_changed(table.journal_names[0])
             stamps[name] = (record.id, record.version)
