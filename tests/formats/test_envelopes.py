@@ -97,7 +97,7 @@ def test_they_come_back_exactly_and_no_reader_shows_them(name, seed):
     assert [without_envelope(framing, one) for one in frames] == [
         *map(framing.encode, rows, stamps)
     ]
-    assert skim(framing, data)[:2] == (list(map(len, frames)), framing._decode_all(data).uuids)
+    assert skim(framing, data)[:3] == (frames, b"", framing._decode_all(data).uuids)
     for kind in (None, Row, StrictRow):
         decoded = table_framing(record, kind)._decode_all(data)
         assert decoded.sizes == list(map(len, frames))
@@ -259,7 +259,7 @@ def test_malformed_and_later_envelopes(name):
     assert (refusal(record, timed), framing._open(timed)[2].ts) == ("", 17)
     later = frame(b'{"v":2,"deleted":true}')
     assert "format version 2" in refusal(record, later)
-    assert skim(framing, later).sizes == [len(later)]
+    assert skim(framing, later).frames == [later]
     for read in (framing._decode_all, lambda data: decode(framing, data)):
         with pytest.raises(NewerFormatError):
             read(later)

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from newsreel.cli.journals import records
+from newsreel.cli.common.reading import print_records
+from newsreel.cli.common.record_options import read_record_options
 from newsreel.export import export
 from newsreel.formats.arrow.codec import decode_batch, encode_batch
 from newsreel.formats.json.rows import JsonFraming
@@ -151,14 +152,14 @@ def test_parquet(seed):
     assert_loads_back(by_pandas, "a.parquet", schema, batch, into=schema)
 
 
-def test_what_a_real_table_s_readers_write(table):
+def test_what_a_real_table_s_readers_write(table, capfdbinary):
     schema, batch = random_table(1)
     client, first = table.client, table.name
     client.create_table(first, schema=schema)
     with client.publisher(f"table={first}") as publisher:
         publisher.publish_batch(batch)
-    with client.subscribe(f"table={first}", follow=False) as subscription:
-        lines = b"".join(records.lines(subscription, False, False, None))
+    print_records(client, f"table={first}", read_record_options())
+    lines = capfdbinary.readouterr().out
     export(client, first, str(table.folder / "export"))
     table.name = f"{first}_exported"
     assert table.ingest(table.folder / "export").schema == schema

@@ -87,6 +87,11 @@ def shortest_float(number: float) -> float:
     return number
 
 
+def stored_float(number: float) -> float:
+    """32 bits as their writer will have spelled them: a whole number exactly, others briefly."""
+    return number if EXACT_INTEGERS["float"] <= abs(number) < 1 << 63 else shortest_float(number)
+
+
 def why_not_time(kind: str, text: str) -> str:
     """What keeps a spelled time out of a column of dates or timestamps, if that is plain."""
     if kind not in ("date", "timestamp", "timestamp_ntz"):

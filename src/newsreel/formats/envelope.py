@@ -12,12 +12,13 @@ import decimal
 import operator
 import uuid
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, cast
 
 import msgspec
 
 from newsreel.formats.errors import RecordError
-from newsreel.formats.headers import NO_HEADERS, Headers, Value
+from newsreel.formats.headers import NO_HEADERS, Headers, Value, checked_headers
+from newsreel.formats.json.values import dumps, loads
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.formats import ENVELOPE
 
@@ -40,6 +41,14 @@ class KeyOnly(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     ts: ClassVar[None] = None
 
 
+class _Texts(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """The usual one with headers."""
+
+    v: Literal[1]
+    headers: Annotated[tuple[tuple[str, str | None], ...], msgspec.Meta(min_length=1)]
+    key: str | int | None = None
+
+
 class _Stored(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     v: Literal[1]
     key: Any = None
@@ -47,6 +56,10 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     ts: int | None = None
 
 
+# For a record with no envelope among some that have. msgspec passes an instance as it is.
+ABSENT = KeyOnly(1, cast(str, None))
+
+_KEYS_ONLY = list[KeyOnly]
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _decode_key_only = msgspec.json.Decoder(KeyOnly).decode
@@ -63,6 +76,7 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "date": datetime.date.fromisoformat,
     "datetime": datetime.datetime.fromisoformat,
     "uuid": uuid.UUID,
+    "object": lambda text: msgspec.convert(loads(text), dict),
 }
 
 
@@ -120,6 +134,8 @@ def spelled_key(key: Any) -> Any:
             return list(map(spelled_key, key))
         case list():
             return {"list": list(map(spelled_key, key))}
+        case dict():  # Only a column of type json gives one.
+            return {"object": dumps(key).decode()}
         case _ if hasattr(key, "__index__"):
             number = int(operator.index(key))
             return number if -_INTEGER_LIMIT <= number < _INTEGER_LIMIT else {"int": str(number)}
@@ -139,8 +155,22 @@ def from_json(text: bytes) -> Envelope:
     return from_object(_decode(text))
 
 
+def from_objects(found: list[Any]) -> list[Any]:
+    """Some may be ABSENT. Raises as `from_object` does."""
+    try:
+        return msgspec.convert(found, _KEYS_ONLY)
+    except msgspec.ValidationError:
+        return [NO_ENVELOPE if one is ABSENT else from_object(one) for one in found]
+
+
 def from_object(found: Any) -> Envelope:
     """Raises ValueError if it is no envelope, and NewerFormatError for a later release's."""
+    if type(found) is dict and "headers" in found:
+        try:
+            usual = msgspec.convert(found, _Texts)
+            return Envelope(usual.key, checked_headers(usual.headers))
+        except msgspec.ValidationError:
+            pass
     if type(found) is dict and type(version := found.get("v")) is int:
         ENVELOPE.check(version, "what a record carries")
     try:
@@ -149,7 +179,7 @@ def from_object(found: Any) -> Envelope:
             raise ValueError("it holds nothing")
         pairs = [(n, one["bytes"] if isinstance(one, dict) else one) for n, one in stored.headers]
         return Envelope(_key(stored.key), Headers(pairs) if pairs else NO_HEADERS, stored.ts)
-    except (ValueError, KeyError, ArithmeticError, msgspec.ValidationError) as error:
+    except (ValueError, KeyError, ArithmeticError, RecursionError) as error:
         raise ValueError(f"its key and headers are malformed: {error!s:.200}") from None
 
 
@@ -164,4 +194,6 @@ def _key(found: Any) -> Any:
             return list(map(_key, text))
         if kind in _FROM_TEXT and isinstance(text, str):
             return _FROM_TEXT[kind](text)
+    if isinstance(found, float | decimal.Decimal):
+        raise ValueError(f'a key with a fraction is spelled {{"float": "{found!s:.80}"}}')
     raise ValueError(f"{found!r:.80} is not a key")

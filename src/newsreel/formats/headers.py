@@ -62,6 +62,13 @@ class Headers(Mapping[str, Value]):
         return f"Headers({self.items()!r})"
 
 
+def checked_headers(pairs: tuple[tuple[str, Value], ...]) -> Headers:
+    """For a reader, whose decoder has checked them."""
+    headers = object.__new__(Headers)
+    headers._pairs = pairs
+    return headers
+
+
 def pairs_of(headers: Any) -> tuple[tuple[str, Value], ...]:
     """Raises RecordError unless they are what `publish` takes as headers."""
     if hasattr(headers, "items"):

@@ -55,7 +55,9 @@ def test_every_type_comes_back_with_every_digit(make, framing):
         "id": ("bigint", "9223372036854775807"),
         "price": ("decimal(30,20)", "1234567890.12345678901234567891"),
         "ratio": ("double", "0.30000000000000004"),
-        "small": ("float", "16777216.0"),
+        "small": ("float", "2147483648.0"),
+        "tenth": ("float", "0.1"),
+        "tenths": ("map<string,array<float>>", '{"a":[0.3,null,1e30]}'),
         "odd": ("double", '"NaN"'),
         "at": ("timestamp", '"2024-01-31T12:00:00.000001Z"'),
         "day": ("date", '"2024-01-31"'),
@@ -254,3 +256,13 @@ def test_a_large_body_lands_whole(make, key):
     rows = [{"id": n, "text": "x" * (1_500_000 if n == 7 else 1000)} for n in range(2000)]
     assert table.add(rows) == len(rows)
     assert sorted(table.rows(), key=lambda row: row["id"]) == rows
+
+
+@pytest.mark.parametrize("framing", ["jsonl", "avro"])
+def test_any_key_that_a_column_holds_is_read_and_can_be_sent_again(client, make, framing):
+    keys = [{"b": [1.5], "a": None}, [{"a": 1}], 2.5, "text", None]
+    first, second = (make(schema={"k": "json"}, key="k", framing=framing) for _ in range(2))
+    first.add([{"k": key} for key in keys])
+    assert first.records()[0]["key"] == {"object": '{"b":[1.5],"a":null}'}
+    assert second.add(first.get(metadata="true").body, metadata="true") == len(keys)
+    assert [one.key for one in messages(client, second)] == keys

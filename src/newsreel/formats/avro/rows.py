@@ -17,6 +17,7 @@ from typing import Any
 import fastavro
 
 from newsreel.formats import uuids
+from newsreel.formats.digits import stored_float
 from newsreel.formats.envelope import NO_ENVELOPE, Envelope, from_json
 from newsreel.formats.framing import AVRO, MAX_RECORD_BYTES, Framing, register_framing
 from newsreel.formats.json.values import loads, nested_to_text
@@ -57,7 +58,7 @@ class AvroFraming(Framing):
         self, schema: Schema | None = None, uuid_key: str = UUID_KEY, type: Any = None
     ) -> None:
         super().__init__(schema, uuid_key, type)
-        self._holds_json = self._row.holds("json")
+        self._holds_json, self._holds_floats = self._row.holds("json"), self._row.holds("float")
         if self.schema is None:
             raise InvalidInputError(
                 "Avro records mean nothing without a schema. Add one to the spec."
@@ -86,7 +87,7 @@ class AvroFraming(Framing):
         record.write(NULL if uuid is None else NOT_NULL + uuid)
         row = self._fit_to_write(value)
         if self._holds_json:
-            row = _map_json(self._row, row, nested_to_text)
+            row = _mapped(self._row, row, "json", nested_to_text)
         fastavro.schemaless_writer(record, self._columns, row)
         return _block(record.getvalue())
 
@@ -157,7 +158,9 @@ class AvroFraming(Framing):
         if padded < 0 and self._is_strict:
             raise ValueError("it has more fields than the schema has columns")
         if self._holds_json:
-            row = _map_json(self._row, row, lambda text: loads(text, self.exact))
+            row = _mapped(self._row, row, "json", lambda text: loads(text, self.exact))
+        if self._holds_floats:
+            row = _mapped(self._row, row, "float", stored_float)
         return {name: fit(row[name]) for name, fit in self._fit_to_read.items()}
 
     def uuid_of(self, frame: bytes) -> bytes | None:
@@ -223,13 +226,13 @@ def _legal_names(names: list[str]) -> list[str]:
     return legal
 
 
-def _map_json(kind: DataType, value: Any, convert: Callable[[Any], Any]) -> Any:
-    """`value` with `convert` applied to each part that is of type json."""
-    if value is None or not kind.holds("json"):
+def _mapped(kind: DataType, value: Any, leaf: str, convert: Callable[[Any], Any]) -> Any:
+    """`value` with `convert` applied to each part that is of the type `leaf`."""
+    if value is None or not kind.holds(leaf):
         return value
-    if kind.kind == "json":
+    if kind.kind == leaf:
         return convert(value)
     if kind.kind == "array":
-        return [_map_json(kind.item, item, convert) for item in value]
+        return [_mapped(kind.item, item, leaf, convert) for item in value]
     fields = dict(kind.fields)
-    return {n: _map_json(kind.element or fields[n], item, convert) for n, item in value.items()}
+    return {n: _mapped(kind.element or fields[n], one, leaf, convert) for n, one in value.items()}

@@ -16,7 +16,15 @@ import msgspec
 
 from newsreel.formats import uuids
 from newsreel.formats.digits import EXACT_INTEGERS
-from newsreel.formats.envelope import NO_ENVELOPE, Envelope, KeyOnly, from_json, from_object
+from newsreel.formats.envelope import (
+    ABSENT,
+    NO_ENVELOPE,
+    Envelope,
+    KeyOnly,
+    from_json,
+    from_object,
+    from_objects,
+)
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import (
     JSON_LINES,
@@ -53,7 +61,6 @@ NOT_STORED = "\0"
 ENVELOPE_NAME = dumps(ENVELOPE_KEY)
 
 _NEWLINE, _OPENING, _CLOSING, _QUOTE = b'\n{}"'
-_ABSENT: Any = msgspec.UNSET
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_key_only = msgspec.json.Decoder(
     msgspec.defstruct(
@@ -272,11 +279,8 @@ class JsonFraming(Framing):
             texts = list(map(dict.pop, values, repeat(self.uuid_key), repeat(_NIL_TEXT)))
             found = uuids.from_texts(texts)
         if _any_has(values, ENVELOPE_KEY, data):
-            members = list(map(dict.pop, values, repeat(ENVELOPE_KEY), repeat(_ABSENT)))
-            try:
-                envelopes = msgspec.convert(members, list[KeyOnly])
-            except msgspec.ValidationError:
-                envelopes = [NO_ENVELOPE if one is _ABSENT else from_object(one) for one in members]
+            members = list(map(dict.pop, values, repeat(ENVELOPE_KEY), repeat(ABSENT)))
+            envelopes = from_objects(members)
         return Decoded(sizes, values, found, True, envelopes)
 
     def _decode_typed(self, data: bytes) -> Decoded:

@@ -13,6 +13,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, un
 from google.protobuf.message import DecodeError
 
 from newsreel.formats import uuids
+from newsreel.formats.digits import stored_float
 from newsreel.formats.envelope import NO_ENVELOPE, Envelope, from_json
 from newsreel.formats.errors import RecordError
 from newsreel.formats.framing import MAX_RECORD_BYTES, PROTOBUF, Framing, register_framing
@@ -228,4 +229,6 @@ def _from_wire(name: str, kind: DataType, value: Any, exact: bool) -> Any:
             return epoch + step * value
         except OverflowError:
             raise ValueError(f"column {name!r} is outside the years 1 to 9999") from None
+    if kind.kind == "float":
+        return stored_float(value)
     return nested_from_text(kind, value, exact) if kind.kind in NESTED else value
