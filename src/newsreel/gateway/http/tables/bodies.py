@@ -26,6 +26,7 @@ _PIECE_BYTES = 32 << 10
 _LONG_BYTES = 128 << 10
 # A fault this near the end of the text may only be a word or an escape that is cut in two.
 _LONGEST_WORD = 16
+_FLOAT_DIGITS = 15
 _SPACE = re.compile(r"[ \t\r\n]*")
 _NOT_UTF8 = "this is not UTF-8 text. Send it as UTF-8."
 _TOO_DEEP = f"it nests more than {MAX_DEPTH} levels deep. Flatten it."
@@ -198,5 +199,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-# msgspec cannot say where a value ends. Fractions are Decimals, which lose no digit.
-_parse = json.JSONDecoder(parse_float=decimal.Decimal, object_pairs_hook=_object).raw_decode
+def _fraction(text: str) -> float | decimal.Decimal:
+    """A Decimal loses no digit. A float is checked far faster, and will do if it prints alike."""
+    if len(text) <= _FLOAT_DIGITS and "e" not in text and repr(number := float(text)) == text:
+        return number
+    return decimal.Decimal(text)
+
+
+# msgspec cannot say where a value ends.
+_parse = json.JSONDecoder(parse_float=_fraction, object_pairs_hook=_object).raw_decode
