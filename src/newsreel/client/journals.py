@@ -68,6 +68,7 @@ class JournalClient:
 
     url: str
     _env: Environment = SYSTEM
+    _reads_records_ahead = True
 
     def __init__(
         self,
@@ -395,8 +396,17 @@ class JournalClient:
         if isinstance(self._source, Bucket):
             chunks = self._source.read(name, offset, end, wait=wait, table=table)
         else:
+            ahead = self._reads_records_ahead or not timed
             chunks = read_through_brokers(
-                self._source, self._zone, name, offset, end, wait=wait, table=table, timed=timed
+                self._source,
+                self._zone,
+                name,
+                offset,
+                end,
+                wait=wait,
+                table=table,
+                timed=timed,
+                ahead=ahead,
             )
 
         def ask(offset: int) -> Awaitable[tuple[bytes, int]]:

@@ -40,10 +40,15 @@ async def read_through_brokers(
     wait: bool,
     table: Stamp | None = None,
     timed: bool = False,
+    ahead: bool = True,
 ) -> AsyncGenerator[Chunk]:
-    """Without `wait`, it may stop short of `end`, at whatever its broker knows to be committed."""
+    """Without `wait`, it may stop short of `end`, at whatever its broker knows to be committed.
+
+    Unless it may read `ahead`, it keeps to its first window, and leaves the store to its broker.
+    """
     attempts = Attempts(router, journal, learn=False)
-    near, delegate = zone, True
+    near, delegate = zone, ahead
+    max_window = _MAX_WINDOW_BYTES if ahead else _FIRST_WINDOW_BYTES
     while offset < end:
         before, opened_at = offset, None
         stored: list[Fragment] = []
@@ -53,7 +58,7 @@ async def read_through_brokers(
             call = wire.Read(
                 0, journal, offset, end, wait, _FIRST_WINDOW_BYTES, near, delegate, table, timed
             )
-            async with contextlib.aclosing(_stream(link, call, stored)) as chunks:
+            async with contextlib.aclosing(_stream(link, call, stored, max_window)) as chunks:
                 async for chunk in chunks:
                     offset = chunk.end
                     yield chunk
@@ -83,7 +88,9 @@ async def read_through_brokers(
         attempts.progressed()
 
 
-async def _stream(link: Link, call: wire.Read, stored: list[Fragment]) -> AsyncGenerator[Chunk]:
+async def _stream(
+    link: Link, call: wire.Read, stored: list[Fragment], max_window: int
+) -> AsyncGenerator[Chunk]:
     """If the broker ends by naming files to read from the store, they are put in `stored`."""
     inbox: collections.deque[Any] = collections.deque()
     loop = asyncio.get_running_loop()
@@ -108,7 +115,7 @@ async def _stream(link: Link, call: wire.Read, stored: list[Fragment]) -> AsyncG
                 return
             consumed += len(answer.data)
             if consumed >= window // 2:
-                growth = min(window, _MAX_WINDOW_BYTES - window)
+                growth = min(window, max_window - window)
                 link.send(wire.Credit(call.id, consumed + growth))
                 window, consumed = window + growth, 0
             if answer.times:

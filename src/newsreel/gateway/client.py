@@ -18,6 +18,9 @@ _JOURNAL = msgspec.msgpack.Decoder(Journal)
 
 
 class DoorClient(JournalClient):
+    # Each caller reads all of a table's partitions at once, and may never take what was read.
+    _reads_records_ahead = False
+
     async def journals(self, selector: str = "") -> list[Journal]:
         return await self.selected(parse_selector(selector))
 

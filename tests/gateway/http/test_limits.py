@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import socket
 
 import aiohttp
@@ -10,6 +11,8 @@ import pytest
 import newsreel
 from newsreel.broker.scheduling import Threads
 from newsreel.broker.server.staging import Staging
+from newsreel.client.journals import read_known
+from newsreel.gateway.client import DoorClient
 from newsreel.gateway.doors import Doors
 from newsreel.gateway.http.server import HttpServer
 from newsreel.gateway.http.tables import dealing, posting, reading, streams
@@ -131,3 +134,59 @@ async def test_rows_that_are_on_their_way_when_a_token_lapses_are_in_doubt(tmp_p
             # Its caller has gone, and the broker behind this door checks no token.
             rows = await eventually(Caller(broker.url, "rides").rows)
             assert sorted(row["id"] for row in rows) == [1, 2]
+
+
+@pytest.mark.parametrize("run", [20_000, 70])
+async def test_the_last_rows_get_their_positions_as_they_are_sent(door, make, monkeypatch, run):
+    table, sizes, write = make(key="id", partitions=3), [], streams.Stream.write
+    await asyncio.to_thread(table.add, [{"id": n} for n in range(300)])
+    monkeypatch.setattr(reading, "_SEND_BYTES", 1000)
+    monkeypatch.setattr(reading, "_SORTED_ROWS", run)
+    monkeypatch.setattr(
+        streams.Stream, "write", lambda self, data: sizes.append(len(data)) or write(self, data)
+    )
+
+    async def read(query):
+        async with door.get(f"{table.table}?metadata=true&{query}") as response:
+            return [json.loads(line) async for line in response.content]
+
+    rows = await read("last=200")
+    assert len(rows) == 200
+    assert max(sizes) < 1500
+    for at in (0, 69, 70, 199):
+        rest = await read(f"position={rows[at]['position']}")
+        assert {one["value"]["id"] for one in rest} == {o["value"]["id"] for o in rows[at + 1 :]}
+
+
+async def test_a_table_that_grows_as_its_last_rows_are_found_sends_each_once(
+    client, door, make, monkeypatch
+):
+    table, require_table = make(key="id"), reading.require_table
+
+    async def then_grow(*arguments):
+        found = await require_table(*arguments)
+        monkeypatch.undo()
+        await asyncio.to_thread(client.alter_table, table.table, partitions=2)
+        await asyncio.to_thread(table.add, [{"id": n} for n in range(8)])
+        return found
+
+    monkeypatch.setattr(reading, "require_table", then_grow)
+    async with door.get(f"{table.table}?last=8&follow=true") as response:
+        seen = [await response.content.readline() for _ in range(8)]
+        await asyncio.to_thread(table.add, [{"id": n} for n in range(8, 16)])
+        seen += [await response.content.readline() for _ in range(8)]
+    assert sorted(json.loads(line)["id"] for line in seen) == list(range(16))
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+async def test_little_is_read_ahead_of_a_caller(client, make, newsreel_broker, is_stored):
+    table = make()
+    journal = f"{table.table}/part=000"
+    await asyncio.to_thread(client.append, journal, b'{"text":"%s"}\n' % (b"x" * 999) * 20_000)
+    if is_stored:
+        await asyncio.to_thread(client.suspend, journal, force=True)
+    door_client = DoorClient(newsreel_broker.url)
+    sizes = [len(one.data) async for one in read_known(door_client, journal, 0, None, timed=True)]
+    await door_client.close()
+    assert sum(sizes) == client.head(journal).offset
+    assert max(sizes) <= 256 << 10

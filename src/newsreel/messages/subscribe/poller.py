@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import datetime
 import logging
 import operator
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
@@ -131,6 +132,22 @@ class Poller(CommittedReader):
     @property
     def skipped(self) -> int:
         return self._skipper.count if self._skipper else 0
+
+    @property
+    def leaves_out_rows(self) -> bool:
+        """Whether its start passes over more than `numbers` says."""
+        starts = self._starts.values()
+        return any(one.hidden for one in starts) or all(one.since for one in starts)
+
+    async def leave_out_before(self, since: datetime.datetime) -> None:
+        """Once it is open: also pass over all that a start at this time would."""
+        self._since = time_of(since)
+        timed = await resolve(self._ports.client, self.journals, since)
+        for name, start in self._starts.items():
+            if (start.next_number or 0) <= (timed[name].next_number or 0):
+                start = timed[name]
+            hidden = sorted({*start.hidden, *timed[name].hidden})
+            self._starts[name] = replace(start, since=self._since, hidden=hidden)
 
     def use_arrow(self, inferred: InferredSchema | None, columns: Sequence[str] | None) -> None:
         if self._is_arrow:

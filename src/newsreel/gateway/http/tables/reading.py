@@ -1,12 +1,11 @@
 """`GET /~tables/NAME`: a subscription that is stepped off the loop, and sent as it goes."""
 
 import asyncio
+import collections
 import contextlib
 import time
 from collections.abc import Generator, Iterator
-from typing import Any
-
-from msgspec.structs import replace
+from typing import Any, TypeAlias
 
 from newsreel.broker.scheduling import Threads
 from newsreel.client.tables import Table, require_table
@@ -21,7 +20,7 @@ from newsreel.messages.subscribe.blocks import Message, with_metadata
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.poller import END, Poller
 from newsreel.messages.subscribe.reader import WAIT
-from newsreel.messages.subscribe.starts import resolve, time_of
+from newsreel.messages.subscribe.starts import time_of
 from newsreel.model.errors import (
     NewsreelError,
     TableChangedError,
@@ -37,6 +36,9 @@ MAX_PARTITIONS_READ = 16_384
 _SORTED_BYTES = 8 << 20
 _SORTED_ROWS = 20_000
 _SEND_BYTES = 256 << 10
+
+# Its time, partition, number and text.
+_Row: TypeAlias = tuple[Any, str, int, bytes]
 
 
 class Readers:
@@ -64,21 +66,7 @@ class Readers:
 
 
 class _Paced(Paced, Poller):
-    @property
-    def leaves_out_rows(self) -> bool:
-        """Whether its start passes over more than `numbers` says."""
-        starts = self._starts.values()
-        return any(one.hidden for one in starts) or all(one.since for one in starts)
-
-    async def leave_out_before(self, since: int) -> None:
-        """Once it is open: also pass over all that a start at this time would."""
-        self._since = since
-        timed = await resolve(self._ports.client, self.journals, as_time(since))
-        for name, start in self._starts.items():
-            if (start.next_number or 0) <= (timed[name].next_number or 0):
-                start = timed[name]
-            hidden = sorted({*start.hidden, *timed[name].hidden})
-            self._starts[name] = replace(start, since=since, hidden=hidden)
+    """Unlike a subscription, it does not wait for a deleted table to come back."""
 
     def _deleted(self, name: str) -> Generator[Any]:
         yield from self._finish(name)
@@ -98,8 +86,10 @@ class Reading:
         self._has_places = read.metadata or read.as_events
         self._arrived = asyncio.Event()
         self._ready = bytearray()
-        self._unsorted: list[tuple[Any, str, int, bytes]] = []
+        self._unsorted: list[_Row] = []
         self._unsorted_bytes = 0
+        # They get their positions only as they are sent, since those may be far longer than rows.
+        self._sorted: collections.deque[_Row] = collections.deque()
         self._batch: Any = WAIT
         self._written_at = time.monotonic()
 
@@ -115,6 +105,8 @@ class Reading:
                 ends_first = isinstance(read.start, Last) or read.start == "head"
                 await self._send(client, table, read.start, read.follow and not ends_first)
                 if ends_first and read.follow:
+                    # The position may name partitions that the first listing lacks.
+                    table = await require_table(client, self._name)
                     await self._send(client, table, None, follow=True)
             await self._stream.end(self._position)
 
@@ -138,7 +130,7 @@ class Reading:
             await poller.open()
             self._check_same(poller.table)
             if start is None and position.since:
-                await poller.leave_out_before(position.since)
+                await poller.leave_out_before(as_time(position.since))
             elif start is not None and poller.leaves_out_rows:
                 position.since = time_of(start)
             position.move_all(poller.numbers())
@@ -158,7 +150,8 @@ class Reading:
                 await self._flush()
                 raise
             await self._flush()
-            if self._batch is END:
+            if self._batch is END and not self._sorted:
+                self._position.move_all(poller.numbers())
                 await self._begin()
                 return
             quiet = self._written_at + HEARTBEAT_SECONDS - time.monotonic()
@@ -173,10 +166,12 @@ class Reading:
         """Encodes rows until there are no more for now, or enough to send."""
         until = time.monotonic() + HEARTBEAT_SECONDS
         while len(self._ready) < _SEND_BYTES and time.monotonic() < until:
+            if self._sorted:
+                self._add(*self._sorted.popleft()[1:])
+                yield False
+                continue
             if (message := next(poller.unseen, None)) is not None:
                 self._take(message, is_sorted)
-                if self._unsorted_bytes > _SORTED_BYTES or len(self._unsorted) >= _SORTED_ROWS:
-                    yield from self._sort()
                 yield False
                 continue
             if self._batch and self._has_places and not self._unsorted:
@@ -184,8 +179,7 @@ class Reading:
                 self._position.move_all(poller.numbers())
             self._batch = batch = poller.poll()
             if batch is END:
-                yield from self._sort()
-                self._position.move_all(poller.numbers())
+                self._sort()
             if batch is END or batch is WAIT:
                 return
             poller.unseen = iter(batch)
@@ -197,14 +191,14 @@ class Reading:
         if is_sorted:
             self._unsorted.append((message.time, message.journal, message.number, text))
             self._unsorted_bytes += len(text)
+            if self._unsorted_bytes > _SORTED_BYTES or len(self._unsorted) >= _SORTED_ROWS:
+                self._sort()
         else:
             self._add(message.journal, message.number, text)
 
-    def _sort(self) -> Iterator[bool]:
-        rows, self._unsorted, self._unsorted_bytes = sorted(self._unsorted), [], 0
-        for _, journal, number, text in rows:
-            self._add(journal, number, text)
-            yield False
+    def _sort(self) -> None:
+        self._sorted += sorted(self._unsorted)
+        self._unsorted, self._unsorted_bytes = [], 0
 
     def _add(self, journal: str, number: int, text: bytes) -> None:
         self._position.move(journal, number + 1)
