@@ -57,6 +57,20 @@ groups:
         annotations:
           summary: "Appends at {{ $labels.instance }} wait for a replica that does not answer."
 
+      - alert: NewsreelTransactionsUnfinished
+        expr: newsreel_transaction_wait_seconds > 60
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A transaction committed at {{ $labels.instance }} shows in only some journals."
+
+      - alert: NewsreelCoordinatorFailing
+        expr: newsreel_failing_journals{reason="coordinator"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use {{ $value }} logs of transactions or groups."
+
       - alert: NewsreelUploadsFailing
         expr: newsreel_failing_journals{reason="upload"} > 0
         for: 5m

@@ -61,6 +61,10 @@ tests:
       - {series: 'newsreel_failing_journals{instance="sick", reason="upload"}', values: 1x25}
       - {series: 'newsreel_commit_wait_seconds{instance="well"}', values: 3x25}
       - {series: 'newsreel_commit_wait_seconds{instance="sick"}', values: 0+60x25}
+      - {series: 'newsreel_transaction_wait_seconds{instance="well"}', values: 9x25}
+      - {series: 'newsreel_transaction_wait_seconds{instance="sick"}', values: 0+60x25}
+      - {series: 'newsreel_failing_journals{instance="well", reason="coordinator"}', values: 0x24 1}
+      - {series: 'newsreel_failing_journals{instance="sick", reason="coordinator"}', values: 1x25}
       - {series: 'newsreel_unstored_ratio{instance="well"}', values: 0.55x25}
       - {series: 'newsreel_unstored_ratio{instance="sick"}', values: 0.9x25}
       - {series: 'newsreel_disk_free_bytes{instance="well"}', values: 11x25}
@@ -79,6 +83,8 @@ tests:
           - {labels: '{alertname="NewsreelAppendsRefused", instance="sick"}', value: 1}
           - {labels: '{alertname="NewsreelUploadsFailing", instance="sick"}', value: 1}
           - {labels: '{alertname="NewsreelReplicationStalled", instance="sick"}', value: 1}
+          - {labels: '{alertname="NewsreelTransactionsUnfinished", instance="sick"}', value: 1}
+          - {labels: '{alertname="NewsreelCoordinatorFailing", instance="sick"}', value: 1}
           - {labels: '{alertname="NewsreelBacklogNearLimit", instance="sick"}', value: 1}
           - {labels: '{alertname="NewsreelDiskFilling", instance="sick"}', value: 1}
           - {labels: '{alertname="NewsreelSaturated", instance="sick"}', value: 1}

@@ -14,7 +14,7 @@ from newsreel.broker.catalog.mounts import follow_table
 from newsreel.broker.catalog.tables import Tables
 from newsreel.broker.catalog.views import Views
 from newsreel.broker.context import Context, Settings
-from newsreel.broker.coordination.committer import COMMITTER
+from newsreel.broker.coordination.committer import COMMITTER, LONE_COMMITTER
 from newsreel.broker.coordination.coordinators import Coordinators, Kind
 from newsreel.broker.groups.coordinator import GROUPS
 from newsreel.broker.hosted_journal import HostedJournal
@@ -35,7 +35,7 @@ from newsreel.wire.link import Link
 
 log = logging.getLogger(__name__)
 
-COORDINATORS: tuple[Kind[Any], ...] = (COMMITTER, GROUPS)
+COORDINATORS: tuple[Kind[Any], ...] = (COMMITTER, LONE_COMMITTER, GROUPS)
 
 _TICK_SECONDS = 1.0
 _KEYSPACE_CHECK_SECONDS = 2.0
@@ -122,7 +122,7 @@ class Broker:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self.coordinators.commit(), seconds / 4)
+                    await asyncio.wait_for(self.coordinators.drain(), seconds / 4)
                 # Membership keeps trying by itself.
                 with contextlib.suppress(NewsreelError, TimeoutError):
                     await asyncio.wait_for(self.context.membership.drain(), seconds / 4)

@@ -7,12 +7,16 @@ another partition on the same side of the cut. So the writer then asks for one m
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import AsyncGenerator, Mapping
 
 from newsreel.client.journals import JournalClient, change_table, source_of, submit_content
+from newsreel.client.reader import read_through_brokers
 from newsreel.client.router import Attempts, Router
+from newsreel.model.epoch import PRUNED
 from newsreel.model.errors import (
     ConflictError,
+    GapError,
     JournalNotFoundError,
     NewsreelError,
     TableChangedError,
@@ -20,6 +24,7 @@ from newsreel.model.errors import (
 from newsreel.model.registers import Conditions
 from newsreel.model.table import ANY_VERSION
 from newsreel.model.transactions import Guard, Partitioning
+from newsreel.model.values import Chunk, Head
 from newsreel.wire import messages as wire
 from newsreel.wire.errors import ForgottenError
 
@@ -135,7 +140,7 @@ async def _append_once(
                 await attempts.failed(error)
             # In this order: a copy that lands after the search is remembered, or refuses this.
             call.since = (await router.call(wire.Open(0, journal), wire.Opened, journal)).position
-            if (end := await _find(client, journal, ack, guard.offset)) is not None:
+            if (end := await _find(router, journal, ack, guard.offset)) is not None:
                 return end, True
         # A refusal stays the outcome of its sequence, so the next try has another.
         is_late, call.sequence, call.conditions = True, guard.clock + 1, late
@@ -160,15 +165,36 @@ async def _send(attempts: Attempts, call: wire.Append) -> int:
             await attempts.failed(error)
 
 
-async def _find(client: JournalClient, journal: str, ack: bytes, offset: int) -> int | None:
-    """Where the ACK ends, if it lies beyond that offset. Its UUID makes its bytes unique."""
-    recent = b""
-    async with contextlib.aclosing(client.read(journal, offset, skip_gaps=True)) as chunks:
-        async for chunk in chunks:
-            recent = recent[-len(ack) :] + chunk.data
-            if (at := recent.find(ack)) >= 0:
-                return chunk.end - len(recent) + at + len(ack)
+async def _find(router: Router, journal: str, ack: bytes, offset: int) -> int | None:
+    """Where the ACK ends, if it lies beyond that offset. Its UUID makes its bytes unique.
+
+    If all is pruned up to beyond there, it may have been too. Its rows are gone then, and a repeat
+    could only do harm, so it counts as found.
+    """
+    read = functools.partial(read_through_brokers, router, "", journal, wait=True, by_broker=True)
+    head = (await router.call(wire.Stat(0, journal), Head, journal)).offset
+    while offset < head:
+        recent = b""
+        try:
+            async with contextlib.aclosing(read(offset, head)) as chunks:
+                async for chunk in chunks:
+                    recent, offset = recent[-len(ack) :] + chunk.data, chunk.end
+                    if (at := recent.find(ack)) >= 0:
+                        return offset - len(recent) + at + len(ack)
+        except GapError as gap:
+            if gap.reason == PRUNED and await _is_pruned(read(0, 1), gap.end):
+                return gap.end
+            offset = gap.end
     return None
+
+
+async def _is_pruned(first_byte: AsyncGenerator[Chunk], end: int) -> bool:
+    try:
+        async with contextlib.aclosing(first_byte):
+            await anext(first_byte, None)
+    except GapError as gap:
+        return gap.reason == PRUNED and gap.end >= end
+    return False
 
 
 async def _cut(client: JournalClient, ends: dict[str, int], partitioning: Partitioning) -> None:

@@ -41,6 +41,7 @@ async def read_through_brokers(
     table: Stamp | None = None,
     timed: bool = False,
     ahead: bool = True,
+    by_broker: bool = False,
 ) -> AsyncGenerator[Chunk]:
     """Without `wait`, it may stop short of `end`, at whatever its broker knows to be committed.
 
@@ -56,7 +57,8 @@ async def read_through_brokers(
             link = await attempts.link()
             opened_at = router.env.monotonic()
             call = wire.Read(
-                0, journal, offset, end, wait, _FIRST_WINDOW_BYTES, near, delegate, table, timed
+                *(0, journal, offset, end, wait, _FIRST_WINDOW_BYTES),
+                *(near, delegate, table, timed, by_broker),
             )
             async with contextlib.aclosing(_stream(link, call, stored, max_window)) as chunks:
                 async for chunk in chunks:

@@ -9,6 +9,8 @@ from newsreel.model.spec import FragmentSpec, JournalSpec
 # Part of the stored format: with another number, names would lose their state.
 LOGS_PER_KIND = 4
 TRANSACTIONS = "transactions"
+# Its logs have one replica. They serve journals that have one too, while only one broker is left.
+LONE_TRANSACTIONS = "lone-transactions"
 
 
 def logs_of(kind: str) -> list[str]:
@@ -24,4 +26,8 @@ def log_for(kind: str, name: str | bytes) -> str:
 @functools.lru_cache(64)
 def log_spec(journal: str, stores: tuple[str, ...]) -> JournalSpec:
     """No keyspace holds it, so nothing that lists or changes journals can meet it."""
-    return JournalSpec(journal, fragment=FragmentSpec(stores=stores, flush_interval=60))
+    return JournalSpec(
+        journal,
+        replication=1 if journal in logs_of(LONE_TRANSACTIONS) else None,
+        fragment=FragmentSpec(stores=stores, flush_interval=60),
+    )

@@ -159,6 +159,9 @@ async def _run(
         stack.callback(port.close)
         # Answers that were gathered in this turn of the loop leave at its end.
         stack.push_async_callback(asyncio.sleep, 0)
+        if not config.etcd:
+            # The command that started it would otherwise read half of what a crash interrupted.
+            await broker.coordinators.settle()
         with announce(data, local_url):
             on_ready(url if config.advertise else local_url)
             await tasks.run_until(stop)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import re
 import ssl
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -30,6 +31,8 @@ from newsreel.wire.intake import Intake
 T = TypeVar("T")
 # Takes each answer to a call: a message, or the error that ends the call.
 Listener = Callable[[Any], None]
+# How a broker of any release refuses a kind of message that it does not know.
+_UNKNOWN_TAG = re.compile(r"Invalid value \d+ - at `\$\[0\]`")
 
 CONNECT_SECONDS = 2.0
 TLS_CONNECT_SECONDS = 4.0
@@ -239,6 +242,11 @@ class Link(asyncio.Protocol):
                 if isinstance(message, UnauthenticatedError):
                     self._lapsed = True
                     vars(message)["transient"] = self._bearer.may_recover
+                elif isinstance(message, ProtocolError) and _UNKNOWN_TAG.search(str(message)):
+                    message = ProtocolError(
+                        f"the broker at {self.url} is of an older release, which does not know "
+                        "this request. Upgrade every broker before its clients."
+                    )
                 listener = self._listeners.pop(call_id, None) if call_id else self.close
             else:
                 if kind is not wire.Pong and self._on_notice is not None:

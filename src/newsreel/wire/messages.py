@@ -258,7 +258,8 @@ class Read(Call, tag=30):
 
     With `delegate`, the Result may instead list stored fragments for the client to go on with.
     With `table`, it fails rather than send a byte that a later version of the table may govern.
-    If it is `timed`, bytes from a spool come with their times.
+    If it is `timed`, bytes from a spool come with their times. One `by_broker` may read a
+    write-only journal.
     """
 
     journal: str
@@ -270,6 +271,7 @@ class Read(Call, tag=30):
     delegate: bool = False
     table: Stamp | None = None
     timed: bool = False
+    by_broker: bool = False
 
 
 class Data(Message, tag=31):

@@ -11,8 +11,6 @@ from newsreel.client.journals import JournalClient, deleted_journals, erase_dele
 from newsreel.model.coordination import log_for
 from newsreel.model.errors import InvalidInputError, NewerFormatError, UnavailableError
 from newsreel.model.spec import JournalSpec
-from newsreel.server import broker as server
-from newsreel.server.config import BrokerConfig
 from newsreel.testing import eventually
 from tests.broker.coordination.tally import TALLY, Add, Tally
 from tests.harness.simulation.world import run_script
@@ -23,31 +21,6 @@ LOG = log_for("tally", "owed")
 @pytest.fixture(autouse=True)
 def _tally(monkeypatch):
     monkeypatch.setattr(brokers, "COORDINATORS", (TALLY,))
-
-
-@pytest.fixture
-def serve(tmp_path, monkeypatch):
-    made = []
-    monkeypatch.setattr(server, "Broker", lambda *a: made.append(brokers.Broker(*a)) or made[-1])
-    # It would change the whole process.
-    monkeypatch.setattr(server.StorePolicy, "confine_folders", lambda _: None)
-    (tmp_path / "store").mkdir()
-
-    @contextlib.asynccontextmanager
-    async def serving():
-        store = (tmp_path / "store").as_uri()
-        config = BrokerConfig(listen="127.0.0.1:0", data=tmp_path / "data", store=store)
-        stop, ready = asyncio.Event(), asyncio.get_running_loop().create_future()
-        task = asyncio.create_task(server.run_broker(config, stop, ready.set_result))
-        try:
-            await asyncio.wait([task, ready], return_when=asyncio.FIRST_COMPLETED)
-            async with JournalClient(ready.result()) as client:
-                yield made[-1], client
-        finally:
-            stop.set()
-            await task
-
-    return serving
 
 
 async def add(broker, name, amount=1):

@@ -1,6 +1,7 @@
 """Transactions under seeded faults of brokers and publishers, and proof that checks can fail."""
 
 import collections
+import functools
 import os
 
 import pytest
@@ -12,8 +13,11 @@ from newsreel.broker.coordination.term import Term
 from newsreel.broker.coordination.transactions import Transactions
 from newsreel.client import acks as appending
 from newsreel.messages.publish import acks
-from newsreel.model.transactions import Committed
-from tests.harness.simulation.transactions import simulate_transactions
+from newsreel.model.errors import InsufficientBrokersError
+from newsreel.model.spec import JournalSpec
+from newsreel.model.transactions import Committed, Idempotency
+from tests.harness.simulation.transactions import RowWorld, simulate_transactions
+from tests.harness.simulation.world import run_script
 
 SEEDS = int(os.environ.get("TRANSACTION_SEEDS", "25"))
 MOST_SEEDS = 1000
@@ -92,6 +96,7 @@ def test_no_transaction_stays_torn():
     assert [path for path in PATHS if not counts[f"path: {path}"]] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mutate", MUTANTS, ids=lambda mutate: mutate.__name__)
 def test_a_broken_commit_is_caught(mutate, monkeypatch):
     mutate(monkeypatch)
@@ -100,6 +105,25 @@ def test_a_broken_commit_is_caught(mutate, monkeypatch):
     assert caught is not None
     monkeypatch.undo()
     assert simulate_transactions(caught.seed).check is None
+
+
+def test_journals_that_accept_one_copy_commit_together_on_the_last_broker():
+    async def script(world):
+        await world.start_brokers()
+        user, frames = world.journal.operator, {"left": b"ack\n", "right": b"ack\n"}
+        specs = [JournalSpec(name, replication=1) for name in frames]
+        await world.ask(user, lambda: user.client.apply(*specs))
+        decide = functools.partial(acks.decide, user.client, frames, {}, None)
+        assert (await world.ask(user, decide)).ends == {"left": 4, "right": 4}
+        for machine in world.machines[1:]:
+            machine.stays_down = True
+            machine.stop()
+        await world.wait_for("two to leave", lambda: len(world.members()) == 1)
+        assert (await world.ask(user, decide)).ends == {"left": 8, "right": 8}
+        with pytest.raises(InsufficientBrokersError, match="idempotency keys"):
+            await world.ask(user, functools.partial(decide, Idempotency("key")))
+
+    run_script(script, 0, brokers=3, kind=RowWorld)
 
 
 def test_a_seed_replays_exactly():

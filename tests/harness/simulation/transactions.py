@@ -33,7 +33,7 @@ _KEYS = 4
 
 def simulate_transactions(seed):
     scheduler = Scheduler(seed)
-    world = _World(scheduler, scheduler.random.choice((1, 3, 3)), journals=1)
+    world = RowWorld(scheduler, scheduler.random.choice((1, 3, 3)), journals=1)
     # With room for two writers, primaries keep forgetting which ACKs they have.
     with simulated(world, scheduler.random.choice((2, 64))):
         scheduler.run(Publishers(world).run())
@@ -41,7 +41,7 @@ def simulate_transactions(seed):
     return Outcome(seed, check, detail, scheduler.counts, scheduler.trace)
 
 
-class _World(World):
+class RowWorld(World):
     """Its journals are judged by their rows, and not by their appends."""
 
     def named(self, name):

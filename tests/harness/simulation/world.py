@@ -79,10 +79,10 @@ def simulate(seed, faults=tuple(FAULTS), table_chance=0.3):
     return Outcome(seed, check, detail, scheduler.counts, scheduler.trace)
 
 
-def run_script(script, seed, *, brokers):
+def run_script(script, seed, *, brokers, kind=None):
     """Run `script(world)` in place of the random faults, under the same checks."""
     scheduler = Scheduler(seed)
-    world = World(scheduler, brokers, journals=1)
+    world = (kind or World)(scheduler, brokers, journals=1)
     with simulated(world, 64):
         scheduler.run(script(world))
     assert scheduler.failure is None, scheduler.failure

@@ -21,6 +21,7 @@ from newsreel.model.errors import (
     InvalidInputError,
     NotAllowedError,
     OutcomeUnknownError,
+    ProtocolError,
     UnavailableError,
 )
 from newsreel.model.spec import FragmentSpec, JournalSpec
@@ -170,6 +171,14 @@ async def test_a_commit_that_does_not_add_up_is_refused(client, parts):
     call = wire.Commit(0, [Part(f"nowhere-{name}", size) for name, size in parts], b"four")
     with pytest.raises(InvalidInputError, match="Nothing was committed"):
         await source_of(client).call(call, object)
+
+
+async def test_a_broker_that_does_not_know_a_request_is_said_to_be_older(client):
+    class Later(wire.Call, tag=120):
+        pass
+
+    with pytest.raises(ProtocolError, match="Upgrade every broker"):
+        await source_of(client).call(Later(0), object)
 
 
 @pytest.mark.parametrize("partitions", [1, 3])

@@ -5,10 +5,16 @@ import pytest
 from newsreel.client.journals import source_of
 from newsreel.messages.publish.acks import decide, remembered_answer
 from newsreel.model.coordination import TRANSACTIONS, log_for
-from newsreel.model.errors import ForbiddenError, InvalidInputError, JournalNotFoundError
+from newsreel.model.errors import (
+    ForbiddenError,
+    InvalidInputError,
+    JournalNotFoundError,
+    OutcomeUnknownError,
+)
 from newsreel.model.spec import JournalSpec
 from newsreel.model.transactions import Idempotency, Partitioning
 from newsreel.wire import messages as wire
+from newsreel.wire.link import Link
 
 
 @pytest.fixture
@@ -72,3 +78,26 @@ async def test_a_coordinator_cuts_only_for_a_caller_who_may(
     committed = await decide(writer, dict.fromkeys(own, b"{}\n"), dealt, None)
     cuts = (await admin.journal(own[0])).table.cuts
     assert (len(cuts), sorted(committed.uncut)) == ((2, []) if covers_table else (1, own))
+
+
+async def test_a_commit_is_in_doubt_if_its_link_is_closed_for_another_message(
+    client_with, secrets, tables, monkeypatch
+):
+    start = Link.start
+
+    def start_and_overstep(link, call, listener):
+        start(link, call, listener)
+        if isinstance(call, wire.Commit):
+            link.send(wire.Withdraw(tables[0][0], "epoch"))
+
+    monkeypatch.setattr(Link, "start", start_and_overstep)
+    writer = client_with(secrets.token("append"))
+    with pytest.raises(OutcomeUnknownError):
+        await decide(writer, dict.fromkeys(tables[0], b"{}\n"), {}, None)
+
+
+async def test_no_client_token_reads_as_a_broker(admin, tables):
+    with pytest.raises(ForbiddenError):
+        await source_of(admin).call(
+            wire.Read(0, tables[0][0], 0, 1, False, 1, by_broker=True), list
+        )

@@ -13,12 +13,13 @@ from newsreel.broker.coordination.term import Term
 from newsreel.broker.coordination.transactions import Decided, Entry, Finished, Key, Transactions
 from newsreel.broker.scheduling import Signal
 from newsreel.client.acks import append_ack, cut_behind
-from newsreel.model.coordination import TRANSACTIONS
+from newsreel.formats.errors import RecordError
+from newsreel.model.coordination import LONE_TRANSACTIONS, TRANSACTIONS
 from newsreel.model.errors import (
     ConflictError,
     InvalidInputError,
+    JournalNotFoundError,
     NewsreelError,
-    OffsetNotAvailableError,
     UnavailableError,
 )
 from newsreel.model.fragment import Codec
@@ -36,8 +37,6 @@ GIVE_UP_SECONDS = 30 * 86400.0
 _ANSWER_SECONDS = 1.0
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5.0
-# No later try would fare better.
-_FINAL = (InvalidInputError, ConflictError, OffsetNotAvailableError)
 
 
 @dataclass
@@ -60,6 +59,11 @@ class Committer:
 
     def tick(self) -> None:
         pass
+
+    @property
+    def decision_times(self) -> list[float]:
+        """Of the transactions that are not finished."""
+        return [one.at for one in self._term.machine.unfinished.values()]
 
     def is_under_way(self, id: bytes) -> bool:
         return id in self._deliveries
@@ -123,11 +127,8 @@ class Committer:
         late: list[Part] = []
 
         async def send(part: Part, ack: bytes) -> None:
-            client, name = self._term.client, part.journal
-            landed = await self._insist(
-                *(decided, delivery, name),
-                lambda: append_ack(client, name, ack, part.partitioning, part.guard),
-            )
+            name = part.journal
+            landed = await self._insist(decided, delivery, name, lambda: self._append(part, ack))
             del delivery.waiting[name]
             if landed is not None:
                 ends[name] = landed[0]
@@ -144,6 +145,20 @@ class Committer:
         finally:
             delivery.ended.fire()
 
+    async def _append(self, part: Part, ack: bytes) -> tuple[int, bool] | None:
+        term, name = self._term, part.journal
+        # A deleted journal keeps its record. To look afterwards would race with a restore.
+        is_known = bool(term.context.record(name).number)
+        try:
+            landed = await append_ack(term.client, name, ack, part.partitioning, part.guard)
+        except RecordError as error:
+            # These bytes are no ACK. Any other refusal is one that an operator can lift.
+            log.error("Giving up on a transaction's part in %r: %s", name, error)
+            return None
+        if landed is None and not is_known:
+            raise UnavailableError("it has not been restored. Run `newsreel journals restore`.")
+        return landed
+
     async def _cut(
         self, decided: Decided, delivery: _Delivery, late: list[Part], ends: dict[str, int]
     ) -> tuple[str, ...]:
@@ -152,7 +167,11 @@ class Committer:
         allowed = {name: ends[name] for name in dealt if name not in decided.uncuttable}
 
         async def cut() -> bool:
-            await cut_behind(self._term.client, allowed, dealt)
+            try:
+                await cut_behind(self._term.client, allowed, dealt)
+            except (InvalidInputError, ConflictError, JournalNotFoundError) as error:
+                log.error("Giving up on a cut after a transaction in %r: %s", min(allowed), error)
+                return False
             return True
 
         if allowed and not await self._insist(decided, delivery, min(allowed), cut):
@@ -170,7 +189,7 @@ class Committer:
                     return await work()
                 except NewsreelError as error:
                     term.check()
-                    if isinstance(error, _FINAL) or term.env.time() - decided.at > GIVE_UP_SECONDS:
+                    if term.env.time() - decided.at > GIVE_UP_SECONDS:
                         log.error("Giving up on a transaction's part in %r: %s", journal, error)
                         return None
                     term.context.warn(f"finish a transaction in {journal!r}", error)
@@ -197,3 +216,4 @@ def _acks_of(decided: Decided) -> list[bytes]:
 
 
 COMMITTER = Kind(TRANSACTIONS, Entry, Transactions, Committer)
+LONE_COMMITTER = Kind(LONE_TRANSACTIONS, Entry, Transactions, Committer)

@@ -27,6 +27,9 @@ MAX_UNCOMMITTED_BYTES = 64 << 20
 _CLIENT_SECONDS = 10.0
 # A caller is told to ask again after this long, in case another broker knows better.
 _LONGEST_WAIT_SECONDS = 2.0
+# A duty that cannot be done must not keep a broker from starting or stopping.
+_SETTLE_SECONDS = 3.0
+_SETTLE_POLL_SECONDS = 0.01
 
 
 class Coordinator(Protocol):
@@ -69,6 +72,7 @@ class Coordinators:
         self._offices: dict[str, _Office] = {}
         self._client: JournalClient | None = None
         self._is_running = False
+        self._is_draining = False
         context.epochs.on_change(self._review)
         context.assignments.on_change(self._review)
 
@@ -103,6 +107,8 @@ class Coordinators:
             left = asked_at + _LONGEST_WAIT_SECONDS - context.env.monotonic()
             if not await journal.changed.wait(left):
                 raise UnavailableError(f"the coordinator is still reading its log, {log}.")
+        if self._is_draining:
+            raise UnavailableError(f"broker {context.id!r} is stopping.")
         if office.term.uncommitted_bytes > MAX_UNCOMMITTED_BYTES:
             raise UnavailableError(f"requests arrive faster than {log} can record them.")
         office.term.keep_open()
@@ -130,8 +136,24 @@ class Coordinators:
         for office in self._offices.values():
             office.tick()
 
-    async def commit(self) -> None:
-        """Before a hand-over, so that successors need not repeat what is done."""
+    def serving(self) -> list[Coordinator]:
+        return [one.coordinator for one in self._offices.values() if one.coordinator is not None]
+
+    @property
+    def failing(self) -> int:
+        """How many logs this broker is to lead, and cannot open or read."""
+        return sum(one.chore.error is not None for one in self._offices.values())
+
+    async def settle(self) -> None:
+        """Give its coordinators a moment to do their duties."""
+        deadline = self.context.env.monotonic() + _SETTLE_SECONDS
+        while any(map(self._has_duties, self.kinds)) and self.context.env.monotonic() < deadline:
+            await asyncio.sleep(_SETTLE_POLL_SECONDS)
+
+    async def drain(self) -> None:
+        """Finish what is decided, since there may be no successor, and log that it is done."""
+        self._is_draining = True
+        await self.settle()
         for office in list(self._offices.values()):
             if office.term is not None:
                 with contextlib.suppress(NewsreelError):
@@ -149,9 +171,20 @@ class Coordinators:
 
     def is_due(self, log: str) -> bool:
         """Whether this broker should be its coordinator now, though nobody may be asking."""
-        context, record = self.context, self.context.record(log)
+        context = self.context
         if not self._is_running or context.route(log)[:1] != (context.id,) or context.draining:
             return False
+        return self._may_have_duties(log)
+
+    def _has_duties(self, log: str) -> bool:
+        office = self._offices.get(log)
+        if office is not None and office.term is not None:
+            return bool(office.term.machine.has_duties)
+        is_ours = self.context.route(log)[:1] in ((), (self.context.id,))
+        return is_ours and self._may_have_duties(log) and not (office and office.chore.error)
+
+    def _may_have_duties(self, log: str) -> bool:
+        record = self.context.record(log)
         # After a reset, its registers are not known.
         registers = record.append_state.registers
         return bool(record.members) or (bool(registers) and registers.get(DUTIES) != "no")

@@ -145,6 +145,11 @@ class Term(Generic[M]):
                 log.warning("A coordinator goes on without part of its log: %s", gap)
                 at, rest = gap.end, b""
                 replay.skip_gap()
+            except DamagedDataError as error:
+                raise DamagedDataError(
+                    f"a coordinator cannot read its log: {error} With no good copy, delete that "
+                    "file, and it goes on without the decisions in it."
+                ) from None
         decoder = msgspec.json.Decoder(entry_type)
         async for entry in in_turns(replay.entries):
             try:

@@ -10,6 +10,7 @@ from newsreel.cluster.keyspace.mirror import Mirror
 from newsreel.cluster.membership import Membership
 from newsreel.model import envelope
 from newsreel.model.errors import InsufficientBrokersError, NewsreelError
+from newsreel.model.names import is_internal
 from newsreel.model.spec import JournalSpec
 
 _KEY = "disks"
@@ -53,6 +54,13 @@ class ClusterSize:
                 f"{spec.name!r} asks for {fewest} replicas, and only {placed} can be placed. "
                 "Start more brokers, or lower `replication` in its spec. The workers of one "
                 "`serve` count as one."
+            )
+        elif is_internal(spec.name):
+            message = (
+                "groups, idempotency keys and transactions across journals need two healthy "
+                "brokers, since one lost disk would lose their state. Start or repair another: see "
+                "`newsreel brokers list`. If the others are gone for good, run "
+                "`newsreel brokers shrink`."
             )
         else:
             where = f" in its home ({', '.join(spec.home)})" if spec.home else ""

@@ -7,11 +7,11 @@ import msgspec
 
 from newsreel.broker.broker import Broker
 from newsreel.broker.context import Context
-from newsreel.broker.coordination.committer import COMMITTER
+from newsreel.broker.coordination.committer import COMMITTER, LONE_COMMITTER
 from newsreel.broker.coordination.transactions import Decided, Key
 from newsreel.broker.scheduling import in_turns
 from newsreel.broker.server.rights import Rights
-from newsreel.model.errors import InvalidInputError, NotAllowedError
+from newsreel.model.errors import InvalidInputError, LimitExceededError, NotAllowedError
 from newsreel.model.names import check_journal_name
 from newsreel.model.spec import Flags
 from newsreel.model.table import table_changed
@@ -25,7 +25,8 @@ async def commit(broker: Broker, rights: Rights, call: wire.Commit) -> Committed
     await _check_sizes(call)
     await _check_rights(rights, journals)
     id = _hash((call.parts, call.acks, call.idempotency))
-    committer = await broker.coordinators.find(COMMITTER, call.name)
+    kind = LONE_COMMITTER if _is_left_alone(context, call) else COMMITTER
+    committer = await broker.coordinators.find(kind, call.name)
     if not committer.is_under_way(id):
         async for part in in_turns(call.parts):
             if _objection(context, part) is not None:
@@ -78,6 +79,18 @@ async def _check_sizes(call: wire.Commit) -> None:
         )
 
 
+def _is_left_alone(context: Context, call: wire.Commit) -> bool:
+    """Whether its journals take appends on the cluster's last disk, which the usual logs do not.
+
+    A retry may so be decided in both, which does no harm. A key has to stay in one.
+    """
+    specs = (context.spec(part.journal) for part in call.parts)
+    if call.idempotency or not all(spec and spec.replication == 1 for spec in specs):
+        return False
+    members = (row.value for name, row in context.members.items() if context.is_healthy(name))
+    return context.size.count > 1 and len({one.disk_id for one in members if not one.draining}) < 2
+
+
 def _objection(context: Context, part: Part) -> Exception | None:
     spec, table = context.spec(part.journal), context.tables.of(part.journal)
     if spec is None or (part.partitioning and table and table.id != part.partitioning.id):
@@ -85,6 +98,11 @@ def _objection(context: Context, part: Part) -> Exception | None:
     if spec.flags == Flags.O_RDONLY:
         return NotAllowedError(
             f"{part.journal!r} is read-only. Change `flags` in its spec to append to it."
+        )
+    if part.size > (limit := context.settings.staging.max_append):
+        return LimitExceededError(
+            f"the transaction's ACKs for {part.journal!r} take {part.size} bytes, and an append at "
+            f"most {limit}. Raise the brokers' --max-append."
         )
     return None
 

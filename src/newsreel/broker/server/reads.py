@@ -94,7 +94,9 @@ class ReadStream:
         while self._offset < self._request.end:
             await self._wait_for_room()
             await self._check_table()
-            check_readable(journal.context.require_spec(journal.name))
+            spec = journal.context.require_spec(journal.name)
+            if not self._request.by_broker:
+                check_readable(spec)
             if intersect(pruned_ranges(journal.record.gaps), (self._offset, self._offset + 1)):
                 raise gap_error(journal.name, journal.record.gaps, self._offset, LAST_OFFSET)
             if local := journal.source.local_copy(self._offset):

@@ -90,6 +90,8 @@ class Rights:
         if isinstance(message, wire.ChangeTable) and message.step not in ("cut", "describe"):
             self.claims.require(APPLY)
         self.claims.require(_NEEDS.get(kind, Capability.REPLICATE))
+        if isinstance(message, wire.Read) and message.by_broker:
+            self.claims.require(Capability.REPLICATE)
         if isinstance(message, wire.ConsumerKeys) and message.writes:
             self.claims.require(APPLY)
         if self.narrow and (kind not in _NEEDS or kind in _NEED_EVERY_JOURNAL):

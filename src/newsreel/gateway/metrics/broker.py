@@ -3,6 +3,7 @@
 import time
 
 from newsreel.broker.broker import Broker
+from newsreel.broker.coordination.committer import Committer
 from newsreel.broker.server.activity import spooled_bytes
 from newsreel.cluster.keyspace.served import RemoteKeyspace
 from newsreel.cluster.keyspace.sqlite import SqliteKeyspace
@@ -51,6 +52,7 @@ class _BrokerMetrics:
         self._allocator.gather(scrape)
         self._work_done(scrape)
         self._journals(scrape)
+        self._transactions(scrape)
         # One broker speaks for the cluster, since lag costs a question to every source journal.
         if context.membership.oldest:
             await self._lag.gather(scrape)
@@ -82,6 +84,20 @@ class _BrokerMetrics:
             done.commit_seconds,
         )
 
+    def _transactions(self, scrape: Scrape) -> None:
+        serving, now = self._broker.coordinators.serving(), time.time()
+        times = [at for one in serving if isinstance(one, Committer) for at in one.decision_times]
+        scrape.gauge(
+            "newsreel_unfinished_transactions",
+            "Committed transactions whose ACKs this broker has yet to append.",
+            len(times),
+        )
+        scrape.gauge(
+            "newsreel_transaction_wait_seconds",
+            "How long the oldest of them has been waiting.",
+            max(0, now - min(times, default=now)),
+        )
+
     def _journals(self, scrape: Scrape) -> None:
         context, now = self._context, time.monotonic()
         journals = list(self._broker.journals.values())
@@ -102,6 +118,7 @@ class _BrokerMetrics:
             "upload": sum(one.upload_error is not None for one in journals),
             "takeover": sum(one.reconciler.chore.error is not None for one in journals),
             "refusing": sum(primary.refusal is not None for _, primary in led),
+            "coordinator": self._broker.coordinators.failing,
         }
         scrape.gauge("newsreel_failing_journals", "Journals in trouble here.", troubles, "reason")
         fills = (spooled_bytes(one) / primary.pacing.unstored_limit for one, primary in led)

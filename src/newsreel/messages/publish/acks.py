@@ -12,11 +12,13 @@ from newsreel.client.router import Attempts, Router
 from newsreel.formats import uuids
 from newsreel.model.coordination import TRANSACTIONS, log_for
 from newsreel.model.errors import (
+    DamagedDataError,
     DiskError,
     HeadUnknownError,
     InvalidInputError,
     JournalNotFoundError,
     LimitExceededError,
+    NewerFormatError,
     NewsreelError,
     NotAllowedError,
     OutcomeUnknownError,
@@ -60,19 +62,30 @@ async def commit_acks(
     acks = dict(acks)
     while len(acks) > 1:
         try:
-            committed = await decide(client, acks, partitionings, uuid)
+            if (call := await _request(client, acks, partitionings, uuid)) is None:
+                return await _commit_in_halves(client, acks, partitionings, uuid)
+            committed = await _insist(client, call)
         except (JournalNotFoundError, TableChangedError) as error:
             del acks[error.journal]
-        except LimitExceededError:
-            # Should this stop halfway, its writer's log has the rest.
-            names, ends = sorted(acks), dict[str, int]()
-            for half in (names[: len(names) // 2], names[len(names) // 2 :]):
-                ends |= await commit_acks(client, {n: acks[n] for n in half}, partitionings, uuid)
-            return ends
         else:
             await finish_cuts(client, committed, partitionings)
-            return committed.ends
-    return await append_acks(client, acks, partitionings) if acks else {}
+            # A journal that is not gone then raises why the coordinator gave it up.
+            left = {name: ack for name, ack in acks.items() if name not in committed.ends}
+            return committed.ends | await append_acks(client, left, partitionings)
+    return await append_acks(client, acks, partitionings)
+
+
+async def _commit_in_halves(
+    client: JournalClient,
+    acks: Mapping[str, bytes],
+    partitionings: Mapping[str, Partitioning],
+    uuid: bytes | None,
+) -> dict[str, int]:
+    """Should this stop halfway, its writer's log has the rest."""
+    names, ends = sorted(acks), dict[str, int]()
+    for half in (names[: len(names) // 2], names[len(names) // 2 :]):
+        ends |= await commit_acks(client, {one: acks[one] for one in half}, partitionings, uuid)
+    return ends
 
 
 async def decide(
@@ -88,29 +101,15 @@ async def decide(
     OutcomeUnknownError that producer must write nothing more, not even a rollback. After any
     other NewsreelError nothing was committed, or will be.
     """
-    producer, clock, _ = uuids.parse(uuid or uuids.NIL)
-    names, guards = sorted(acks), {}
-    if uuid is not None:
-        places = await asyncio.gather(*(reached(client, name) for name in names))
-        guards = {n: Guard(producer, clock, *at) for n, at in zip(names, places, strict=True)}
-    parts = [Part(n, len(acks[n]), partitionings.get(n), guards.get(n)) for n in names]
-    data, codec = b"".join(acks[part.journal] for part in parts), Codec.NONE
-    size = len(data)
-    if _UNPACKED_BYTES < size <= MAX_ACK_BYTES:
-        data, codec = b"".join(compress(Codec.ZSTANDARD, [data])), Codec.ZSTANDARD
-    call = wire.Commit(0, parts, data, codec, idempotency)
-    too_large = len(data) > MAX_PACKED_ACK_BYTES or len(parts) > MAX_JOURNALS
-    if too_large or len(msgspec.msgpack.encode(parts)) > MAX_PACKED_ACK_BYTES:
+    if (call := await _request(client, acks, partitionings, uuid)) is None:
         raise LimitExceededError(
-            f"a transaction in {len(parts)} journals, with {size} bytes of ACKs, is too large to "
-            "commit as one. Split it."
+            f"a transaction in {len(acks)} journals, with {sum(map(len, acks.values()))} bytes of "
+            "ACKs, is too large to commit as one. Split it."
         )
     if idempotency is not None:
         _check(idempotency)
-    router = source_of(client)
-    if not isinstance(router, Router):
-        raise router.refusal()
-    return await _insist(router, call)
+        call.idempotency = idempotency
+    return await _insist(client, call)
 
 
 async def finish_cuts(
@@ -128,6 +127,29 @@ async def remembered_answer(
     return cast(Idempotency | None, await source_of(client).call(call, _IdempotencyOrNone, log))
 
 
+async def _request(
+    client: JournalClient,
+    acks: Mapping[str, bytes],
+    partitionings: Mapping[str, Partitioning],
+    uuid: bytes | None,
+) -> wire.Commit | None:
+    """None if it would be too large."""
+    names, guards = sorted(acks), {}
+    data, codec = b"".join(acks[name] for name in names), Codec.NONE
+    if _UNPACKED_BYTES < len(data) <= MAX_ACK_BYTES:
+        data, codec = b"".join(compress(Codec.ZSTANDARD, [data])), Codec.ZSTANDARD
+    if len(data) > MAX_PACKED_ACK_BYTES or len(names) > MAX_JOURNALS:
+        return None
+    if uuid is not None:
+        producer, clock, _ = uuids.parse(uuid)
+        places = await asyncio.gather(*(reached(client, name) for name in names))
+        guards = {n: Guard(producer, clock, *at) for n, at in zip(names, places, strict=True)}
+    parts = [Part(n, len(acks[n]), partitionings.get(n), guards.get(n)) for n in names]
+    if len(msgspec.msgpack.encode(parts)) > MAX_PACKED_ACK_BYTES:
+        return None
+    return wire.Commit(0, parts, data, codec)
+
+
 def _check(idempotency: Idempotency) -> None:
     try:
         msgspec.msgpack.decode(msgspec.msgpack.encode(idempotency), type=Idempotency)
@@ -135,23 +157,26 @@ def _check(idempotency: Idempotency) -> None:
         raise InvalidInputError(f"this idempotency key cannot be kept: {error}") from None
 
 
-async def _insist(router: Router, call: wire.Commit) -> Committed:
+async def _insist(client: JournalClient, call: wire.Commit) -> Committed:
+    router = source_of(client)
+    if not isinstance(router, Router):
+        raise router.refusal()
     attempts = Attempts(router, log_for(TRANSACTIONS, call.name))
-    is_sent = is_in_doubt = False
+    is_in_doubt = False
     unfinished: UnfinishedError | None = None
     try:
         while True:
+            link = None
             try:
                 async with asyncio.timeout(attempts.remaining + 1):
                     link = await attempts.link()
-                    is_sent = True
                     return await link.call(call, Committed)
             except TimeoutError:
-                is_in_doubt |= is_sent
+                is_in_doubt |= link is not None
                 raise attempts.give_up() from None
             except NewsreelError as error:
-                is_in_doubt |= is_sent and not _is_refusal(error)
-                is_sent = False
+                # An error that ended the whole link was not this call's answer.
+                is_in_doubt |= link is not None and (error is link.error or not _is_refusal(error))
                 if isinstance(error, UnfinishedError):
                     unfinished = error
                 await attempts.failed(error)
@@ -181,6 +206,8 @@ def _is_refusal(error: NewsreelError) -> bool:
         | JournalNotFoundError
         | TableChangedError
         | HeadUnknownError
+        | DamagedDataError
+        | NewerFormatError
         | DiskError
         | StoreError,
     )
