@@ -15,6 +15,8 @@ TABLE = GROUP = "chaos-group"
 _SELECTOR = f"table={TABLE}"
 _PATIENT_SECONDS = 120.0
 _MEMBERS = 3
+_ROWS_AT_ONCE = 5
+_ROLLED_BACK = -1
 
 
 class Ledger:
@@ -36,6 +38,8 @@ class Ledger:
         self._owing[journal] = {member}
 
     def handled(self, journal, number, id):
+        if id == _ROLLED_BACK:
+            self._fail("rolled-back row", f"{journal} gave one as record {number}")
         self.repeats += number in self._handled[journal]
         self._handled[journal].add(number)
         self.ids.add(id)
@@ -120,11 +124,20 @@ class GroupLoad:
     async def _publish(self):
         async with self._client.publisher(_SELECTOR) as publisher:
             while not self._stopping:
-                for id in range(self.published, self.published + 3):
-                    await publisher.publish({"id": id})
+                if self._rng.random() < 0.2:
+                    with contextlib.suppress(InterruptedError):
+                        async with publisher.transaction():
+                            await publisher.publish({"id": _ROLLED_BACK})
+                            await publisher.flush()
+                            raise InterruptedError
+                is_whole = self._rng.random() < 0.5
+                async with publisher.transaction() if is_whole else contextlib.nullcontext():
+                    # Enough that a member may stop inside one partition's part of it.
+                    for id in range(self.published, self.published + _ROWS_AT_ONCE):
+                        await publisher.publish({"id": id})
                 await publisher.flush()
-                self.published += 3
-                await asyncio.sleep(0.2)
+                self.published += _ROWS_AT_ONCE
+                await asyncio.sleep(0.3)
 
     async def _watch(self):
         while True:

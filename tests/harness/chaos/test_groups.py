@@ -16,6 +16,7 @@ def _commit_after_another_took_over(ledger, refused):
         (lambda ledger: _commit_after_another_took_over(ledger, ["rows"]), []),
         (lambda ledger: _commit_after_another_took_over(ledger, []), ["deposed commit"]),
         (lambda ledger: (ledger.listed("rows", 1), ledger.listed("rows", 0)), ["progress fell"]),
+        (lambda ledger: ledger.handled("rows", 1, -1), ["rolled-back row"]),
         (lambda ledger: ledger.listed("rows", 2), ["record skipped"]),
         (lambda ledger: ledger.check_all_came(2), ["record skipped"]),
     ],
