@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from newsreel.client.journals import JournalClient, seek
 from newsreel.model.epoch import PRUNED
-from newsreel.model.errors import NewsreelError
+from newsreel.model.errors import NewsreelError, UnavailableError
 from newsreel.model.fragment import LAST_OFFSET
 from newsreel.model.gaps import Range, intersect, join, subtract
 from newsreel.model.times import MICROS
@@ -75,7 +75,33 @@ async def lag_at(client: JournalClient, journal: Journal, offset: int, head: int
             oldest = await seek(client, journal.name, number=number)
     except (NewsreelError, TimeoutError):
         return Lag(size, None, None)
-    return Lag(size, records, max(0.0, time.time() - oldest.time / MICROS))
+    return Lag(size, records, _age(oldest))
+
+
+async def lag_at_number(client: JournalClient, journal: Journal, number: int) -> tuple[int, Lag]:
+    """For a reader whose next record has this number. With it, the first that it can still get.
+
+    It raises if the records cannot be counted now.
+    """
+    try:
+        async with asyncio.timeout(_COUNT_SECONDS):
+            if (head := await seek(client, journal.name)).number is None:
+                raise UnavailableError("the brokers lack its framing.")
+            if number >= head.number:
+                return number, Lag()
+            mark = await seek(client, journal.name, number=number)
+            size = _size(await _present(client, journal, mark.offset, head.offset))
+            records = await _records(client, journal, mark.offset, head.offset) or 0
+    except TimeoutError:
+        raise UnavailableError("its records cannot be counted yet.") from None
+    reached = mark.number or 0
+    # Inside a transaction, the mark lies before all of it.
+    records = max(0, records - max(0, number - reached))
+    return max(number, reached), Lag(size, records, _age(mark) if records else 0.0)
+
+
+def _age(mark: Mark) -> float:
+    return max(0.0, time.time() - mark.time / MICROS)
 
 
 def _size(ranges: Iterable[Range]) -> int:

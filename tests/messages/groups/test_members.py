@@ -124,6 +124,7 @@ def test_each_journal_goes_to_a_member_that_selects_it(make_rows):
     narrow.close(), wide.close()
 
 
+@pytest.mark.long
 def test_a_slow_member_keeps_its_partition_until_it_is_idle_and_another_can_take_it(make_rows):
     rows = make_rows()
     rows.add(3)
@@ -140,6 +141,7 @@ def test_a_slow_member_keeps_its_partition_until_it_is_idle_and_another_can_take
         assert next(slow).number == 3
 
 
+@pytest.mark.long
 def test_a_killed_members_partition_moves_and_only_what_it_had_in_hand_repeats(make_rows, client):
     rows = make_rows()
     rows.add(4)

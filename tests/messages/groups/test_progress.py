@@ -13,7 +13,7 @@ import pytest
 
 import newsreel
 from newsreel.formats import uuids
-from newsreel.testing import wait_until
+from newsreel.testing import eventually, wait_until
 
 
 def test_a_group_resumes_where_it_left_off_and_another_does_not(make_rows):
@@ -116,6 +116,7 @@ def test_the_message_of_a_thread_that_has_ended_comes_again(make_rows):
         ("raises", [0, 1]),
         ("is cancelled", [0, 1]),
         ("is cancelled later", [0, 1]),
+        ("returns later", [1]),
         ("asks again", [1]),
     ],
 )
@@ -131,7 +132,7 @@ async def test_the_message_of_another_task_is_done_only_if_that_says_so(
             await go_on.wait()
             if fate == "raises":
                 raise KeyError
-            if fate == "returns":
+            if fate.startswith("returns"):
                 return
 
     async with newsreel.aio.connect(newsreel_broker.url) as client:
@@ -143,6 +144,7 @@ async def test_the_message_of_another_task_is_done_only_if_that_says_so(
                 await asyncio.wait([worker])
         worker.cancel() if fate == "is cancelled later" else go_on.set()
         await asyncio.wait([worker])
+        await eventually(lambda: not rows.status().members)
     assert rows.rest() == rest
 
 
@@ -287,7 +289,8 @@ def test_progress_behind_retention_is_a_gap(make_rows, client):
     client.flush(journal := rows.journals[0])
     client.prune(journal, end=client.head(journal).offset)
     later = rows.add(2)
-    assert "0 to 4 are gone" in rows.status().partitions[0].problem
+    (partition,) = rows.status().partitions
+    assert ("0 to 4 are gone" in partition.problem, partition.lag_records) == (True, 2)
     with pytest.raises(newsreel.GapError), rows.subscribe() as subscription:
         next(subscription)
     assert rows.rest(skip_gaps=True) == later
@@ -354,7 +357,13 @@ async def test_a_member_that_is_closed_while_it_joins_is_not_left_behind(
 
 def test_misuse_is_refused(make_rows, client, newsreel_broker):
     rows = make_rows()
-    for options in ({"group": ""}, {"group": "a b"}, {"lease_seconds": 0}, {"max_idle_seconds": 0}):
+    for options in (
+        {"group": ""},
+        {"group": "a b"},
+        {"lease_seconds": 0},
+        {"max_idle_seconds": 0},
+        {"auto_commit": "false"},
+    ):
         with pytest.raises(newsreel.InvalidInputError):
             rows.subscribe(**options)
     with pytest.raises(newsreel.InvalidInputError, match="for groups"):

@@ -64,7 +64,8 @@ async def answer_for_groups(
     if isinstance(call, wire.GroupHeartbeat):
         beat = await _within(context, rights, reach, call.beat)
         return await _heartbeat(coordinators, call.group, beat)
-    return await _change(coordinators, rights, reach, call)
+    await _change(coordinators, rights, reach, call)
+    return None
 
 
 async def _heartbeat(coordinators: Coordinators, name: str, beat: Heartbeat) -> Standing:

@@ -51,7 +51,8 @@ class GroupSubscription(Subscription):
         return self
 
     def __next__(self) -> Message:
-        message: Message = self._next_batch(singly=True)
+        self._taker = threading.current_thread()
+        message: Message = self._member.next_at_hand() or self._next_batch(singly=True)
         if message is END:
             raise StopIteration
         return message

@@ -5,25 +5,24 @@ import contextlib
 import math
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from newsreel.client.journals import farewells_of
-from newsreel.client.watcher import listings
 from newsreel.messages.groups.holdings import Holding
 from newsreel.messages.groups.membership import Membership
 from newsreel.messages.groups.options import GroupOptions
 from newsreel.messages.groups.reader import SharePoller
-from newsreel.messages.groups.starts import check_counted, progress_at, table_of
+from newsreel.messages.groups.selection import Selection
+from newsreel.messages.groups.starts import check_counted
 from newsreel.messages.options import SubscribeOptions
+from newsreel.messages.subscribe.blocks import Message
 from newsreel.messages.subscribe.decoding import group_of
 from newsreel.messages.subscribe.feed import Ports
 from newsreel.messages.subscribe.poller import END
 from newsreel.messages.subscribe.reader import WAIT
 from newsreel.model.errors import ClosedError, InvalidInputError, UnavailableError
-from newsreel.model.groups import Progress
 from newsreel.model.selector import parse_selector
-from newsreel.model.values import Journal
 
 
 class Member:
@@ -35,26 +34,25 @@ class Member:
         self.is_open = False
         # The next ask ends it.
         self.is_closing = False
-        self._membership = Membership(
+        self._selection = Selection(
+            ports.client, selector, options, lambda journals: self._membership.want(journals)
+        )
+        self._membership: Membership = Membership(
             ports.client,
             f"{socket.gethostname()}-{os.getpid()}",
             str(parse_selector(selector)),
             group,
-            self._starts,
+            self._selection.starts,
             ports.wake,
             watch=not options.follow,
         )
         self.poller = SharePoller(ports, selector, options)
         self._ports = ports
-        self._selector = selector
         self._options = options
         self._group = group
         self._holdings = self._membership.holdings
-        self._listed: dict[str, Journal] = {}
-        self._first_listed: Sequence[Journal] = ()
-        # Without `follow`: the number at which each journal ends, and those that are got through.
+        # Without `follow`: the number at which each journal ends.
         self._ends: Mapping[str, int] = {}
-        self._finished: frozenset[str] = frozenset()
         # What the poller was last assigned, by this version of the holdings.
         self._reading: dict[str, Holding] = {}
         self._version = 0
@@ -75,11 +73,11 @@ class Member:
         """Join the group, and fix its start wherever it has no progress."""
         client, membership = self._ports.client, self._membership
         await self.poller.open()
-        journals = self._first_listed = self.poller.journals
+        journals = self.poller.journals
         kinds = {group_of(journal): journal for journal in journals}
         await asyncio.gather(*(check_counted(client, one) for one in kinds.values()))
         self._ends = await self.poller.end_numbers()
-        self._take_listing(journals)
+        self._selection.begin(journals)
         if self._leaving is None:
             farewells_of(client)[self._leave_with_client] = None
         try:
@@ -87,22 +85,28 @@ class Member:
         except Exception:
             await self.leave()
             raise
-        membership.spawn("listings", self._follow_listings())
+        membership.spawn("listings", self._selection.follow())
         self.is_open = True
+
+    def next_at_hand(self) -> Message | None:
+        """A short way to the next message of a batch that is begun. What came before is seen."""
+        membership, holdings = self._membership, self._holdings
+        with membership.lock:
+            holdings.ask()
+            now = membership.now()
+            if self._version == holdings.version and now < holdings.expires and not self.is_closing:
+                for message in self.poller.unseen:
+                    assert message.number is not None
+                    holdings.hand(self._reading[message.journal], message.number + 1)
+                    membership.idle_since = now
+                    return message
+        return None
 
     def poll(self, arrow: bool, singly: bool) -> Any:
         """The next batch or, `singly`, message; or WAIT or END. What came before is seen."""
         membership, holdings = self._membership, self._holdings
         with membership.lock:
             holdings.ask()
-            now = membership.now()
-            is_steady = self._version == holdings.version and not self.is_closing
-            if singly and is_steady and now < holdings.expires:
-                for message in self.poller.unseen:
-                    assert message.number is not None
-                    holdings.hand(self._reading[message.journal], message.number + 1)
-                    membership.idle_since = now
-                    return message
             membership.idle_since = None
         try:
             return self._read(arrow, singly)
@@ -232,45 +236,14 @@ class Member:
             return False
         seen, held = dict(self._membership.standing.seen), self._holdings.active()
         seen |= {name: one.seen for name, one in held.items()}
-        waiting = self._ends.keys() & self._listed.keys() - self._finished
+        selection = self._selection
+        waiting = self._ends.keys() & selection.listed.keys() - selection.finished
         through = {name for name in waiting if seen.get(name, -1) >= self._ends[name]}
         uncommitted = {name for name, one in held.items() if one.handed > one.done}
         if through - uncommitted:
-            self._finished |= through - uncommitted
-            self._ports.call_soon(self._want)
+            selection.finished |= through - uncommitted
+            self._ports.call_soon(selection.tell)
         return through == waiting
-
-    async def _follow_listings(self) -> None:
-        client, seconds = self._ports.client, self._options.refresh_seconds
-        async for journals in listings(client, self._selector, seconds):
-            self._take_listing(journals)
-
-    def _take_listing(self, journals: Sequence[Journal]) -> None:
-        if not self._options.follow:
-            first = {(one.name, table_of(one)) for one in self._first_listed}
-            journals = [one for one in journals if (one.name, table_of(one)) in first]
-        before, self._listed = self._listed, {journal.name: journal for journal in journals}
-        if list(map(_identity, before.values())) != list(map(_identity, journals)):
-            self._want()
-
-    def _want(self) -> None:
-        listed = self._listed.items()
-        self._membership.want(
-            {name: table_of(one) for name, one in listed if name not in self._finished}
-        )
-
-    async def _starts(self, names: Sequence[str], new: Sequence[str]) -> dict[str, Progress]:
-        """`start` is for what there was at first. What came later is read from its beginning."""
-        client, options = self._ports.client, self._options
-        listed = [self._listed[name] for name in names if name in self._listed]
-        starts = {}
-        if not self.is_open and len(new) < len(names):
-            starts = await progress_at(client, self._first_listed, options.start, options.skip_gaps)
-            starts = {name: starts[name] for name in starts.keys() - new}
-        starts |= await progress_at(
-            client, [one for one in listed if one.name not in starts], "beginning"
-        )
-        return {one.name: starts[one.name] for one in listed}
 
 
 def no_position() -> InvalidInputError:
@@ -278,7 +251,3 @@ def no_position() -> InvalidInputError:
         "a group keeps its own progress, so its members have no position. Call commit(), and see "
         "`newsreel groups list`."
     )
-
-
-def _identity(journal: Journal) -> tuple[str, int, str]:
-    return journal.name, journal.created_revision, table_of(journal)

@@ -1,21 +1,20 @@
 """Listing groups with their lag, and rewinding them."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from newsreel.client import groups
-from newsreel.client.counts import lag_at
-from newsreel.client.journals import JournalClient, seek
+from newsreel.client.counts import Lag, lag_at_number
+from newsreel.client.journals import JournalClient
 from newsreel.messages.groups.starts import progress_at, table_of
 from newsreel.messages.options import Numbers, Start, check_start
-from newsreel.model.errors import NewsreelError, TableNotFoundError, UnavailableError
-from newsreel.model.groups import Outline
+from newsreel.model.errors import NewsreelError, TableNotFoundError
+from newsreel.model.groups import MAX_PARTITIONS, Outline
 from newsreel.model.values import Journal
-from newsreel.records.marks import Mark
 
-_SEEKS_AT_ONCE = 32
+_PARTITIONS_AT_ONCE = 32
 
 
 class GroupPartition(msgspec.Struct, frozen=True):
@@ -47,18 +46,16 @@ class Group(msgspec.Struct, frozen=True):
 
 
 async def list_groups(client: JournalClient) -> list[Group]:
-    outlines = await groups.outlines(client)
-    gauge = _Gauge(client)
-    return list(await asyncio.gather(*map(gauge.group, outlines)))
+    return await _with_lags(client, await groups.outlines(client))
 
 
 async def describe_group(client: JournalClient, name: str) -> Group:
-    return await _Gauge(client).group(await groups.outline(client, name))
+    return (await _with_lags(client, [await groups.outline(client, name)]))[0]
 
 
 async def rewind_group(client: JournalClient, name: str, to: Start) -> dict[str, int]:
     check_start(to)
-    journals = await _journals_of(client, await groups.outline(client, name))
+    journals = list((await _existing(client, [await groups.outline(client, name)])).values())
     if not journals:
         raise TableNotFoundError(
             f"all that group {name!r} has read is deleted. `newsreel groups delete` removes it."
@@ -71,55 +68,47 @@ async def rewind_group(client: JournalClient, name: str, to: Start) -> dict[str,
     return {journal: place.number for journal, place in places.items()}
 
 
-async def _journals_of(client: JournalClient, outline: Outline) -> list[Journal]:
-    """Those that still exist."""
-    return await client.journals(f"name in ({','.join([*outline.progress, *outline.new])})")
+def _names(outline: Outline) -> list[str]:
+    return sorted([*outline.progress, *outline.new])
 
 
-class _Gauge:
-    """It asks once for the head of a journal that several groups read."""
+async def _existing(client: JournalClient, outlines: Sequence[Outline]) -> dict[str, Journal]:
+    """Their journals. One listing serves all, since each makes a broker look at every spec."""
+    names = sorted({name for outline in outlines for name in _names(outline)})
+    found: dict[str, Journal] = {}
+    for at in range(0, len(names), MAX_PARTITIONS):
+        listed = await client.journals(f"name in ({','.join(names[at : at + MAX_PARTITIONS])})")
+        found |= {journal.name: journal for journal in listed}
+    return found
 
-    def __init__(self, client: JournalClient) -> None:
-        self._client = client
-        self._heads: dict[str, asyncio.Task[Mark]] = {}
-        self._room = asyncio.Semaphore(_SEEKS_AT_ONCE)
 
-    async def group(self, outline: Outline) -> Group:
-        async with self._room:
-            journals = await _journals_of(self._client, outline)
-        partitions = await asyncio.gather(*(self._partition(outline, one) for one in journals))
-        if any(one.lag_records is None for one in partitions):
-            return Group(outline.name, outline.members, partitions, None, None)
-        records = sum(one.lag_records or 0 for one in partitions)
-        seconds = max((one.lag_seconds or 0.0 for one in partitions), default=0.0)
-        return Group(outline.name, outline.members, partitions, records, seconds)
+async def _with_lags(client: JournalClient, outlines: Sequence[Outline]) -> list[Group]:
+    journals, room = await _existing(client, outlines), asyncio.Semaphore(_PARTITIONS_AT_ONCE)
 
-    async def _partition(self, outline: Outline, journal: Journal) -> GroupPartition:
-        name, client = journal.name, self._client
-        progress, member = outline.progress.get(name), outline.owners.get(name)
-        number = progress.number if progress else 0
-        try:
-            async with self._room:
-                if name not in self._heads:
-                    self._heads[name] = asyncio.create_task(seek(client, name))
-                head = await self._heads[name]
-                if head.number is not None and number >= head.number:
-                    return GroupPartition(name, member, number, 0, 0.0)
-                mark = await seek(client, name, number=number)
-                if mark.number is None:
-                    raise UnavailableError("the brokers lack its framing.")
-                lag = await lag_at(client, journal, mark.offset, head.offset)
-                if lag.records is None or lag.seconds is None:
-                    raise UnavailableError("its records cannot be counted yet.")
-        except NewsreelError as error:
-            known = number if progress else None
-            return GroupPartition(name, member, known, None, None, str(error))
-        problem = ""
-        if mark.number > number:
-            if progress and progress.table == table_of(journal):
-                problem = f"records {number} to {mark.number - 1} are gone, and were not done."
-            else:
-                number = mark.number
-        # Inside a transaction, the mark lies before all of it.
-        records = max(0, lag.records - max(0, number - mark.number))
-        return GroupPartition(name, member, number, records, round(lag.seconds, 3), problem)
+    async def partition(outline: Outline, name: str) -> GroupPartition:
+        async with room:
+            return await _partition(client, outline, journals[name])
+
+    async def group(outline: Outline) -> Group:
+        names = filter(journals.__contains__, _names(outline))
+        partitions = await asyncio.gather(*(partition(outline, name) for name in names))
+        lag = Lag.of_all(Lag(0, one.lag_records, one.lag_seconds) for one in partitions)
+        return Group(outline.name, outline.members, partitions, lag.records, lag.seconds)
+
+    return await asyncio.gather(*map(group, outlines))
+
+
+async def _partition(client: JournalClient, outline: Outline, journal: Journal) -> GroupPartition:
+    name = journal.name
+    progress, member = outline.progress.get(name), outline.owners.get(name)
+    number = progress.number if progress else 0
+    try:
+        first, lag = await lag_at_number(client, journal, number)
+    except NewsreelError as error:
+        return GroupPartition(name, member, number if progress else None, None, None, str(error))
+    problem = ""
+    if not (progress and progress.table == table_of(journal)):
+        number = first
+    elif first > number:
+        problem = f"records {number} to {first - 1} are gone, and were not done."
+    return GroupPartition(name, member, number, lag.records, round(lag.seconds or 0, 3), problem)

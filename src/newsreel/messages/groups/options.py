@@ -21,6 +21,8 @@ class GroupOptions:
 
     def __post_init__(self) -> None:
         check_group_name(self.name)
+        if not isinstance(self.auto_commit, bool):
+            raise InvalidInputError(f"auto_commit is {self.auto_commit!r}. Give True or False.")
         lease, idle = self.lease_seconds, self.max_idle_seconds
         if not (isinstance(lease, int | float) and MIN_LEASE_SECONDS <= lease <= MAX_LEASE_SECONDS):
             raise InvalidInputError(

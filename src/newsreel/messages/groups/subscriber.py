@@ -1,6 +1,7 @@
 """A group's subscription for asyncio."""
 
 import asyncio
+import functools
 import logging
 import sys
 import weakref
@@ -41,7 +42,9 @@ class GroupSubscription(Subscription):
             await self._close(is_clean=False)
 
     async def __anext__(self) -> Message:
-        message: Message = await self._next_batch(singly=True)
+        member, self._taker = self._member, asyncio.current_task()
+        at_hand = None if member.is_late else member.next_at_hand()
+        message: Message = at_hand or await self._next_batch(singly=True)
         if message is END:
             raise StopAsyncIteration
         return message
@@ -65,6 +68,7 @@ class GroupSubscription(Subscription):
             await self._close(is_clean and _has_returned(taker))
         else:
             self._member.stop()
+            taker.add_done_callback(functools.partial(_leave_after, self._member))
 
     async def _close(self, is_clean: bool) -> None:
         self._member.stop()
@@ -103,6 +107,12 @@ class GroupSubscription(Subscription):
         if batch is END and member.is_spent:
             await self._close(is_clean=False)
         return batch
+
+
+def _leave_after(member: Member, task: asyncio.Task[Any]) -> None:
+    if member.has_one_in_hand and _has_returned(task):
+        member.finish(only_if_automatic=True)
+    member.abandon()
 
 
 def _has_returned(task: asyncio.Task[Any]) -> bool:
