@@ -221,6 +221,22 @@ def test_a_message_with_a_wrong_time_is_set_aside_and_moves_nothing(setup):
     assert events(setup) == expected([(0, "a", 100), (0, "a", 101)])
 
 
+@pytest.mark.parametrize(("base", "rings"), [(Sessions, 1), (Sessions, 99), (ArrowSessions, 1)])
+def test_a_dead_letter_rings_its_timers_wherever_the_commits_fall(setup, base, rings, monkeypatch):
+    def note(self, shard, key, at):
+        if key == "bad":
+            raise ValueError("no")
+        Sessions.note(self, shard, key, at)
+
+    monkeypatch.setattr(transactions, "_RINGS_AT_A_TIME", rings)
+    setup.table()
+    arrivals = [(0, f"k{n}", 100) for n in range(9)] + [(0, "bad", 200), (0, "late", 101)]
+    send(setup, arrivals)
+    app = setup.run(base, note=note, dead_letters=setup.dead, max_txn_duration=0.001)
+    assert [json.loads(row["record"])["key"] for row in app.output(setup.dead)] == ["bad"]
+    assert events(setup) == [event for event in expected(arrivals) if event[1] != "bad"]
+
+
 @pytest.mark.parametrize("settings", [{"of": 3}, {"lateness": -1}, {"idle": 0}, {"step": "soon"}])
 def test_wrong_settings_are_refused(settings):
     with pytest.raises(InvalidInputError, match="EventTime"):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from newsreel.client.tables import Table
 from newsreel.consumer.runtime.context import ProcessContext
-from newsreel.consumer.runtime.failures import Poison, PoisonSearch
+from newsreel.consumer.runtime.failures import PoisonSearch
 from newsreel.consumer.runtime.key_shares import Sieve, unsifted
 from newsreel.consumer.runtime.merged_feed import MergedFeed
 from newsreel.consumer.runtime.origin import Origin
@@ -51,14 +51,14 @@ class Inputs(CommittedReader):
         checkpoint: Checkpoint,
         search: PoisonSearch,
         wake: Callable[[], object],
-        set_aside: Callable[[str, int, str, Any], None] | None,
         on_bad: OnBad,
     ) -> None:
         ports = Ports(process.client, process.loop.call_soon_threadsafe, wake, False)
         super().__init__(ports, _OPEN_TRANSACTION_BYTES, follow=True)
         self.shares = checkpoint.shares
-        # Of the last batch.
+        # Of the last batch. With a `rejection`, it is one message to set aside for that reason.
         self.journal, self.time = "", 0
+        self.rejection: str | None = None
         self._items: list[Any] = []
         self._is_whole = True
         self._paused_at: Any = None
@@ -76,7 +76,6 @@ class Inputs(CommittedReader):
         # Of the journals that it is about to read.
         self._starts: dict[str, JournalPosition] = {}
         self._search = search
-        self._set_aside = set_aside
         self._on_bad = on_bad
         self._read_through = dict(checkpoint.read_through)
         self._steps = self._run()
@@ -252,27 +251,19 @@ class Inputs(CommittedReader):
             owed = owed.first(len(list(run)))
             if is_below:
                 return [], len(owed.items)
+        self.rejection = None
         if self._search.is_in(journal):
             offsets = blocks.offsets(owed.items)
             owed = owed.first(self._search.batch_size(journal, offsets))
             if poison := self._search.poison(journal, offsets[0]):
-                return self._pass_poison(blocks, owed, offsets[0], poison)
+                if not (poison.is_to_blame and self._definition.cls.dead_letters):
+                    raise BadMessageError(journal, offsets[0], owed.number, poison.reason)
+                self.rejection = poison.reason
         # A copy, since the application may sort or empty its list.
         batch, used = blocks.deliver(owed.first(len(owed.items)))
         self.journal, self._items = journal, owed.items[:used]
         self.time, self._is_whole = owed.times[0], len(batch) == used
         return batch, used
-
-    def _pass_poison(
-        self, blocks: Blocks, owed: Owed, offset: int, poison: Poison
-    ) -> tuple[Any, int]:
-        if not (self._set_aside and poison.is_to_blame):
-            raise BadMessageError(blocks.journal, offset, owed.number, poison.reason)
-        batch, _ = blocks.deliver(owed)
-        for value in batch.to_pylist() if self._definition.arrow else [one.value for one in batch]:
-            self._set_aside(blocks.journal, offset, poison.reason, value)
-        self._search.passed = True
-        return [], 1
 
 
 def undecodable(error: BadRecordError) -> str:

@@ -1,12 +1,12 @@
 """Hands an application its messages and event timers in turn, however the input came in batches."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from newsreel.consumer.event_time import EventTime, event_micros, micros_of
 from newsreel.consumer.runtime.inputs import Inputs
-from newsreel.consumer.runtime.transactions import Transactions, calling
+from newsreel.consumer.runtime.transactions import HandlerError, Transactions, calling
 from newsreel.consumer.runtime.watermark import Watermark
 from newsreel.consumer.state.timers.table import EVENT
 from newsreel.model.units import format_time
@@ -18,23 +18,38 @@ class Pacer:
     """It belongs to the shard's thread. The shard may commit between any two of its calls."""
 
     def __init__(
-        self, settings: EventTime, watermark: Watermark, transactions: Transactions, inputs: Inputs
+        self,
+        settings: EventTime,
+        watermark: Watermark,
+        transactions: Transactions,
+        inputs: Inputs,
+        hand_over: Callable[[Any], None],
     ) -> None:
         self._settings = settings
         self._watermark = watermark
         self._transactions = transactions
         self._inputs = inputs
+        self._hand_over = hand_over
         self._batch: Any = None
         self._times: list[int | None] = []
         self._place = 0
         self._next_look = 0.0
 
     def take(self, batch: Any) -> None:
-        """A batch of records that have one time."""
+        """A batch of records that have one time.
+
+        A message that is to be set aside moves the watermark too, since the timers that it rang
+        may have committed before `consume` first raised.
+        """
         inputs = self._inputs
         self._transactions.begin()
-        with calling("consume"):
-            self._times = _event_times(self._settings, batch, inputs.time)
+        try:
+            with calling("consume"):
+                self._times = _event_times(self._settings, batch, inputs.time)
+        except HandlerError:
+            if inputs.rejection is None:
+                raise
+            self._times = [None]
         self._batch, self._place = batch, 0
         self._watermark.arrive(inputs.journal, inputs.time, *inputs.sources_read())
         self.step()
@@ -55,7 +70,7 @@ class Pacer:
                 return True
             first, self._place = self._place, watermark.admit(self._times, self._place)
             if self._place > first:
-                transactions.consume(inputs.journal, self._batch[first : self._place])
+                self._hand_over(self._batch[first : self._place])
             if self._place == len(self._times):
                 self._batch = None
                 inputs.pause_at(None)

@@ -104,7 +104,6 @@ class ShardLoop:
     def _run_instance(self) -> None:
         transactions, process = self._transactions, self._process
         cls = process.definition.cls
-        set_aside = transactions.set_aside if cls.dead_letters else None
         on_bad = (
             transactions.skip if skips(cls.bad_records, dead_letters=cls.dead_letters) else None
         )
@@ -115,7 +114,6 @@ class ShardLoop:
             transactions.checkpoint,
             self._search,
             self._mailbox.wake.set,
-            set_aside,
             on_bad,
         )
         self._started = time.monotonic()
@@ -136,7 +134,10 @@ class ShardLoop:
         )
         quiet_since: float | None = None
         settings, watermark = self._process.definition.event_time, transactions.watermark
-        pacer = settings and watermark and Pacer(settings, watermark, transactions, inputs)
+        hand_over = functools.partial(self._hand_over, inputs)
+        pacer = (
+            settings and watermark and Pacer(settings, watermark, transactions, inputs, hand_over)
+        )
         while not self._is_interrupted():
             mailbox.wake.clear()
             if settled := transactions.previous.done():
@@ -159,10 +160,7 @@ class ShardLoop:
                 self._stop_at(error, inputs)
                 return
             if batch is not None:
-                if pacer:
-                    pacer.take(batch)
-                else:
-                    transactions.consume(inputs.journal, batch)
+                (pacer.take if pacer else hand_over)(batch)
                 continue
             if pacer and not due:
                 pauses.append(pacer.rest())
@@ -183,6 +181,15 @@ class ShardLoop:
                 mailbox.wake.wait(min((one for one in pauses if one is not None), default=None))
         if transactions.began is not None:
             self._commit(inputs)
+
+    def _hand_over(self, inputs: Inputs, batch: Any) -> None:
+        if inputs.rejection is None:
+            self._transactions.consume(inputs.journal, batch)
+            return
+        [offset] = inputs.last_offsets()
+        [value] = batch.to_pylist() if self._process.definition.arrow else [batch[0].value]
+        self._transactions.set_aside(inputs.journal, offset, inputs.rejection, value)
+        self._search.passed = True
 
     def _commit(self, inputs: Inputs) -> None:
         self._transactions.commit(inputs.positions(), inputs.read_through(), inputs.shares)
