@@ -1,6 +1,8 @@
 import contextlib
 import datetime
 import json
+import os
+import pty
 
 import pytest
 
@@ -86,14 +88,23 @@ def test_the_command_says_what_it_will_do_asks_and_rewinds_a_stopped_shard(setup
     assert f"newsreel shards rewind {setup.shard}" in err
 
     command = ("shards", "rewind", setup.shard, "--to")
-    asked = cli.fails(*command, "1h", status=2)
+    assert "--state keep or --state reset" in cli.fails(*command, "beginning", "--yes", status=2)
+    asked = cli.fails(*command, "1h", "--state=keep", status=2)
     for part in ("reads 3 of its records again", "State and timers are kept", "Output", "--yes"):
         assert part in asked
     assert "in the future" in cli.fails(*command, "2999-01-01", "--yes", status=2)
-    assert "rewinds when it starts" in cli(*command, "beginning", "--state=reset", "--yes")
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"both\nreset\ny\n")
+    assert "rewinds when it starts" in cli(*command, "beginning", stdin=terminal)
+    os.close(keyboard)
+    os.close(terminal)
     listed = json.loads(cli("shards", "list", setup.shard, "-o", "jsonl"))
     assert listed["rewind"] == {"to": "beginning", "state": "reset"}
 
+    with Runner(type("App", (Count,), settings), setup.client.url) as app:
+        assert app.query("/counts") == {"a": 2, "b": 1}
+    rewind(setup)
+    assert "cancelled" in cli("shards", "rewind", setup.shard, "--cancel")
     assert setup.run(Count).query("/counts") == {"a": 2, "b": 1}
     assert setup.committed() == running_counts("aab") * 2
 
@@ -106,7 +117,7 @@ def test_a_failed_shard_can_be_moved_past_its_record_and_forgets_the_failure(set
         app.catch_up()
     wait_until(lambda: shards_of(app)[0].read_through.get(setup.journal))
     to = time_of(setup, 3).isoformat()
-    out, err = cli.run("shards", "rewind", setup.shard, "--to", to, "--yes")
+    out, err = cli.run("shards", "rewind", setup.shard, "--to", to, "--state=keep", "--yes")
     assert (b"rewound" in out, "SKIPS 1 " in err) == (True, True)
     assert counted(app, setup) == [(1, 1), (3, 2)]
     assert shards_of(app)[0].failure is None
@@ -123,6 +134,14 @@ def test_a_reset_needs_on_reset_where_the_state_is_the_applications_own(setup, c
     assert "on_reset" in shard.failure.error
     rewind(setup)
     assert counted(app, setup) == [(1, 1), (1, 2)]
+
+
+def test_a_store_that_is_embedded_under_another_name_needs_no_on_reset(setup, cli):
+    app = setup.run(Tally, store=type("Mine", (JSONFile,), {})(), on_reset=Application.on_reset)
+    app.publish(setup.source, [{"id": 1}])
+    app.catch_up()
+    cli("shards", "rewind", setup.shard, "--to=beginning", "--state=reset", "--yes")
+    assert counted(app, setup) == [(1, 1), (1, 1)]
 
 
 @pytest.mark.parametrize("settings", [{}, {"event_time": EventTime()}], ids=["plain", "merged"])

@@ -77,7 +77,7 @@ def retry(
             if shard.state == "failed" and not shard.replicas:
                 outcome = "waits for a process"
             if rebuild:
-                access.run(cancel_rewind(access.keys, shard))
+                access.run(cancel_rewind(access.keys, shard, force=True))
                 access.run(start_over(access.log(shard)))
                 outcome = _rebuilding(access, shard)
             elif accept_loss:

@@ -1,6 +1,7 @@
 """`newsreel shards rewind`."""
 
 import enum
+import sys
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,9 +10,15 @@ import typer
 from newsreel.cli.common.etcd_options import etcd_options
 from newsreel.cli.common.options import UsageError, usage_errors
 from newsreel.cli.common.output import BrokerOption, DataOption, YesOption, ask, note, print_table
-from newsreel.cli.shards.access import AppOption, IdsArgument, ShardSelector, open_shards
+from newsreel.cli.shards.access import (
+    AppOption,
+    IdsArgument,
+    ShardAccess,
+    ShardSelector,
+    open_shards,
+)
 from newsreel.cluster.keyspace.etcd.config import EtcdConfig
-from newsreel.model.errors import UnavailableError
+from newsreel.model.errors import ConflictError, UnavailableError
 from newsreel.model.units import format_time, unix_micros
 
 if TYPE_CHECKING:
@@ -28,7 +35,7 @@ class State(enum.StrEnum):
 
 _OF_STATE = {
     State.KEEP: "State and timers are kept, so what is read again takes effect on them a second "
-    "time. To start from empty state instead, add --state reset.",
+    "time.",
     State.RESET: "State and timers are discarded for good, and made anew from only what is read "
     "from there on.",
 }
@@ -38,18 +45,24 @@ _OF_OUTPUT = "Output that was published stays, and what is read again publishes 
 @etcd_options
 def rewind(
     etcd_config: EtcdConfig | None,
+    ids: IdsArgument = None,
     to: Annotated[
-        str,
+        str | None,
         typer.Option(
             "--to", metavar="TIME", help="A time, an age such as 36h, or the word beginning."
         ),
-    ],
-    ids: IdsArgument = None,
+    ] = None,
     app: AppOption = None,
     selector: ShardSelector = None,
     state: Annotated[
-        State, typer.Option("--state", help="Go on with the state and timers, or with none.")
-    ] = State.KEEP,
+        State | None,
+        typer.Option(
+            "--state", help="Go on with the state and timers, or with none. Asked if left out."
+        ),
+    ] = None,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Take back a rewind that still waits.")
+    ] = False,
     yes: YesOption = False,
     broker: BrokerOption = None,
     data: DataOption = None,
@@ -63,6 +76,14 @@ def rewind(
 
     if not (ids or app or (selector or "").strip()):
         raise UsageError("name the shards, or choose some with --app or -l SELECTOR.")
+    if cancel:
+        if to is not None or state is not None:
+            raise UsageError("--cancel takes neither --to nor --state. Leave them out.")
+        with open_shards(broker, data, etcd_config) as access:
+            _cancel(access, access.choose(ids, app, selector))
+        return
+    if to is None:
+        raise UsageError("say where to: add --to TIME or --to beginning.")
     with usage_errors():
         micros = None if to == "beginning" else unix_micros("--to", to)
     if micros and micros > time.time() * 1e6:
@@ -70,11 +91,13 @@ def rewind(
     where = format_time(micros / 1e6) if micros else "the beginning"
     with open_shards(broker, data, etcd_config) as access:
         chosen = access.choose(ids, app, selector)
-        if state is State.RESET:
-            for application in {shard.application for shard in chosen}:
-                access.run(rewinds.check_can_reset(access.keys, application))
         for shard in chosen:
             note(_described(shard, access.run(rewinds.plan_rewind(access.client, shard, micros))))
+        state = state or _choose_state(can_ask=not yes and sys.stdin.isatty())
+        if state is State.RESET:
+            for shard in chosen:
+                log = access.log(shard)
+                access.run(rewinds.check_can_reset(access.keys, shard.application, log))
         note(f"{_OF_STATE[state]}\n{_OF_OUTPUT}")
         if not yes:
             ask(f"Rewind to {where}?", f"nothing was changed. Add --yes to rewind to {where}.")
@@ -86,6 +109,30 @@ def rewind(
             "not every shard is rewound yet. Each will be once it can start, so do not repeat "
             "this command. See `newsreel shards list`."
         )
+
+
+def _cancel(access: ShardAccess, chosen: list["ShardStatus"]) -> None:
+    from newsreel.consumer.coordination.rewinds import cancel_rewind
+
+    rows, too_late = [], "too late"
+    for shard in chosen:
+        outcome = "no rewind waits"
+        if shard.rewind:
+            outcome = "cancelled" if access.run(cancel_rewind(access.keys, shard)) else too_late
+        rows.append((shard.application, shard.id, outcome))
+    print_table(("APP", "ID", "OUTCOME"), rows)
+    if any(outcome == too_late for _, _, outcome in rows):
+        raise ConflictError("a primary is making its rewind. If that fails, cancel it again.")
+
+
+def _choose_state(can_ask: bool) -> State:
+    """There is no default, since one way may count records twice and the other may lose them."""
+    note("\n".join(f"--state {state}: {effect}" for state, effect in _OF_STATE.items()))
+    if not can_ask:
+        raise UsageError("nothing was changed. Add --state keep or --state reset.")
+    while (answer := typer.prompt("State (keep or reset)", err=True)) not in _OF_STATE:
+        pass
+    return State(answer)
 
 
 def _described(shard: "ShardStatus", plan: "Plan") -> str:

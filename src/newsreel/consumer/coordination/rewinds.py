@@ -11,6 +11,7 @@ from newsreel.cluster.keyspace.base import MAX_TRANSACTION_OPERATIONS, Delete, K
 from newsreel.consumer.coordination import records
 from newsreel.consumer.coordination.catalog import ShardStatus, application_record, list_shards
 from newsreel.consumer.coordination.records import Rewind, Role
+from newsreel.consumer.recovery.log import EXTERNAL, RecoveryLog
 from newsreel.model import envelope
 from newsreel.model.errors import ConflictError, InvalidInputError
 
@@ -46,10 +47,12 @@ async def plan_rewind(client: JournalClient, shard: ShardStatus, to: int | None)
     return Plan(again, skip, limits)
 
 
-async def check_can_reset(keys: Keyspace, application: str) -> None:
-    record = await application_record(keys, application)
-    if record is not None and not (record.store in records.EMBEDDED_STORES or record.has_on_reset):
-        raise cannot_reset(application)
+async def check_can_reset(keys: Keyspace, application: str, log: RecoveryLog) -> None:
+    """The log tells where the state is, since a store of the user's may wrap an embedded one."""
+    if (hint := await log.hint()) and hint.kind == EXTERNAL:
+        record = await application_record(keys, application)
+        if record is not None and not record.has_on_reset:
+            raise cannot_reset(application)
 
 
 def cannot_reset(application: str) -> InvalidInputError:
@@ -76,8 +79,10 @@ async def rewind_shards(
             )
 
 
-async def cancel_rewind(keys: Keyspace, shard: ShardStatus) -> None:
-    await keys.transact({}, [Delete(_key(shard, records.REWINDS))])
+async def cancel_rewind(keys: Keyspace, shard: ShardStatus, *, force: bool = False) -> bool:
+    """Only with `force` does it do so under a primary, which may be committing the rewind."""
+    expect = {} if force else {_key(shard, records.CLAIMS): 0}
+    return await keys.transact(expect, [Delete(_key(shard, records.REWINDS))]) is not None
 
 
 async def await_rewinds(
