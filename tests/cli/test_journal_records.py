@@ -77,6 +77,11 @@ def test_reading_since_a_time(cli, client, unique):
     client.flush(name)
     client.append(name, b"2\n")
     assert cli("journals", "read", name, "--since", "2999-01-01T00:00:00Z") == ""
+    client.flush(name)
+    client.append(name, b"3\n")
+    since = list(client.subscribe(f"name={name}", follow=False))[1].time.isoformat()
+    assert client.prune(name, begin=2, end=4)
+    assert "2 to 4" in cli.fails("journals", "read", name, "--since", since)
 
 
 def test_a_position_file_of_a_later_version_is_refused_and_kept(cli, client, unique):

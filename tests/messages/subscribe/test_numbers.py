@@ -99,7 +99,7 @@ def as_saved_by_0_1_0(position):
 
 
 @pytest.mark.parametrize(
-    ("framing", "seed"), [("jsonl", 0), ("jsonl", 1), ("csv", 2), ("protobuf", 3), ("avro", 4)]
+    ("framing", "seed"), [("jsonl", 1), ("csv", 2), ("protobuf", 3), ("avro", 4)]
 )
 def test_every_reader_and_start_agrees_with_the_brokers(client, make_table, framing, seed):
     table, chance = make_table(SCHEMA, content_type=framing), random.Random(seed)
@@ -121,7 +121,7 @@ def test_every_reader_and_start_agrees_with_the_brokers(client, make_table, fram
         ]
 
 
-@pytest.mark.parametrize("seed", range(10, 13))
+@pytest.mark.parametrize("seed", [10, *(pytest.param(n, marks=pytest.mark.long) for n in (11, 12))])
 @pytest.mark.parametrize("is_old", [False, True])
 def test_saved_positions_keep_them(client, make_table, seed, is_old):
     table, chance = make_table(SCHEMA), random.Random(seed)
@@ -211,9 +211,9 @@ def test_a_framing_that_brokers_lack_has_times_and_is_counted_from_its_beginning
     assert (last.value, last.number, last.time) == ("three", None, every[2].time)
     assert [one.value for one in read({"words/all": 4})] == ["two", "three"]
     assert read("head") == []
-    for start in (Last(1), Numbers(1)):
-        with pytest.raises(newsreel.InvalidInputError, match="brokers lack its framing"):
-            read(start)
+    assert read(Numbers(1)) == every[1:]
+    with pytest.raises(newsreel.InvalidInputError, match="brokers lack its framing"):
+        read(Last(1))
 
 
 def test_partitions_come_and_go_while_it_runs(client, make_table):

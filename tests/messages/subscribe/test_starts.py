@@ -232,7 +232,7 @@ def test_a_pruned_transaction_that_was_rolled_back_is_no_gap(client, make_table)
         assert numbered(read(client, table, start)) == [(2, 1), (3, 2)]
 
 
-def test_a_time_within_a_pruned_span_meets_that_gap(client, make_table):
+def test_a_start_within_a_pruned_span_meets_that_gap(client, make_table):
     table = make_table()
     [name] = table.journal_names
     begin = plain(client, name, 0)
@@ -245,6 +245,9 @@ def test_a_time_within_a_pruned_span_meets_that_gap(client, make_table):
     assert client.prune(name, begin=begin, end=end)
     with pytest.raises(GapError, match=f"offsets {begin} to {end} .* pruned"):
         read(client, table, within)
+    with pytest.raises(GapError, match=r"record 2 .* pruned, and the next that is left is 3"):
+        read(client, table, Last(2))
+    assert ids(read(client, table, Last(2), skip_gaps=True)) == ids(read(client, table, Last(1)))
     assert (
         ids(read(client, table, within, skip_gaps=True)) == ids(read(client, table, after)) == [3]
     )

@@ -10,7 +10,9 @@ import pytest
 import newsreel
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, OUTSIDE_TXN, Producer
 from newsreel.model.errors import GapError, OffsetNotAvailableError
+from newsreel.model.units import unix_micros
 from newsreel.spark.source import summaries, whole_ends
+from newsreel.spark.source.bounds import JournalOffset, Narrowing, narrowed
 from newsreel.testing import wait_until
 from tests.spark.source.test_runs import history
 from tests.spark.support import Stream, ids, lines, make_table, read_table, stamped, store
@@ -164,6 +166,20 @@ def test_a_gap_that_is_skipped_leaves_no_part_of_a_transaction(
     rows = read_table(client, name, skipGaps=True, recordColumns=True)
     assert [(row["id"], row["_number"]) for row in rows] == [(2, 0), (7, 6)]
     assert records(rows) == subscribe(name, skip_gaps=True)
+
+
+def test_a_narrowed_read_does_not_pass_over_rows_that_are_gone(client, name, subscribe):
+    [journal] = make_table(client, name)
+    _, middle, _ = store(client, journal, lines([1]), lines([2, 3]), lines([4]))
+    times = [unix_micros("time", one[-1]) for one in subscribe(name)]
+    client.prune(journal, begin=middle.begin, end=middle.end)
+
+    def begin(**bounds):
+        start = JournalOffset(0)
+        return narrowed(client, journal, start, 2 * middle.end, Narrowing(**bounds))[0].offset
+
+    assert begin(numbers=(3, None)) == begin(times=(times[3], None)) == middle.end
+    assert begin(numbers=(2, None)) <= middle.begin >= begin(times=(times[2], None))
 
 
 def test_a_time_between_two_acks_counts_as_after_both(client, name):

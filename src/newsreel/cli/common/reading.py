@@ -12,13 +12,17 @@ from newsreel.blocking import Client
 from newsreel.cli.common.bad_records import note_skipped
 from newsreel.cli.common.output import write_out
 from newsreel.cli.common.record_options import RecordOptions
+from newsreel.client.blocking import inner
+from newsreel.client.journals import seek
 from newsreel.formats.envelope import spelled_headers, spelled_key
 from newsreel.formats.json.values import dumps
 from newsreel.messages.blocking import Subscription
 from newsreel.messages.options import Last, Numbers, Start
 from newsreel.messages.position import Position
 from newsreel.messages.subscribe.blocks import Message, with_metadata
+from newsreel.messages.subscribe.places import gap_before
 from newsreel.model.errors import DiskError, InvalidInputError, NewerFormatError, NewsreelError
+from newsreel.model.units import unix_micros
 
 _SAVE_SECONDS = 1.0
 _BATCHES_AT_ONCE = 8
@@ -72,6 +76,14 @@ def print_as_member(client: Client, selector: str, options: RecordOptions, group
             b"".join([_line(one, options) for one in batch]) for batch in subscription.batches()
         )
     note_skipped(subscription.skipped)
+
+
+def offset_since(client: Client, name: str, seconds: float) -> int:
+    """As `offset_at`, but before any gap that may have had bytes of that time."""
+    since = unix_micros("--since", seconds)
+    mark = inner(client).call(seek, name, time=since)
+    begin = gap_before(client.journal(name), mark, since)
+    return mark.sought if begin is None else begin
 
 
 def _start(options: RecordOptions) -> Start | None:

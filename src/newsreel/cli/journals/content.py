@@ -240,10 +240,12 @@ def read(
         return
     with open_client(broker, data, create=False) as client, pointing_out_tables(client, name):
         if options.since:
+            from newsreel.cli.common.reading import offset_since
+
             since = parse_time(options.since)
             if options.follow:
                 time.sleep(max(0.0, min(since - time.time(), _CENTURY_SECONDS)))
-            offset = client.offset_at(name, since)
+            offset = offset_since(client, name, since)
             if end is not None and end < offset:
                 return
         chunks = client.read(

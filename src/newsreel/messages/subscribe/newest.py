@@ -16,7 +16,8 @@ async def newest(
     """Each journal's first record among the `count` newest before the heads: its mark and number.
 
     Records of equal time are in order of their journals' names. Each round of the search about
-    halves what is in doubt, for one seek a journal.
+    halves what is in doubt, for one seek a journal. A number is below its mark's if some of the
+    newest are gone.
     """
     names = sorted(heads)
     found: dict[tuple[str, int], tuple[Mark, int]] = {}
@@ -53,8 +54,11 @@ async def newest(
     high, left = {name: heads[name].count for name in names}, count
     while size(low) > left and sum(low[name] < high[name] for name in names) > 1:
         name = _middle(heads, low, high)
-        time = (await find(name, (low[name] + high[name]) // 2))[0].time
-        starts = await split(time)
+        middle = (await find(name, place := (low[name] + high[name]) // 2))[0]
+        if middle.count > place:
+            low[name] = min(middle.count, high[name])  # It is gone, and has no time to go by.
+            continue
+        starts = await split(time := middle.time)
         is_oldest = starts == low
         if is_oldest:
             starts = await split(time + 1)
@@ -71,8 +75,22 @@ async def newest(
     for name in reversed(names):
         taken = min(left, high[name] - low[name])
         high[name], left = high[name] - taken, left - taken
-    firsts = await asyncio.gather(*(find(name, high[name]) for name in names))
-    return dict(zip(names, firsts, strict=True))
+    chosen = await asyncio.gather(*(find(name, high[name]) for name in names))
+    firsts = dict(zip(names, chosen, strict=True))
+    oldest = 0 if left else min((mark.time for mark, _ in chosen if mark.time), default=0)
+
+    async def or_gone(name: str) -> tuple[Mark, int]:
+        """To the search, records that are gone seem older than they were."""
+        mark, place = firsts[name][0], high[name] - 1
+        if mark.count <= high[name]:
+            if place < 0 or mark.last_time < oldest or not count:
+                return firsts[name]
+            mark = (await find(name, place))[0]
+            if mark.count <= place or mark.last_time < oldest:
+                return firsts[name]
+        return mark, (mark.number or 0) - 1
+
+    return dict(zip(names, await asyncio.gather(*map(or_gone, names)), strict=True))
 
 
 async def _record_at(client: JournalClient, name: str, head: Mark, place: int) -> tuple[Mark, int]:

@@ -1,7 +1,7 @@
 """The position in one journal of an offset, a number or a time."""
 
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from time import time_ns
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from newsreel.client.journals import JournalClient, seek
 from newsreel.messages.position import JournalPosition
-from newsreel.model.epoch import LOST, PRUNED
+from newsreel.model.epoch import LOST, PRUNED, Gap
 from newsreel.model.errors import (
     GapError,
     InvalidInputError,
@@ -73,12 +73,29 @@ async def at_number(
         return unplaced(0)
     name = journal.name
     mark = await seek(client, name, number=number)
+    if mark.number is None and not journal.gaps:
+        # Its reader can count it, though brokers cannot.
+        return replace(unplaced(0), first_number=number)
     reached = require_numbers(name, mark)
+    check_not_gone(journal, mark, number, skip_gaps)
+    if reached < number and not (follow or mark.time):
+        raise OffsetNotAvailableError(
+            f"cannot start {name!r} at record {number}: its next record will be {reached}. "
+            "Start from an earlier one, or follow the journal to wait for this one.",
+            journal=name,
+            head=mark.offset,
+        )
+    return replace(at_mark(mark), first_number=number)
+
+
+def check_not_gone(journal: Journal, mark: Mark, number: int, skip_gaps: bool) -> None:
+    """`mark` is what a seek of that number found."""
+    name, reached = journal.name, mark.number or 0
     if reached > number:
         gap = next((one for one in journal.gaps if one.end == mark.offset), None)
         reason = gap.reason if gap else PRUNED if mark.offset <= journal.first else LOST
         error = GapError(
-            f"record {number} of {name!r} was {reason}, as were all before {reached}. "
+            f"record {number} of {name!r} was {reason}, and the next that is left is {reached}. "
             "Start from that one, or ask to skip gaps.",
             journal=name,
             begin=gap.begin if gap else 0,
@@ -88,14 +105,6 @@ async def at_number(
         if not skip_gaps:
             raise error
         log.warning("skipping a gap: %s", error)
-    elif reached < number and not (follow or mark.time):
-        raise OffsetNotAvailableError(
-            f"cannot start {name!r} at record {number}: its next record will be {reached}. "
-            "Start from an earlier one, or follow the journal to wait for this one.",
-            journal=name,
-            head=mark.offset,
-        )
-    return replace(at_mark(mark), first_number=number)
 
 
 async def counted(seeking: Awaitable[T]) -> T | None:
@@ -115,8 +124,7 @@ async def from_time(
     client: JournalClient, journal: Journal, mark: Mark, time: int, skip_gaps: bool = False
 ) -> JournalPosition:
     """`mark` is what a seek of that time found. If that passed a gap, the read is to say so."""
-    if mark.offset > journal.first and has_passed_gap(journal, mark, time):
-        begin = next((one.begin for one in journal.gaps if one.end == mark.offset), mark.offset - 1)
+    if (begin := gap_before(journal, mark, time)) is not None:
         if not skip_gaps:
             return replace(unplaced(begin), since=time)
         log.warning("skipping a gap: %s", gap_error(journal.name, journal.gaps, begin, mark.offset))
@@ -124,9 +132,16 @@ async def from_time(
     return replace(start, since=0 if mark.time >= time else time)
 
 
-def has_passed_gap(journal: Journal, mark: Mark, time: int) -> bool:
+def gap_before(journal: Journal, mark: Mark, time: int) -> int | None:
+    """An offset in the gap that a seek of this time passed, unless that is all before `first`."""
+    if mark.offset > journal.first and has_passed_gap(mark, time, journal.gaps):
+        return next((one.begin for one in journal.gaps if one.end == mark.offset), mark.offset - 1)
+    return None
+
+
+def has_passed_gap(mark: Mark, time: int, gaps: Sequence[Gap] = ()) -> bool:
     """Whether bytes of this time or later may be gone before its mark. Lost ones have no times."""
-    is_listed = any(gap.end == mark.offset and gap.reason == LOST for gap in journal.gaps)
+    is_listed = any(gap.end == mark.offset and gap.reason == LOST for gap in gaps)
     follows_loss = is_listed or mark.number == mark.offset != mark.count
     return time <= (now_micros() if follows_loss else mark.last_time)
 

@@ -17,6 +17,7 @@ from newsreel.messages.subscribe.places import (
     at_number,
     at_offset,
     at_time,
+    check_not_gone,
     counted,
     from_time,
     has_passed_gap,
@@ -58,12 +59,7 @@ async def resolve(
         return await _each(journals, places)
     if isinstance(start, Last):
         heads = heads or await whole_heads(client, journals)
-        for name, head in heads.items():
-            require_numbers(name, head)
-        firsts = await newest(client, heads, start.count)
-        kept = (without_pruned(client, one, firsts[one.name][0]) for one in journals)
-        starts = await _each(journals, kept)
-        return {name: replace(at, first_number=firsts[name][1]) for name, at in starts.items()}
+        return await _from_newest(client, journals, heads, start.count, skip_gaps)
     if isinstance(start, Mapping):
         return await _from_offsets(client, journals, start)
     if start == "beginning":
@@ -99,6 +95,26 @@ async def _from_position(
     return await _each(journals, map(place, journals))
 
 
+async def _from_newest(
+    client: JournalClient,
+    journals: Sequence[Journal],
+    heads: Mapping[str, Mark],
+    count: int,
+    skip_gaps: bool,
+) -> dict[str, JournalPosition]:
+    for name, head in heads.items():
+        require_numbers(name, head)
+    firsts = await newest(client, heads, count)
+
+    async def place(journal: Journal) -> JournalPosition:
+        mark, number = firsts[journal.name]
+        if mark.offset > journal.first:
+            check_not_gone(journal, mark, number, skip_gaps)
+        return replace(await without_pruned(client, journal, mark), first_number=number)
+
+    return await _each(journals, map(place, journals))
+
+
 async def _from_time(
     client: JournalClient,
     journals: Sequence[Journal],
@@ -108,7 +124,7 @@ async def _from_time(
 ) -> dict[str, JournalPosition]:
     """A `saved` place stays if records of this time may be gone, to meet any gap after it."""
     marks = await _each(journals, (seek(client, one.name, time=time) for one in journals))
-    late = {one.name for one in journals if has_passed_gap(one, marks[one.name], time)}
+    late = {one.name for one in journals if has_passed_gap(marks[one.name], time, one.gaps)}
     places = (from_time(client, one, marks[one.name], time, skip_gaps) for one in journals)
     starts = await _each(journals, places)
     starts |= {name: replace(saved[name]) for name in late & saved.keys()}

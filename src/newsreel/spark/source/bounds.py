@@ -10,6 +10,7 @@ from newsreel.client.blocking import BlockingJournalClient, inner
 from newsreel.client.tables import Table
 from newsreel.messages.options import Last, Start
 from newsreel.messages.position import JournalPosition
+from newsreel.messages.subscribe.places import has_passed_gap
 from newsreel.messages.subscribe.starts import resolve
 from newsreel.messages.subscribe.whole import whole_heads
 from newsreel.model.errors import InvalidInputError
@@ -116,8 +117,14 @@ def narrowed(
 ) -> tuple[JournalOffset, int]:
     """Rows that commit outside the result are outside `to`."""
     (earliest, latest), (least, most) = to.times, to.numbers
-    marks = [] if earliest is None else [mark_at(client, journal, time=earliest)]
-    marks += [] if least is None else [mark_at(client, journal, number=least)]
+    marks = []
+    # If rows that it asks for are gone, the read is to meet that gap.
+    if earliest is not None:
+        mark = mark_at(client, journal, time=earliest)
+        marks += [] if has_passed_gap(mark, earliest) else [mark]
+    if least is not None:
+        mark = mark_at(client, journal, number=least)
+        marks += [] if (mark.number or 0) > least else [mark]
     for mark in marks:
         # A transaction that is hidden at the start is known by its beginning, which stays.
         if mark.number is not None and start.offset < mark.offset:
