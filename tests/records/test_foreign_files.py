@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import random
+import shutil
 import time
 
 import cramjam
@@ -15,9 +16,9 @@ import pytest
 from newsreel.broker.storage.tails import delete_tail, store_tail, write_tail
 from newsreel.client.journals import JournalClient, read_times, seek
 from newsreel.model.epoch import FilePlan, Span
-from newsreel.model.errors import NewerFormatError
+from newsreel.model.errors import InvalidSpecError, NewerFormatError, StoreError
 from newsreel.model.fragment import Codec, fragment_path
-from newsreel.model.spec import Flags
+from newsreel.model.spec import Flags, FragmentSpec, JournalSpec
 from newsreel.model.times import Times
 from newsreel.records import index
 from newsreel.records.indexer import Indexer
@@ -173,3 +174,33 @@ async def test_a_seek_reads_little_of_a_large_one(client, newsreel_broker, bytes
             assert offset == number * 1003
             assert await read_all(bucket, name, offset, end=offset + 1003) == data[offset:][:1003]
             assert sum(bytes_read) < 4 << 20
+
+
+async def test_a_store_that_takes_no_index_is_read_and_later_pruned(client, newsreel_broker):
+    name = await adopt(client, newsreel_broker, b"1\n" * 15, [(0, 10), (10, 20), (20, 30)])
+    obstacle = newsreel_broker.store / ".newsreel/index" / name / f"{20:016x}"
+    obstacle.mkdir(parents=True)
+    assert (await seek(client, name, offset=24)).number == 12
+    with pytest.raises(StoreError):
+        await client.prune(name, end=20)
+    obstacle.rmdir()
+    assert len(await client.prune(name, end=20)) == 2
+    header = index.read_header([f"file://{newsreel_broker.store}"], name, 20)
+    assert header.reached.tally.number == 10
+
+
+async def test_a_store_is_not_dropped_while_only_it_has_the_count(client, tmp_path):
+    def spec(store):
+        return JournalSpec(name, fragment=FragmentSpec(stores=(f"file://{tmp_path}/{store}/",)))
+
+    for store in ("old", "new"):
+        (tmp_path / store).mkdir()
+    name = await make_journal(client, fragment={"stores": (f"file://{tmp_path}/old/",)})
+    await client.append(name, b"1\n2\n")
+    await client.flush(name)
+    assert len(await client.prune(name, end=4)) == 1
+    with pytest.raises(InvalidSpecError, match=f"Copy the folder .newsreel/index/{name}/"):
+        await client.apply(spec("new"))
+    shutil.copytree(tmp_path / "old/.newsreel/index", tmp_path / "new/.newsreel/index")
+    await client.apply(spec("new"))
+    assert (await seek(client, name)).number == 2

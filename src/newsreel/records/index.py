@@ -156,13 +156,21 @@ def next_header(stores: Sequence[str], journal: str, offset: int) -> Header | No
     return next(filter(None, (read_header(stores, journal, end) for end in ends)), None)
 
 
+def left_behind(old: Iterable[str], new: Iterable[str], journal: str) -> str | None:
+    """The folder of an old store that has indexes which the new ones lack."""
+    had = {store: set(_ends(store, journal, 0)) for store in old}
+    kept = {end for store in new if any(had.values()) for end in _ends(store, journal, 0)}
+    lacking = (store for store, ends in had.items() if not ends <= kept)
+    return next((f"{_folder(journal)} in {store}" for store in lacking), None)
+
+
 def delete_indexes(store: str, journal: str, before: int) -> None:
     ends = list(itertools.takewhile(before.__gt__, _ends(store, journal, 0)))
     in_parallel(lambda end: open_store(store).delete(_path(journal, end)), ends, 8)
 
 
 def _ends(store: str, journal: str, after: int) -> Iterator[int]:
-    folder = _path(journal, 0)[:-16]
+    folder = _folder(journal)
     for blob in open_store(store).list(folder, _path(journal, after)):
         with contextlib.suppress(ValueError):
             yield int(blob.path.removeprefix(folder), 16)
@@ -208,5 +216,9 @@ def _unpack(pieces: Iterable[bytes], type: type[T]) -> T:
         raise DamagedDataError(f"an index is malformed: {error}") from None
 
 
+def _folder(journal: str) -> str:
+    return f"{RESERVED_FOLDER}/index/{journal}/"
+
+
 def _path(journal: str, end: int) -> str:
-    return f"{RESERVED_FOLDER}/index/{journal}/{end:016x}"
+    return f"{_folder(journal)}{end:016x}"

@@ -19,10 +19,11 @@ from newsreel.model.errors import (
     BlobNotFoundError,
     DamagedDataError,
     NewsreelError,
+    StoreError,
     UnavailableError,
 )
 from newsreel.model.fragment import LAST_OFFSET, Fragment
-from newsreel.model.gaps import pruned_ranges
+from newsreel.model.gaps import first_unpruned, pruned_ranges
 from newsreel.model.times import MICROS, Times
 from newsreel.records import index
 from newsreel.records.counter import Counter, Recount, Tally
@@ -71,7 +72,7 @@ class Indexer:
         self.progress = 0
         # By where each begins.
         self._held: dict[int, Segment] = {}
-        # By where each ends. Without the right to write, those that it made stay here, packed.
+        # By where each ends. Those that it made and could not write stay here, packed.
         self._recent: dict[int, tuple[Header, Body]] = {}
         self._unwritten: dict[int, bytes] = {}
         self._counting_held = asyncio.Lock()
@@ -125,13 +126,21 @@ class Indexer:
         self._remember(header, body)
 
     async def preserve(self, end: int) -> None:
-        """See that the count at this offset will outlast the files before it."""
-        if (segment := await self.segment(end)).is_gap:
+        """See that the count at this offset will outlast the files before it, and old stores."""
+        source, segment = self.source, await self.segment(end)
+        if segment.is_gap:
             time = segment.time_before
             header = Header(end, end, "", "", 0, time, time, segment.reached)
-            await self._keep(header, Body([], None, segment.tallies))
-        elif isinstance(segment.place, Header) and segment.tallies[0].end < end < segment.end:
-            await self._preserve_within(segment, segment.place, end)
+            return await self._write(header, Body([], None, segment.tallies))
+        if isinstance(segment.place, Header) and segment.tallies[0].end < end < segment.end:
+            return await self._preserve_within(segment, segment.place, end)
+        read = functools.partial(index.read_header, source.stores[:1], source.name, segment.end)
+        if (stored := await source.run(Job.LOOK, read)) and self._is_counted(stored):
+            return None
+        if (found := await self.load(segment.end)) is None:
+            raise UnavailableError(f"the index of {source.name!r} is being written.")
+        header = replace(found[0], time_before=segment.time_before, reached=segment.reached)
+        return await self._write(header, replace(found[1], tallies=segment.tallies))
 
     async def _preserve_within(self, segment: Segment, header: Header, offset: int) -> None:
         """A file that overlaps this segment's begins there, and will be read from its beginning."""
@@ -141,7 +150,7 @@ class Indexer:
             first = (await self.count(Job.HISTORY, start, offset, read))[-1]
             tallies = [first, *(one for one in segment.tallies if one.end > offset)]
             assert not isinstance(segment.times, Times)
-            await self._keep(header, Body(segment.times, segment.blocks, tallies))
+            await self._write(header, Body(segment.times, segment.blocks, tallies))
 
     async def load(self, end: int) -> tuple[Header, Body] | None:
         if found := self._remembered(end):
@@ -370,15 +379,21 @@ class Indexer:
         return before.reading if before.reading == reading_of(self.framing) else ""
 
     async def _keep(self, header: Header, body: Body) -> None:
+        """Reading must not depend on a store that is full, or may only be read."""
+        if self.source.may_write:
+            try:
+                return await self._write(header, body)
+            except StoreError as error:
+                log.warning("Keeping an index of %r in memory: %s", self.source.name, error)
+        packing = functools.partial(index.pack, header, body)
+        self._unwritten[header.end] = await self.source.run(Job.HISTORY, packing)
+        return self._remember(header, body)
+
+    async def _write(self, header: Header, body: Body) -> None:
         source = self.source
-        if source.may_write:
-            write = functools.partial(
-                index.write_index, source.stores[0], source.name, header, body
-            )
-            await source.run(Job.WRITE, write)
-        else:
-            packing = functools.partial(index.pack, header, body)
-            self._unwritten[header.end] = await source.run(Job.HISTORY, packing)
+        write = functools.partial(index.write_index, source.stores[0], source.name, header, body)
+        await source.run(Job.WRITE, write)
+        self._unwritten.pop(header.end, None)
         self._remember(header, body)
 
     def _follow_spec(self) -> None:
@@ -387,6 +402,9 @@ class Indexer:
             self._spec, self._framing = spec, counting_framing(spec) if spec else self._framing
             # It may have been erased and made again, and then counts from 0.
             self._recent = {}
+            first = first_unpruned(self.source.gaps)
+            if next(iter(self._unwritten), first) < first:
+                self._unwritten = {end: one for end, one in self._unwritten.items() if end >= first}
 
     def _remembered(self, end: int) -> tuple[Header, Body] | None:
         self._follow_spec()

@@ -44,6 +44,7 @@ from newsreel.model.spec import MAX_SPEC_BYTES, Change, Flags, JournalSpec, spec
 from newsreel.model.table import TableRecord, record_for, tables_named
 from newsreel.model.table_changes import moves_keys
 from newsreel.model.values import Applied
+from newsreel.records.index import left_behind
 from newsreel.store.fragments import list_fragments
 from newsreel.store.index import FragmentIndex
 from newsreel.store.tenancy import POLL_SECONDS, holder_of
@@ -243,11 +244,11 @@ class Catalog:
                 raise
             # It may be the very mistake that is being corrected.
             return
-        if not left:
-            return
-        index = await context.in_store(
-            Work.LIST, kept, lambda: FragmentIndex(list_fragments(kept, name))
-        )
+        index = FragmentIndex()
+        if left:
+            index = await context.in_store(
+                Work.LIST, kept, lambda: FragmentIndex(list_fragments(kept, name))
+            )
         for file in left:
             if index.missing(file.begin, file.end):
                 raise InvalidSpecError(
@@ -255,6 +256,16 @@ class Catalog:
                     "stores lack. Keep it in the list after them, or copy its files first.",
                     field="fragment.stores",
                 )
+        both = [*kept, *dropped]
+        if folder := await context.in_store(
+            Work.LIST, both, lambda: left_behind(dropped, kept, name)
+        ):
+            raise InvalidSpecError(
+                f"journal {name!r}: fragment.stores: the new stores lack its records' numbers and "
+                f"times. Copy the folder {folder} to the same path there, or keep that store in "
+                "the list after them.",
+                field="fragment.stores",
+            )
 
     async def _write(
         self,
