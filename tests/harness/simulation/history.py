@@ -169,7 +169,8 @@ class History:
                 self._fail("tail not held", f"{broker} lacks {lacking} in epoch {record.id}")
 
     def _check_copy(self, span):
-        copies = [data for path, data in self._world.store.notes.items() if span.copy.sha1 in path]
+        notes = self._world.store.notes
+        copies = [data for path, data in notes.items() if path.endswith(span.copy.sha1)]
         if copies:
             self.witness(span.begin, copies[0], "the copy of a tail")
         elif subtract([(span.begin, span.end)], self.stored):
