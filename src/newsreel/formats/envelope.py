@@ -18,7 +18,7 @@ import msgspec
 
 from newsreel.formats.errors import RecordError
 from newsreel.formats.headers import NO_HEADERS, Headers, Value, checked_headers
-from newsreel.formats.json.values import dumps, loads
+from newsreel.formats.json.values import loads, printed
 from newsreel.model.errors import InvalidInputError
 from newsreel.model.formats import ENVELOPE
 
@@ -135,7 +135,7 @@ def spelled_key(key: Any) -> Any:
         case list():
             return {"list": list(map(spelled_key, key))}
         case dict():  # Only a column of type json gives one.
-            return {"object": dumps(key).decode()}
+            return {"object": printed(key).decode()}
         case _ if hasattr(key, "__index__"):
             number = int(operator.index(key))
             return number if -_INTEGER_LIMIT <= number < _INTEGER_LIMIT else {"int": str(number)}

@@ -82,6 +82,10 @@ def test_tables_with_no_schema_take_their_kind_of_row(make):
     table = make(framing="csv")
     assert table.add([["a", "b,c"], ["d", ""]], ONCE) == 2
     assert table.rows() == [["a", "b,c"], ["d", ""]]
+    table = make(framing="protobuf")
+    assert table.add(["EAE="]) == table.add(["EAI="], ONCE, key="k") == 1
+    assert table.rows() == ["EAE=", "EAI="]
+    assert "base64" in table.post({"id": 1}).json["message"]
 
 
 @pytest.mark.parametrize("framing", ["jsonl", "avro"])

@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
 import newsreel
+from newsreel.cli.common.reading import print_records
+from newsreel.cli.common.record_options import read_record_options
 from newsreel.formats import uuids
 from newsreel.formats.json.rows import JsonFraming
 from newsreel.gateway.http.tables import parameters
@@ -227,3 +229,15 @@ def test_the_longest_position_fits_a_url_and_a_header(make):
     assert ids(table.rows(position=position)) == [1]
     with table.events(position, follow="false") as events:
         assert [one.name for one in events] == ["start", "message", "end"]
+
+
+def test_half_a_surrogate_pair_that_was_stored_comes_as_it_is(client, newsreel_broker, capfdbinary):
+    line = b'{"\\udc00":[1.50,"\\ud800"]}\n'
+    client.apply(newsreel.JournalSpec("halves/part=000"))
+    client.append("halves/part=000", line)
+    client.apply(newsreel.JournalSpec("halves/part=000", {"table": "halves"}))
+    table = Caller(newsreel_broker.url, "halves")
+    assert table.get().body == line
+    assert [one["value"] for one in table.records()] == table.rows()
+    print_records(client, "table=halves", read_record_options())
+    assert capfdbinary.readouterr().out == line

@@ -15,7 +15,7 @@ from newsreel.cli.common.record_options import RecordOptions
 from newsreel.client.blocking import inner
 from newsreel.client.journals import seek
 from newsreel.formats.envelope import spelled_headers, spelled_key
-from newsreel.formats.json.values import dumps
+from newsreel.formats.json.values import printed
 from newsreel.messages.blocking import Subscription
 from newsreel.messages.options import Last, Numbers, Start
 from newsreel.messages.position import Position
@@ -146,14 +146,14 @@ def _next_batch(subscription: Subscription, follow: bool) -> list[Message] | Non
 
 def _line(message: Message, options: RecordOptions) -> bytes:
     if options.with_metadata:
-        return dumps(with_metadata(message)) + b"\n"
+        return printed(with_metadata(message)) + b"\n"
     if not options.with_offsets:
-        return dumps(message.value) + b"\n"
+        return printed(message.value) + b"\n"
     key, headers = spelled_key(message.key), spelled_headers(message.headers.items())
     shown: dict[str, Any]
     shown = {"value": message.value, "journal": message.journal, "offset": message.offset}
     shown |= ({} if key is None else {"key": key}) | ({"headers": headers} if headers else {})
-    return dumps(shown) + b"\n"
+    return printed(shown) + b"\n"
 
 
 class _Saver:

@@ -80,6 +80,20 @@ def dumps(value: Any) -> bytes:
     return text
 
 
+def printed(value: Any) -> bytes:
+    """As `dumps`, for what was read. No table takes half a surrogate pair, but one may hold it."""
+    try:
+        return dumps(value)
+    except RecordError as error:
+        if not isinstance(error.__context__, UnicodeEncodeError):
+            raise
+    if isinstance(value, dict):
+        return b"{%s}" % b",".join(printed(k) + b":" + printed(v) for k, v in value.items())
+    if isinstance(value, list):
+        return b"[%s]" % b",".join(map(printed, value))
+    return json.dumps(value).encode()
+
+
 def _nulls_are_nones(value: Any, text: bytes) -> bool:
     """msgspec writes a float that is not finite as null, too."""
     return type(value) is dict and text.count(b"null") == operator.countOf(

@@ -1,5 +1,6 @@
 """A request's rows, checked and encoded by one version of their table, each for its partition."""
 
+import base64
 import decimal
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from newsreel.formats import uuids
 from newsreel.formats.envelope import NO_ENVELOPE, Envelope, from_object
 from newsreel.formats.errors import RecordError
-from newsreel.formats.framing import JSON_LINES, Framing
+from newsreel.formats.framing import JSON_LINES, PROTOBUF, Framing
 from newsreel.formats.headers import Headers
 from newsreel.formats.json.values import dumps
 from newsreel.gateway.http.tables.bodies import (
@@ -85,7 +86,7 @@ class Deal:
             value, envelope = self._unwrapped(row.value)
             key = envelope.key
             is_chosen = key is not None or partitions.rule is not None
-            _check_kind(value, framing)
+            value = _as_row(value, framing)
             journal, framing = partitions.choose(value, key) if is_chosen else self._home
             uuid = self._producer.next(uuids.CONTINUE_TXN) if self._producer else None
             if key is not None and partitions.rows_hold_keys:
@@ -145,11 +146,20 @@ class Deal:
         return column if column and repr(column) in reason else None
 
 
-def _check_kind(value: Any, framing: Framing) -> None:
-    """Only an object can be in a transaction, and a request should not depend on being in none."""
+def _as_row(value: Any, framing: Framing) -> Any:
+    if framing.content_type == PROTOBUF and not framing.schema:
+        try:
+            return base64.b64decode(value, validate=True)
+        except (TypeError, ValueError):
+            raise RecordError(
+                "this table holds Protobuf messages, and has no schema. Send each as a string of "
+                "base64, or give the table a schema."
+            ) from None
+    # Only an object can be in a transaction, and a request should not depend on being in none.
     if framing.content_type == JSON_LINES and not isinstance(value, dict):
         shown = "an array" if isinstance(value, list) else f"{dumps(value).decode():.40}"
         raise RecordError(f'a row is a JSON object, and not {shown}. Wrap it, as in {{"n": ...}}.')
+    return value
 
 
 def _check_key(key: Any) -> None:

@@ -207,8 +207,9 @@ components:
   schemas:
     Row:
       description: >-
-        An object with the table's columns. In a table of CSV with no schema it is an array, and a
-        read of JSON with no schema gives whatever was stored.
+        An object with the table's columns. In a table of CSV with no schema it is an array, and in
+        one of Protobuf with none a string of base64. A read of JSON with no schema gives whatever
+        was stored.
     Key:
       description: Text or an integer. A key of another type is an object that names the type.
       type: [string, integer, boolean, array, object, "null"]

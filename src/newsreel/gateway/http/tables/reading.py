@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from newsreel.broker.scheduling import Threads
 from newsreel.client.tables import Table, require_table
-from newsreel.formats.json.values import dumps
+from newsreel.formats.json.values import printed
 from newsreel.gateway.client import DoorClient
 from newsreel.gateway.http.tables.parameters import Read
 from newsreel.gateway.http.tables.positions import TablePosition, as_time
@@ -186,7 +186,7 @@ class Reading:
             yield poller.is_next_long
 
     def _take(self, message: Message, is_sorted: bool) -> None:
-        text = dumps(with_metadata(message) if self._read.metadata else message.value)
+        text = printed(with_metadata(message) if self._read.metadata else message.value)
         assert message.number is not None
         if is_sorted:
             self._unsorted.append((message.time, message.journal, message.number, text))
