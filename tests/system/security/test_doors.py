@@ -10,6 +10,7 @@ import sys
 import types
 import typing
 import urllib.parse
+import uuid
 from pathlib import Path
 
 import grpc
@@ -190,7 +191,6 @@ NATIVE_OTHERS = [
     wire.ReadTimes(0, JOURNAL, 0, 1000),
     wire.Commit(0, [Part(JOURNAL, 0)], b""),
     wire.Recall(0, "key", [JOURNAL]),
-    wire.GroupHeartbeat(0, "knock", Heartbeat(member="m", lease=1, interest=INTEREST)),
     wire.RewindGroup(0, "knock", "request", {JOURNAL: Progress(0)}),
     wire.ListFragments(0, JOURNAL, 0, sign_seconds=60),
     wire.Flush(0, JOURNAL, 0),
@@ -216,6 +216,11 @@ DELETION = [{"delete": JOURNAL, "expect_mod_revision": 1}]
 # A token for other journals gets an answer from these, with none of the vault's in it.
 LISTINGS = {
     **{f"native {type(one).__name__}": native(one) for one in NATIVE_LISTINGS + NATIVE_OVERVIEWS},
+    "native GroupHeartbeat": native(
+        lambda _: wire.GroupHeartbeat(
+            0, "knock", Heartbeat(member=uuid.uuid4().hex, lease=1, interest=INTEREST)
+        )
+    ),
     "native Stage": native(wire.Stage(0, 1, b"piece")),
     "native ConsumerKeys": consumer_keys(lambda keys: keys.range("")),
     "gRPC List": rpc("broker", lambda stub, _: stub.List()),
