@@ -154,4 +154,5 @@ async def test_a_damaged_log_refuses_commits_until_its_file_is_gone(serve, tmp_p
             await commit_acks(client, ACKS, {})
         assert (await gauges(broker))['newsreel_failing_journals{reason="coordinator"}'] == 1
         file.unlink()
+        await eventually(lambda: not broker.coordinators.failing)
         assert await commit_acks(client, ACKS, {}) == {"left": 8, "right": 8}
