@@ -204,3 +204,19 @@ async def test_a_store_is_not_dropped_while_only_it_has_the_count(client, tmp_pa
     shutil.copytree(tmp_path / "old/.newsreel/index", tmp_path / "new/.newsreel/index")
     await client.apply(spec("new"))
     assert (await seek(client, name)).number == 2
+
+
+async def test_damaged_indexes_are_made_again(client, newsreel_broker):
+    name = await make_journal(client)
+    for _ in range(7):
+        await client.append(name, b"1\n2\n")
+        await client.flush(name)
+    paths = sorted(newsreel_broker.store.glob(f".newsreel/index/{name}/*"))
+    damages = (lambda _: b"", lambda data: data[:-5], lambda data: data[:20], bytes.swapcase)
+    for path, damage in zip(paths[:4], damages, strict=True):
+        path.write_bytes(damage(path.read_bytes()))
+    for number in (3, 7, 1, 5, 9):
+        assert (await seek(client, name, number=number)).offset == 2 * number
+    store = f"file://{newsreel_broker.store}"
+    counts = [index.read_index([store], name, end)[0].reached.tally.count for end in (4, 8, 12, 16)]
+    assert counts == [2, 4, 6, 8]
