@@ -248,9 +248,12 @@ async def test_a_table_s_records_are_live_and_can_be_paged_searched_and_opened(
     await numbers_are(71, 22)
     await page.click(".pager a", "Newer")
     await numbers_are(121, 72)
+    await page.resize(1280, 500)
     await page.type("[name=to]", "7")
     await numbers_are(16, 0)
     assert await page.texts("tr[aria-current] a") == ["7"]
+    marked = "document.querySelector('tr[aria-current]').getBoundingClientRect()"
+    assert 0 < await page.evaluate(f"{marked}.top") < 500
     await page.type("[name=to]", "noon")
     await page.until("#records .alarm", lambda texts: "is not a time" in "".join(texts))
     await page.type("[name=value]", str(big + 60))

@@ -8,6 +8,7 @@ const places = new Map(JSON.parse(sessionStorage.getItem(KEY)));
 const scrollers = () => [document.scrollingElement, ...document.querySelectorAll(".scroll, .lines")];
 let entry = null;
 let owed = null;
+let isNew = false;
 
 /** Call it when the address has changed, and the page has not. Whether it was visited before. */
 export function arrive() {
@@ -16,11 +17,14 @@ export function arrive() {
   entry = known ?? Math.random();
   if (!known) history.replaceState({ entry }, "");
   owed = places.get(entry);
-  return Boolean(owed);
+  isNew = !owed;
+  return !isNew;
 }
 
 /** Call it once the page is drawn. */
 export function restore() {
+  if (isNew) document.querySelector("tr[aria-current]")?.scrollIntoView({ block: "nearest" });
+  isNew = false;
   if (!owed) return;
   const links = [...document.querySelectorAll("main a")];
   links.find((each) => each.href === owed.focus)?.focus({ preventScroll: true });
