@@ -1,6 +1,7 @@
 """An application inside the test's own process, where a debugger and coverage can see it."""
 
 import contextlib
+import copy
 import datetime
 import tempfile
 from collections.abc import Callable, Iterable
@@ -110,9 +111,15 @@ class Runner:
         """What `look(shard)` returns for each shard. It is called as a query is."""
         self.catch_up()
 
+        def look_at(_: object, shard: "Shard") -> T:
+            # What it returns may hold the timers, whose store only the shard's thread can read.
+            seen: Any = copy.copy(shard)
+            seen._timers = shard._timers.copy()
+            return look(seen)
+
         async def read_all() -> dict[str, T]:
             local_shards = sorted(self._consumer.host.local_shards.items())
-            return {id: await one.ask(lambda _, shard: look(shard)) for id, one in local_shards}
+            return {id: await one.ask(look_at) for id, one in local_shards}
 
         return self._thread.wait(read_all)
 

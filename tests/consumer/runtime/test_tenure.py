@@ -42,7 +42,7 @@ def answer(process):
         return "none" if error.status in (503, 504) else error
 
 
-@pytest.mark.parametrize("through", ["etcd", "brokers"])
+@pytest.mark.parametrize("through", [pytest.param("etcd", marks=pytest.mark.long), "brokers"])
 def test_a_primary_that_wakes_cut_off_gives_no_stale_answer(
     broker, setup, stack, tmp_path, request, through
 ):

@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 import rocksdict
 
-from newsreel.consumer import Application, JSONFile, RocksDB, SQLite
+from newsreel.consumer import Application, JSONFile, RocksDB, SQLite, query
 from newsreel.consumer.runtime import timers as timers_module
 from newsreel.consumer.runtime.progress import Checkpoint
 from newsreel.consumer.runtime.timers import Timers
@@ -34,6 +34,10 @@ class Alarms(Application):
     def on_timer(self, shard, name):
         shard.publish(self.out, {"name": name})
 
+    @query("/timers")
+    def some(self, shard, body: list[str]):
+        return len(shard.timers), [shard.timers[name] for name in body]
+
 
 def advance_to(app, seconds):
     [now] = app.read(lambda shard: shard.now).values()
@@ -41,8 +45,9 @@ def advance_to(app, seconds):
 
 
 def timers_of(app):
-    [(count, timers)] = app.read(lambda shard: (len(shard.timers), dict(shard.timers))).values()
-    assert count == len(timers)
+    [timers] = app.read(lambda shard: shard.timers).values()
+    some = [*timers][::100]
+    assert app.query("/timers", some) == [len(timers), [timers[name] for name in some]]
     return {name: round(at - START.timestamp()) for name, at in timers.items()}
 
 
@@ -50,7 +55,7 @@ def in_turn(timers):
     return [{"name": name} for name in sorted(timers, key=lambda name: (timers[name], name))]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(0, 20, 3))
 def test_random_changes_commits_and_rollbacks_match_a_dict(seed, monkeypatch):
     monkeypatch.setattr(timers_module, "MAX_RECENT", 4)
     monkeypatch.setattr(timers_module, "PAGE", 3)

@@ -56,10 +56,7 @@ class Timers(Mapping[str, float]):
         return timer[1] / 1e6
 
     def __iter__(self) -> Iterator[str]:
-        recent = dict(self.recent)
-        yield from (name for name, timer in recent.items() if timer)
-        for clock in CLOCKS if self.stored.count else ():
-            yield from (name for _, name in turns(self._table, clock) if name not in recent)
+        return (name for _, name in self._all())
 
     def __len__(self) -> int:
         if not self.stored.count:
@@ -76,7 +73,7 @@ class Timers(Mapping[str, float]):
         return f"<{len(self)} timers>" if self.stored.count else repr(dict(self))
 
     def copy(self) -> dict[str, float]:
-        return dict(self)
+        return {name: at / 1e6 for at, name in self._all()}
 
     def set(self, name: str, clock: int, at: int) -> None:
         queue, timer = self._queues[clock], (clock, at)
@@ -117,6 +114,12 @@ class Timers(Mapping[str, float]):
         self.stored = self._table.write(self.stored, self.recent)
         self._queues = [_Queue(self._next(one) if self.stored.count else None) for one in CLOCKS]
         self.recent, self._hidden, self._looked_up = {}, 0, 0
+
+    def _all(self) -> Iterator[Turn]:
+        recent = dict(self.recent)
+        yield from ((timer[1], name) for name, timer in recent.items() if timer)
+        for clock in CLOCKS if self.stored.count else ():
+            yield from (turn for turn in turns(self._table, clock) if turn[1] not in recent)
 
     def _in_table(self, name: object) -> Timer | None:
         return self._table.get(name) if self.stored.count and is_name(name) else None
