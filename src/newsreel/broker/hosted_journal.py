@@ -99,11 +99,17 @@ class HostedJournal(JournalState):
             raise HeadUnknownError(str(error), **vars(error) | {"known": known}) from None
 
     async def settled_head(self, revision: int) -> Head:
-        """Its head as of that revision of the keyspace. If its table is paused, it stays there."""
+        """Its head as of that revision of the keyspace, with every append that has its time.
+
+        If its table is paused, it stays there.
+        """
         await self.context.mirror.reach(revision)
+        sequenced = None
         while (primary := await self.reconciler.primary_for_reads()) and primary.has_appends:
-            # Otherwise a busy journal might never be without appends.
-            if not ((table := self.context.tables.of(self.name)) and table.paused):
+            replica, table = primary.spool.replica, self.context.tables.of(self.name)
+            sequenced = replica.end if sequenced is None else sequenced
+            # Unless it is paused, a busy journal might never be without appends.
+            if replica.known >= sequenced and not (table and table.paused):
                 break
             await asyncio.sleep(_SETTLE_POLL_SECONDS)
         return await self.head()

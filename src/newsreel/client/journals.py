@@ -578,6 +578,11 @@ async def seek(
     return await client._ask_until_counted(wire.Seek(0, name, *targets), Mark)
 
 
+async def settled_head(client: JournalClient, name: str) -> int:
+    """A head that is past every append which has got its time, however slow that is to commit."""
+    return (await client._ask(name, wire.Stat(0, name, settled=1), Head)).offset
+
+
 async def read_times(client: JournalClient, name: str, offset: int, end: int) -> tuple[Times, int]:
     """The times of bytes from `offset` on, and how far they hold, which may be short of `end`."""
     call = wire.ReadTimes(0, name, offset, end)

@@ -1,16 +1,18 @@
+import contextlib
 import datetime
 import json
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
 
-from newsreel import InvalidInputError
+from newsreel import InvalidInputError, connect
 from newsreel.consumer import Application, EventTime, JSONFile, ShardSpec
 from newsreel.consumer.runtime import transactions
 from newsreel.consumer.spec import ShardChange
-from newsreel.testing import ShardFailedError, wait_until
+from newsreel.testing import BrokerProcess, ShardFailedError, wait_until
 from tests.consumer.conftest import Setup
 
 GAP = 10
@@ -135,6 +137,41 @@ def test_a_shard_that_fails_among_a_batchs_timers_goes_on_from_there(setup, base
     broken = False
     app.catch_up()
     assert events(setup) == expected(arrivals)
+
+
+SLOW_DISK = """
+import asyncio, pathlib
+from newsreel.broker.replication.primary import Primary
+
+def held_late(primary, *news, held=Primary._held):
+    if primary._journal.name.endswith("_in/part=000") and primary.state.in_flight_bytes:
+        pathlib.Path(__file__).with_name("sequenced").touch()
+        asyncio.get_running_loop().call_later(0.5, held, primary, *news)
+    else:
+        held(primary, *news)
+
+Primary._held = held_late
+"""
+
+
+def test_a_record_that_is_slow_to_commit_keeps_its_place_among_the_sources(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
+    with (
+        BrokerProcess(tmp_path / "broker", env={"PYTHONPATH": str(tmp_path)}) as broker,
+        connect(broker.url) as client,
+        contextlib.ExitStack() as stack,
+    ):
+        setup = Setup(client, stack)
+        one_shard(setup, 2)
+        app = setup.run(Sessions)
+        app.catch_up()
+        arrivals = [(0, "slow", 100), (1, "quick", 101)]
+        with ThreadPoolExecutor() as pool:
+            pool.submit(send, setup, arrivals[:1])
+            wait_until((tmp_path / "sequenced").exists)
+            send(setup, arrivals[1:])
+        app.catch_up()
+        assert events(setup) == expected(arrivals, (0, 1))
 
 
 def test_with_a_step_batches_stay_whole_within_it(setup):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Generator
 from typing import Any
 
+from newsreel.client.journals import settled_head
 from newsreel.messages.subscribe.feed import Feed, Interruption, Ports
 from newsreel.model.table import Stamp
 from newsreel.model.times import MICROS
@@ -14,7 +15,7 @@ from newsreel.model.values import Chunk, Journal
 from newsreel.records.marks import TimedChunk
 
 _LANE_BYTES = 256 << 10
-# An append is taken to show in its journal's head within this long of its time on any broker.
+# Brokers' clocks are taken to agree within this long.
 _SETTLE_SECONDS = 0.05
 # And this process's clock to be no further ahead of the brokers'.
 _SKEW_SECONDS = 1.0
@@ -144,8 +145,8 @@ class MergedFeed(Feed):
         past = int((time.time() - _SKEW_SECONDS) * MICROS)
         if seen > past:
             await asyncio.sleep(_SETTLE_SECONDS)
-        heads = await asyncio.gather(*map(self._ports.client.head, names))
-        return max(seen, past), {name: one.offset for name, one in zip(names, heads, strict=True)}
+        heads = await asyncio.gather(*(settled_head(self._ports.client, name) for name in names))
+        return max(seen, past), dict(zip(names, heads, strict=True))
 
 
 def _part(chunk: TimedChunk, begin: int, end: int) -> TimedChunk:
