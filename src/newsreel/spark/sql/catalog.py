@@ -96,7 +96,8 @@ def _answer(spark: SparkSession, statement: "_Statement", text: str, lasting: bo
     if kind in _DESCRIPTIONS:
         statement.paths.add(_ALL_PATHS)
     # A subquery would not miss its table's path column, but take the outer query's of that name.
-    statement.paths.update(map(str.casefold, parsed.names_in_subqueries()))
+    # A record column is not added so, as it would take the place of an outer table's own.
+    statement.paths.update({*map(str.casefold, parsed.names_in_subqueries())} - {*RECORD_FIELDS})
     if kind in (*_DESCRIPTIONS, "CreateViewCommand"):
         return statement.over(statement.stand_in)
     if not is_query(spark, text):

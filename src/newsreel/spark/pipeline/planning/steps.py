@@ -57,7 +57,12 @@ def naming_records(
     def frame_of(name: str) -> DataFrame:
         return empty_frame(spark, input_columns(table, schema_of(name)), is_stream=False)
 
-    if any(one.column.casefold().rpartition(".")[2] == TIME_COLUMN for one in table.watermarks):
+    def is_on_record(watermark: Watermark) -> bool:
+        streams = (name for name in table.streams if name in names)
+        is_own = any(_column(watermark, name, list(schema_of(name))) for name in streams)
+        return watermark.column.casefold().rpartition(".")[2] == TIME_COLUMN and not is_own
+
+    if any(map(is_on_record, table.watermarks)):
         table = adding(TIME_COLUMN)
     text = table.transform.text.casefold() if isinstance(table.transform, Sql) else ""
     while lacked := {name for name in RECORD_FIELDS if name in text} - {*table.record_columns}:
