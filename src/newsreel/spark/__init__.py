@@ -11,7 +11,7 @@ release.require()
 from newsreel.spark.data_source import register
 from newsreel.spark.errors import CheckpointError, SparkError
 from newsreel.spark.sink.writers import BatchWriter
-from newsreel.spark.source.offsets import lag
+from newsreel.spark.source.lags import lag
 from newsreel.spark.sql.sessions import session, table
 
 __all__ = ["BatchWriter", "CheckpointError", "SparkError", "lag", "register", "session", "table"]

@@ -15,9 +15,9 @@ from newsreel.client.tables import Table
 from newsreel.model.errors import InvalidInputError
 from newsreel.spark.jvm import admission, release
 from newsreel.spark.jvm.sessions import has_jvm, session_id, use_this_python
-from newsreel.spark.options import SinkOptions, SourceOptions
+from newsreel.spark.options import SinkOptions, SourceOptions, check_zones
 from newsreel.spark.sink.writers import FrameWriter, StreamWriter
-from newsreel.spark.source.offsets import LAG
+from newsreel.spark.source.lags import LAG_KEYS
 from newsreel.spark.source.readers import BatchReader, StreamReader, load
 from newsreel.spark.workers.connections import Brokers, remember, serve
 from newsreel.wire.auth.credentials import Credentials
@@ -39,21 +39,25 @@ class _NewsreelSource(DataSource):
         return FORMAT
 
     def schema(self) -> StructType:
-        self._loaded, columns = load(SourceOptions.parse(self.options, self.broker))
+        self._loaded, columns = load(self._source_options())
         return columns
 
     def reader(self, schema: StructType) -> BatchReader:
-        return BatchReader(SourceOptions.parse(self.options, self.broker), schema, self._loaded)
+        return BatchReader(self._source_options(), schema, self._loaded)
 
     def streamReader(self, schema: StructType) -> DataSourceStreamReader:  # noqa: N802
-        options = SourceOptions.parse(self.options, self.broker)
-        return admission.adapted(StreamReader(options, schema, self._loaded), LAG)
+        reader = StreamReader(self._source_options(), schema, self._loaded)
+        return admission.adapted(reader, tuple(LAG_KEYS.values()))
 
     def writer(self, schema: StructType, overwrite: bool) -> FrameWriter:
         return FrameWriter(SinkOptions.parse(self.options, self.broker), schema, overwrite)
 
     def streamWriter(self, schema: StructType, overwrite: bool) -> StreamWriter:  # noqa: N802
         return StreamWriter(SinkOptions.parse(self.options, self.broker), schema, overwrite)
+
+    def _source_options(self) -> SourceOptions:
+        check_zones(self.options)
+        return SourceOptions.parse(self.options, self.broker)
 
 
 def register(

@@ -45,6 +45,7 @@ _SPARKS_OWN = ("path", "checkpointLocation", "queryName")
 _COUNTED = re.compile(
     r"(?P<kind>last|numbers?)[ (]+(count=|numbers=)?(?P<value>.+?)\)?", re.I | re.S
 )
+_PRINTED_WITHOUT_ZONE = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d{6})?")
 _LAST_TIME = unix_micros("a time", "9999-01-01")
 
 
@@ -183,6 +184,21 @@ class _Given:
         if text is not None and not text.isdecimal():
             raise InvalidInputError(f"the option {name} is a whole number, not {text!r}.")
         return None if text is None else int(text)
+
+
+def check_zones(options: Mapping[str, str]) -> None:
+    """Spark gives a datetime as it prints, and one with no zone must not pass for UTC."""
+    for name, text in options.items():
+        if name.lower() in ("start", "until") and _PRINTED_WITHOUT_ZONE.fullmatch(text):
+            raise InvalidInputError(
+                f"the option {name} is {text}, which could be local time or UTC. Give a datetime "
+                f"with a zone, as .astimezone() makes one, or the text {with_zone(text)} for UTC."
+            )
+
+
+def with_zone(text: str) -> str:
+    """Text that a user wrote, so that `check_zones` does not take it for a datetime."""
+    return f"{text.replace(' ', 'T')}Z" if _PRINTED_WITHOUT_ZONE.fullmatch(text) else text
 
 
 def _spelled(name: str, value: object) -> str:

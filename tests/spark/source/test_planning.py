@@ -7,7 +7,7 @@ import pytest
 
 import newsreel.spark
 from newsreel.formats.uuids import CONTINUE_TXN
-from newsreel.model.errors import DamagedDataError
+from newsreel.model.errors import DamagedDataError, InvalidInputError
 from newsreel.model.spec import FragmentSpec, JournalSpec
 from newsreel.spark.source import block_index, journal_bytes, readers, summaries
 from newsreel.spark.workers.connections import client_for
@@ -62,7 +62,14 @@ def test_sparks_planning_process_starts_such_jobs_and_progress_has_the_lag(
     query.awaitTermination()
     assert [progress.numInputRows for progress in query.recentProgress] == [100_000] * 2
     assert list(map(newsreel.spark.lag, query.recentProgress)) == [len(half), 0]
+    behind, done = query.recentProgress
+    # A busy broker may not count them in time.
+    assert newsreel.spark.lag(behind, "records") in (100_000, None)
+    assert newsreel.spark.lag(behind, "seconds") != 0
+    assert newsreel.spark.lag(done, "records") == newsreel.spark.lag(done, "seconds") == 0
     assert newsreel.spark.lag(None) is None
+    with pytest.raises(InvalidInputError, match="bytes, records or seconds"):
+        newsreel.spark.lag(done, "rows")
     # The query's own jobs are in a group.
     assert len(set(jobs.getJobIdsForGroup()) - before) == 2
 

@@ -1,5 +1,6 @@
 """Rows have the numbers and times that a subscription gives, and reads start and end exactly."""
 
+import asyncio
 import datetime
 import json
 import random
@@ -11,11 +12,20 @@ import newsreel
 from newsreel.formats.uuids import ACK_TXN, CONTINUE_TXN, OUTSIDE_TXN, Producer
 from newsreel.model.errors import GapError, OffsetNotAvailableError
 from newsreel.model.units import unix_micros
-from newsreel.spark.source import summaries, whole_ends
+from newsreel.spark.source import lags, summaries, whole_ends
 from newsreel.spark.source.bounds import JournalOffset, Narrowing, narrowed
 from newsreel.testing import wait_until
 from tests.spark.source.test_runs import history
-from tests.spark.support import Stream, ids, lines, make_table, read_table, stamped, store
+from tests.spark.support import (
+    Stream,
+    alter_table,
+    ids,
+    lines,
+    make_table,
+    read_table,
+    stamped,
+    store,
+)
 from tests.support.journals import append_unchecked
 
 TOMORROW = datetime.datetime.now(datetime.UTC) + datetime.timedelta(days=1)
@@ -237,6 +247,52 @@ def test_no_limited_batch_has_part_of_a_transaction(client, name, seed, monkeypa
     assert sorted((id, batch.count(id)) for batch in batches for id in set(batch)) == [
         *sizes.items()
     ]
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+@pytest.mark.parametrize("columns", [False, True])
+def test_a_transaction_whose_acks_straddle_a_cut_comes_before_it(
+    client, name, subscribe, limit, columns
+):
+    first, second = make_table(client, name, partitions=2)
+    client.append(second, held(2, 5, 6) + held(1, 5, 2) + lines([0]) + held(1, 6, 3))
+    stream = Stream(client, name, maxBytesPerTrigger=limit, recordColumns=columns)
+    streamed = stream.drain() if limit else []
+    client.append(first, held(1, 7, 1) + ack(1, 9))
+    third = alter_table(client, name, 3)[2]
+    client.append(second, lines([4]) + ack(2, 9) + ack(1, 9) + held(1, 10, 7) + ack(1, 12))
+    client.append(third, lines([5]))
+    batches = []
+    for batch in iter(stream.next_batch, None):
+        stream.restart()
+        assert stream.last_batch() == batch
+        batches += [ids(batch)] if batch else []
+        streamed += batch
+    assert batches[0] == ([1, 2, 3] if limit else [0, 1, 2, 3])
+    assert ids(streamed) == [*range(8)]
+    if columns:
+        assert records(streamed) == subscribe(name)
+
+
+def test_a_stream_reports_its_lag_in_records_and_seconds(client, name, monkeypatch):
+    def lag_after_a_batch():
+        assert stream.next_batch()
+        return [stream.reader.reportLatestOffset()[key] for key in lags.LAG_KEYS.values()]
+
+    monkeypatch.setattr(lags, "_COUNT_SECONDS", 60)
+    [journal] = make_table(client, name)
+    client.append(journal, lines([1]))
+    before, rest = now(), lines([2]) + held(1, 5, 3) + ack(1, 9) + held(2, 5, 4)
+    client.append(journal, rest)
+    after, stream = now(), Stream(client, name, maxBytesPerTrigger=len(lines([1])))
+    least = (now() - after).total_seconds()
+    size, count, seconds = lag_after_a_batch()
+    assert (size, count) == (len(rest), 2)
+    assert least <= seconds <= (now() - before).total_seconds()
+
+    monkeypatch.setattr(lags, "_COUNT_SECONDS", 0.01)
+    monkeypatch.setattr(lags, "lag_at", lambda *_: asyncio.Event().wait())
+    assert lag_after_a_batch() == [len(rest) - len(lines([2])), None, None]
 
 
 def test_an_offset_of_the_first_release_resumes_exactly(client, name):

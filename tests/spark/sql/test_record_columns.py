@@ -1,5 +1,7 @@
 """Rows' partitions, numbers and times, in SQL, DataFrames and pipelines."""
 
+import datetime
+
 import pytest
 
 import newsreel
@@ -54,11 +56,31 @@ def test_they_are_those_of_a_subscription(spark, name, rows, sql, newsreel_broke
         ("WITH @ AS (SELECT id, _time FROM @) SELECT * FROM @", "id _time"),
         ("SELECT * FROM @ a JOIN @ b USING (id) WHERE a._number > b._number", "id"),
         ("SELECT * FROM @ WHERE id IN (SELECT * FROM @ WHERE _number = 1)", "id"),
+        ("SELECT *, b.* FROM @ a JOIN @ b USING (_number)", "_number id id id"),
+        ("FROM @ |> EXTEND _number + 1 AS n |> SELECT id, n", "id n"),
         ("SELECT id AS _time FROM @ GROUP BY _time", "_time"),
     ],
 )
 def test_no_star_stands_for_them(sql, query, columns):
     assert sql(query).columns == columns.split()
+
+
+def test_nor_does_one_in_a_condition_or_a_count(sql):
+    condition = """to_json(struct(*)) = '{"id":4}' AND _key IS NULL"""
+    assert sql(f"SELECT count(*), count(*) OVER () FROM @ WHERE {condition}").collect() == [(1, 1)]
+
+
+def test_a_subquery_has_the_outer_tables_own_column_of_such_a_name(sql, client, name):
+    [journal] = make_table(client, f"{name}own", {"_number": "bigint"})
+    client.append(journal, b'{"_number":5}\n{"_number":6}\n')
+    found = sql("SELECT * FROM @own WHERE EXISTS (SELECT 1 FROM @ WHERE id = _number)")
+    assert found.collect() == [(5,)]
+
+
+def test_the_format_refuses_a_datetime_with_no_zone(spark, name, rows):
+    reader = spark.read.format("newsreel").option("until", datetime.datetime(2024, 1, 31, 12))
+    with pytest.raises(Exception, match="local time or UTC"):
+        reader.load(name)
 
 
 def test_a_natural_join_does_not_go_by_them(sql):
@@ -122,6 +144,16 @@ def test_tables_start_and_end_on_the_same_side_of_a_transaction(spark, client, n
         assert ids(catalog.query(spark, client, text, bounds=bounds).collect()) == expected
 
 
+def test_a_filter_does_not_move_an_end(spark, client, name):
+    first, second = make_table(client, name, partitions=2)
+    store(client, second, held(7, 5, 2))
+    store(client, first, held(7, 6, 1) + ack(7, 9))
+    bounds = catalog.Bounds(until=unix_micros("until", now()))
+    client.append(second, ack(7, 9))
+    text = f"SELECT id FROM {name} WHERE _partition = '{second}'"
+    assert ids(catalog.query(spark, client, text, bounds=bounds).collect()) == [2]
+
+
 @pytest.mark.long
 def test_a_pipeline_has_a_start_and_the_columns_that_it_names(run, client, name, rows, tmp_path):
     (tmp_path / "steps.py").write_text(f"def step({name}):\n    return {name}\n")
@@ -129,8 +161,16 @@ def test_a_pipeline_has_a_start_and_the_columns_that_it_names(run, client, name,
     "@some": {{sql: SELECT * FROM @ WHERE _number > 0, start: "{rows[4]["_time"].isoformat()}"}}
     "@timed": {{sql: "SELECT id, _time AS t FROM @", watermark: {{_time: 1h}}, deduplicate: id}}
     "@last": {{python: "steps.py:step", record_columns: [_number], start: last 1}}
+    "@own":
+      sql: SELECT id, _time FROM @mine JOIN @ USING (id)
+      from: "@mine"
+      watermark: {{_time: 1h}}
+      start: 2024-01-31 12:00:00
     """
+    [journal] = make_table(client, f"{name}mine", {"id": "bigint", "_time": "timestamp"})
+    client.append(journal, b'{"id":1,"_time":"2020-01-01T00:00:00Z"}\n')
     run(tables)
+    assert [row["_time"].year for row in read_table(client, f"{name}own")] == [2020]
     assert read_table(client, f"{name}some") == [{"id": 4}]
     assert read_table(client, f"{name}last") == [{"id": 5, "_number": 0}]
     timed = {row["id"]: row["t"] for row in read_table(client, f"{name}timed")}

@@ -7,7 +7,7 @@ and a listener tells it the trigger and lets the query run until a batch finds n
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pyspark.java_gateway import ensure_callback_server_started
@@ -64,8 +64,8 @@ else:
         pass
 
 
-def adapted(reader: DataSourceStreamReader, reported: str) -> DataSourceStreamReader:
-    """As this Spark can drive it. Progress reports show the key `reported` of its latest offset."""
+def adapted(reader: DataSourceStreamReader, reported: Collection[str]) -> DataSourceStreamReader:
+    """As this Spark can drive it. Progress shows the `reported` keys of its latest offset."""
     return reader if _IS_BUILT_IN else _Adapter(reader, reported)
 
 
@@ -83,7 +83,7 @@ def watch_queries(spark: SparkSession, source: str) -> None:
 class _Adapter(DataSourceStreamReader):
     """Spark makes a batch of every new offset that it is given, so the last is where it is."""
 
-    def __init__(self, reader: Any, reported: str) -> None:
+    def __init__(self, reader: Any, reported: Collection[str]) -> None:
         self._reader = reader
         self._reported = reported
         self._place: dict[str, Any] = reader.initialOffset()
@@ -106,7 +106,8 @@ class _Adapter(DataSourceStreamReader):
         end = reader.latestOffset(self._place, self._limit)
         if end != self._place:
             # The end of a batch is all that this Spark reports as the latest offset.
-            self._place = end | {self._reported: reader.reportLatestOffset()[self._reported]}
+            latest = reader.reportLatestOffset()
+            self._place = end | {key: latest[key] for key in self._reported}
         return self._place
 
     def partitions(self, start: dict[str, Any], end: dict[str, Any]) -> Sequence[InputPartition]:

@@ -50,11 +50,12 @@ def edges_of(
     *,
     follow: bool = False,
 ) -> Edges:
-    if isinstance(options.start, Last):
-        return shared_edges(client, [table], options)
-    ends = ends_of(client, options, heads)
     _check_offsets(options.start, heads)
-    return _edges(starts_at(client, table.journals, options.start, follow, options.skip_gaps), ends)
+    # A plan finds no ACK in a journal that a filter leaves out, so an end at a time is found here.
+    if isinstance(options.start, Last) or (options.until is not None and not follow):
+        return shared_edges(client, [table], options)
+    starts = starts_at(client, table.journals, options.start, follow, options.skip_gaps)
+    return _edges(starts, heads)
 
 
 def shared_edges(
@@ -107,6 +108,7 @@ def starts_at(
 def ends_of(
     client: BlockingJournalClient, options: SourceOptions, heads: dict[str, int]
 ) -> dict[str, int]:
+    """Of a stream."""
     if (until := options.until) is None:
         return heads
     return {name: _offset_at(client, name, until, head) for name, head in heads.items()}

@@ -59,13 +59,17 @@ class JournalPlanner:
         self._journal = journal
         self._start = start
         self._skip_gaps = skip_gaps
+        self._columns = columns
         added = set(columns).difference(index.framing.schema or ())
         self._numbered = NUMBER_COLUMN in added or bool(start.first_number)
         self._key_spans = key_spans(index.journals[journal]) if KEY_COLUMN in added else []
         self._timed = not added.isdisjoint(TIME_COLUMNS)
 
-    def plan(self, end: int) -> Plan:
-        """What commits up to the last record that is whole at `end`, and the position there."""
+    def plan(self, end: int, only: Collection[int] | None = None) -> Plan:
+        """What commits up to the last record that is whole at `end`, and the position there.
+
+        Or `only` the transactions that some producers have open at the start, and their ACKs.
+        """
         start = self._start
         stretches, skipped = self._stretches(start.offset, end)
         last = stretches[-1]
@@ -91,11 +95,22 @@ class JournalPlanner:
             for block in stretch.blocks:
                 numberer.add(block)
         shown = [(ack, one) for ack, one in sequencer.commits if not one.is_hidden]
+        acks = sequencer.acks
+        if only is not None:
+            shown = [
+                (ack, one)
+                for ack, one in shown
+                if ack.producer in only and any(run.offset < start.offset for run, _ in one.runs)
+            ]
+            acks = [ack for ack, _ in shown]
+            delivered = {
+                run.offset: delivered[run.offset] for _, one in shown for run, _ in one.runs
+            }
         ack_ends = {run.offset: ack.end for ack, one in shown if self._timed for run, _ in one.runs}
         steps = []
         for block in [*earlier, *blocks]:
             clocks = [delivered.get(run.offset, NO_CLOCKS) for run in block.runs]
-            unstamped = block.unstamped and block.begin >= start.offset
+            unstamped = block.unstamped and block.begin >= start.offset and only is None
             if not unstamped and not any(above < up_to for above, up_to in clocks):
                 continue
             span = JournalSpan(self._journal, block.begin, block.end)
@@ -117,7 +132,22 @@ class JournalPlanner:
             since=0,
             first_number=start.first_number if (numberer.next or 0) < start.first_number else 0,
         )
-        return Plan(steps, position, sequencer.acks)
+        return Plan(steps, position, acks)
+
+    def ahead(self, plan: Plan, end: int, producers: Collection[int]) -> Plan:
+        """With the transactions that these have open at its end, if they commit before `end`.
+
+        Its position then hides them from the next plan.
+        """
+        at = plan.end
+        later = JournalPlanner(self._index, self._journal, at, self._skip_gaps, self._columns)
+        steps, _, acks = later.plan(end, only=producers)
+        # Runs know only roughly where a transaction begins, and it is hidden by that.
+        states = self._producers_at(at.offset)
+        given = {id: states.get(id) or at.producers[id] for id in {ack.producer for ack in acks}}
+        hidden = at.hidden | {id: state.open_at or 0 for id, state in given.items()}
+        position = replace(at, producers=at.producers | given, hidden=hidden, ahead=end)
+        return Plan([*plan.steps, *steps], position, plan.acks)
 
     def plan_all(self, end: int) -> Plan:
         """For a batch read, which ends there."""

@@ -1,6 +1,5 @@
 """How far a stream has read, as Spark keeps it in checkpoints and shows it in progress reports."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -12,7 +11,6 @@ from newsreel.spark.errors import CheckpointError
 from newsreel.spark.source.sequencing import LAST_CLOCK, ProducerClocks
 from newsreel.spark.source.summaries import Seal
 
-LAG = "lagBytes"
 # Every micro-batch writes its positions to the checkpoint, and every sink task is a new producer.
 MAX_IDLE_PRODUCERS = 500
 MAX_OPEN_PRODUCERS = 10_000
@@ -27,7 +25,8 @@ class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
 
     Left out are the `hidden` transactions, each known by its producer and beginning, and records
     until they reach `first_number`. Nothing is read until one has the time `since`. A batch that
-    ends here began at its `origin`, if it has one, and not at the offset before.
+    ends here began at its `origin`, if it has one, and not at the offset before. It gave
+    the transactions that it hid, if it read `ahead` of a cut to their ACKs.
     """
 
     offset: int
@@ -41,6 +40,11 @@ class JournalOffset(msgspec.Struct, frozen=True, omit_defaults=True):
     first_number: int = 0
     since: int = 0
     origin: "JournalOffset | None" = None
+    ahead: int = 0
+
+    def as_start(self) -> "JournalOffset":
+        """Without what only the batch that ends here needs."""
+        return msgspec.structs.replace(self, origin=None, ahead=0)
 
 
 def with_producers(
@@ -85,16 +89,3 @@ class StreamOffset(msgspec.Struct, frozen=True):
 
     def saved(self) -> dict[str, Any]:
         return dict(msgspec.json.decode(msgspec.json.encode(self)))
-
-
-def lag(progress: Any) -> int | None:
-    """The bytes that a batch left unread, of those that there were when it began.
-
-    Give it `query.lastProgress`, or the progress of a listener's event. It is None before the
-    first report, and for a query that reads no journal.
-    """
-    if progress is None:
-        return None
-    latest = (source["latestOffset"] for source in json.loads(progress.json)["sources"])
-    lags = [each[LAG] for each in latest if isinstance(each, Mapping) and LAG in each]
-    return sum(lags) if lags else None

@@ -13,6 +13,7 @@ from pyspark.sql.datasource import DataSourceReader, DataSourceStreamReader, Inp
 from pyspark.sql.types import StructType
 
 from newsreel.client.blocking import BlockingJournalClient
+from newsreel.client.counts import Lag
 from newsreel.client.tables import Table, select_table
 from newsreel.formats.undecoded import MAX_FRAME_BYTES
 from newsreel.model.errors import GapError, TableChangedError
@@ -45,7 +46,8 @@ from newsreel.spark.source.bounds import edges_of, ends_of, starts_at
 from newsreel.spark.source.columns import framing_for, new_field, source_columns
 from newsreel.spark.source.journal_bytes import HOW_TO_SKIP, heads_of
 from newsreel.spark.source.journal_plan import JournalPlanner, Plan
-from newsreel.spark.source.offsets import LAG, JournalOffset, StreamOffset
+from newsreel.spark.source.lags import lag_of, reported
+from newsreel.spark.source.offsets import JournalOffset, StreamOffset
 from newsreel.spark.source.path_columns import has_postfixes
 from newsreel.spark.source.seeks import mark_at
 from newsreel.spark.source.tasks import Step, Task, pack, read_task
@@ -160,7 +162,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         table, heads = (self._table(), final) if final else self._table_and_heads()
         self._check(table, offset)
         index = self._index(table)
-        saved = {name: replace(one, origin=None) for name, one in offset.journals.items()}
+        saved = {name: one.as_start() for name, one in offset.journals.items()}
         if saved:
             starts = self._resume(replace(offset, journals=saved), table, heads, index)
         else:
@@ -175,9 +177,7 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
         heads = {name: max(end, positions[name].offset) for name, end in ends.items()}
         if final:
             self._final_heads = {name: max(final[name], head) for name, head in heads.items()}
-        at_heads = {name: JournalOffset(head) for name, head in heads.items()}
-        behind = sum(head - positions[name].offset for name, head in heads.items())
-        self._latest = StreamOffset(journals=at_heads, spark=release.line()).saved() | {LAG: behind}
+        self._latest = self._report(table, positions, heads, has_read=positions != starts)
         if positions == saved:
             return start
         # What is left of a journal that was asked for whole is a record that has no end yet.
@@ -205,12 +205,33 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
             known = self._planned.get(name)
             if known and (known[0], known[1].end) == (first, last):
                 steps += known[1].steps
-            elif first.offset < last.offset and self._may_replay(index, name, last):
-                replays[JournalSpan(name, first.offset, last.offset)] = first
-        index.prepare(list(replays))
-        for span, first in replays.items():
-            steps += self._planner(index, span.journal, first).plan(span.end).steps
+            elif first.offset < max(last.offset, last.ahead) and self._may_replay(
+                index, name, last
+            ):
+                replays[JournalSpan(name, first.offset, last.offset)] = first, last
+        index.prepare([span for span in replays if span.begin < span.end])
+        for span, (first, last) in replays.items():
+            planner = self._planner(index, span.journal, first)
+            plan = planner.plan(last.offset)
+            steps += (planner.ahead(plan, last.ahead, last.hidden) if last.ahead else plan).steps
         return pack(self._options.broker, index.framing, steps, self._options.task_bytes)
+
+    def _report(
+        self,
+        table: Table,
+        positions: dict[str, JournalOffset],
+        heads: dict[str, int],
+        *,
+        has_read: bool,
+    ) -> dict[str, Any]:
+        spans = (JournalSpan(name, positions[name].offset, head) for name, head in heads.items())
+        unread = [span for span in spans if span.begin < span.end]
+        # If nothing could be read, what is left has no end yet, and so is no record.
+        behind = Lag(sum(span.end - span.begin for span in unread))
+        if unread and has_read:
+            behind = lag_of(self._client, table, unread)
+        at_heads = {name: JournalOffset(head) for name, head in heads.items()}
+        return StreamOffset(journals=at_heads, spark=release.line()).saved() | reported(behind)
 
     def _next_batch(
         self,
@@ -235,7 +256,8 @@ class StreamReader(_Reader, DataSourceStreamReader, SupportsTriggerAvailableNow)
             for share, (name, _, end) in zip(shares, waiting, strict=True):
                 plans[name] = self._advance(index, share, starts[name], end, heads[name])
             if any(starts[name] != plan.end for name, plan in plans.items()):
-                make_whole(index, plans, plan_to, cuts)
+                for name, late in make_whole(index, plans, plan_to, cuts).items():
+                    plans[name] = self._planner(index, name, starts[name]).ahead(plans[name], *late)
                 self._planned = {name: (starts[name], plan) for name, plan in plans.items()}
                 whole = {share.journal for share in shares if share.end == heads[share.journal]}
                 return {name: plan.end for name, plan in plans.items()}, whole
@@ -434,7 +456,7 @@ def _implied_start(before: JournalOffset | None, last: JournalOffset) -> Journal
     """Where a batch that ends at `last` begins, unless that has an origin."""
     if before is None or before.restarts != last.restarts:
         return JournalOffset(last.first, last.first, restarts=last.restarts)
-    return replace(before, origin=None)
+    return before.as_start()
 
 
 def _outdated(table: Table, cause: str) -> TableChangedError:

@@ -7,10 +7,17 @@ batch may end far before the heads, and because a read with no transaction is to
 import functools
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from newsreel.messages.subscribe.whole import LATEST_ACK_SECONDS, Ends, acknowledged, overdue_time
+from newsreel.messages.subscribe.whole import (
+    LATEST_ACK_SECONDS,
+    Ends,
+    acknowledged,
+    decided,
+    overdue_time,
+)
 from newsreel.model.errors import GapError
 from newsreel.spark.source.block_index import BlockIndex, JournalSpan
 from newsreel.spark.source.journal_plan import Plan
@@ -21,13 +28,21 @@ from newsreel.spark.source.sequencing import states_of
 _NEAR_BYTES = 256 << 10
 
 
+class LateAcks(NamedTuple):
+    """Those of these producers lie between a cut and `end`."""
+
+    end: int
+    producers: set[int]
+
+
 def make_whole(
     index: BlockIndex,
     plans: dict[str, Plan],
     plan_to: Callable[[str, int], Plan],
     cuts: Mapping[str, int] = {},
-) -> None:
-    """Extend `plans` past the ACKs of what any of them commits, but not beyond `cuts`."""
+) -> dict[str, LateAcks]:
+    """Extend `plans` past the ACKs of what any of them commits. Returns those beyond `cuts`."""
+    late: dict[str, LateAcks] = {}
 
     @functools.cache
     def overdue() -> dict[int, int]:
@@ -50,10 +65,16 @@ def make_whole(
             if last_acks:
                 clocks = {producer: clock for clock, producer, other in ranked if other != name}
                 ends = Ends(plan.end.offset, states_of(plan.end.producers), clocks)
-                _look_ahead(index, name, ends, last_acks, cuts.get(name), deadline, overdue)
-                if ends.end > plan.end.offset:
-                    plans[name] = plan_to(name, ends.end)
-                    moved.add(name)
+                _look_ahead(index, name, ends, last_acks, deadline, overdue)
+                if (end := min(ends.end, cuts.get(name, ends.end))) > plan.end.offset:
+                    plans[name] = plan_to(name, end)
+                    if plans[name].end.offset > plan.end.offset:
+                        moved.add(name)
+                if ends.end > (reached := plans[name].end).offset:
+                    known = late.get(name, LateAcks(0, set()))
+                    more = {one.producer for one in decided(states_of(reached.producers), clocks)}
+                    late[name] = LateAcks(max(known.end, ends.end), known.producers | more)
+    return late
 
 
 def _look_ahead(
@@ -61,12 +82,11 @@ def _look_ahead(
     journal: str,
     ends: Ends,
     last_acks: Mapping[str, int],
-    cut: int | None,
     deadline: float,
     overdue: Callable[[], Mapping[int, int]],
 ) -> None:
     # A transaction's rows are all written before its first ACK, so a head found now is past them.
-    stop = limit = index.client.head(journal).offset if cut is None else cut
+    stop = limit = index.client.head(journal).offset
     if limit - ends.read > _NEAR_BYTES:
         stop = _end_of_file(index, journal, _written_by(index, journal, last_acks), limit)
     reached, size = ends.read, _NEAR_BYTES
@@ -77,7 +97,7 @@ def _look_ahead(
         if not ends.awaited:
             return
         seconds = deadline - time.monotonic()
-        if reached >= limit and cut is None and seconds > 0 and ends.expects(overdue()):
+        if reached >= limit and seconds > 0 and ends.expects(overdue()):
             limit = head_beyond(index.client, journal, limit, seconds)
         if reached >= limit:
             return

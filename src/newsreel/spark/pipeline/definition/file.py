@@ -14,7 +14,7 @@ from newsreel.model.errors import InvalidInputError
 from newsreel.model.selector import parse_selector
 from newsreel.model.units import parse_duration, parse_size
 from newsreel.model.yaml_source import Node, load_yaml
-from newsreel.spark.options import BEGINNING, parse_record_columns, parse_start
+from newsreel.spark.options import BEGINNING, parse_record_columns, parse_start, with_zone
 from newsreel.spark.pipeline.definition.tables import (
     DROP,
     FAIL,
@@ -117,7 +117,7 @@ def _table(name: str, node: Node, folder: Path) -> Definition:
 def _start(node: Node) -> str:
     with blamed_on(node):
         parse_start(text := _text(node), "this")
-    return text
+    return with_zone(text)
 
 
 def _record_columns(node: Node) -> tuple[str, ...]:
