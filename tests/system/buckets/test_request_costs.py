@@ -61,7 +61,7 @@ def store_file(lake, name, begin, stored_at):
 
 
 def give_history(lake, url, names, files=None, **options):
-    """Journals at rest, whose files were stored over the last weeks."""
+    """Journals at rest, whose files were stored over the last weeks, and have no indexes."""
     files = files or FILES
     with newsreel.connect(url) as client:
         for name in names:
@@ -71,7 +71,7 @@ def give_history(lake, url, names, files=None, **options):
             client.suspend(name, force=True)
     for name in names:
         wait_until(lambda name=name: is_noted_at(lake, name, files * len(ROW)), what="its note")
-        lake.delete(*lake.keys(f"{name}/"))
+        lake.delete(*lake.keys(f"{name}/"), *lake.keys(f".newsreel/index/{name}/"))
         now = time.time()
         for number in range(files):
             store_file(lake, name, number * len(ROW), now - 600 * (files - number))
@@ -157,20 +157,25 @@ def test_a_later_claim_stops_an_opening_though_no_file_shows_it(lake, broker):
 
 def test_retention_lists_the_oldest_files_and_then_rests(lake, broker):
     give_history(lake, broker.url, TEMPLATES)
-    lake.forget_requests()
     with newsreel.connect(broker.url) as client:
-        retention = 600 * (FILES - 10) + 300
-        client.apply(*(spec_of(n, retention=retention, refresh_interval=1) for n in TEMPLATES))
-        for name in TEMPLATES:
-            wait_until(lambda name=name: len(lake.keys(f"{name}/")) == FILES - 10, what=name)
-            assert client.journal(name).first == 10 * len(ROW)
+        # The first round also looks for where the counting of these files must begin.
+        for gone in (2, 12):
+            lake.forget_requests()
+            options = {"retention": 600 * (FILES - gone) + 300, "refresh_interval": 1}
+            client.apply(*(spec_of(name, **options) for name in TEMPLATES))
+            for name in TEMPLATES:
+                left = FILES - gone
+                wait_until(lambda n=name, left=left: len(lake.keys(f"{n}/")) == left, what=name)
+                assert client.journal(name).first == gone * len(ROW)
         # Each of these is pruned in a round of its own.
         client.apply(JournalSpec("witness", fragment=FragmentSpec(retention=1)))
         for _ in range(2):
             client.append("witness", b"x")
             client.flush("witness")
             wait_until(lambda: not lake.keys("witness/"), what="retention")
-    assert lake.count("flat/") == lake.count("dated/") == {"LIST": 1, "DELETE": 10}
+    for counts in (lake.count("flat/"), lake.count("dated/")):
+        assert (counts["LIST"], counts["DELETE"]) == (1, 10)
+        assert counts["GET"] < 20
     assert lake.count("unordered/")["LIST"] <= FILES // 1000 + 1
 
 
