@@ -110,7 +110,9 @@ async def converse(url, token, sent):
 async def test_a_broker_keeps_serving_others_whatever_a_client_sends(tmp_path):
     secrets = Secrets(tmp_path / "secrets", tls=False)
     tokens = [secrets.token("all", "prefix=fuzz/")] * 5 + ["", secrets.forged_token()]
-    of_clients = [inspect.type_info(k) for k in KINDS if k.__struct_config__.tag < 50]
+    of_clients = [
+        inspect.type_info(k) for k in KINDS if k.__struct_config__.tag // 10 not in (5, 6)
+    ]
     every_kind = list(map(inspect.type_info, KINDS))
     reads = list(enumerate([FUZZED[0], GUARDED]))
     # Not Appended, which waits for the disk and so seldom comes before its round ends.

@@ -1,6 +1,7 @@
 """How far a journal may be pruned, by its records' times and its transactions."""
 
 from newsreel.broker.journal import JournalState
+from newsreel.model.fragment import LAST_OFFSET
 from newsreel.model.times import MICROS
 from newsreel.store.layout import DAY_SECONDS
 
@@ -11,7 +12,7 @@ _OPEN_SECONDS = DAY_SECONDS
 async def end_of_older(journal: JournalState, before: float) -> tuple[int, float | None]:
     """Where the files end whose bytes are all older, and the time of the next one's last byte."""
     head = journal.source.known_end
-    young = await journal.seeker.first_since(head, int(before * MICROS))
+    young = await journal.seeker.first_since(head, round(min(max(before, 0), LAST_OFFSET) * MICROS))
     return (head, None) if young is None else (young.begin, young.reached.time / MICROS)
 
 
