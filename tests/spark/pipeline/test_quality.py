@@ -65,7 +65,9 @@ def test_dead_letters_are_written_once_with_their_batch(
     failed = status(command, f"{name}out")
     assert failed["lag_bytes"] == client.head(journal).offset
     assert "offset 9" in failed["error"]
-    assert re.search(f"{name}out +failed +0 +- +- +50 B", command("tables", "list").out)
+    assert re.search(
+        f"{name}out +failed +0 +- +- +5 records, [0-9ms]+, 50 B", command("tables", "list").out
+    )
 
     def check():
         assert ids(read_table(client, f"{name}out")) == [-3, 1]

@@ -93,7 +93,9 @@ def test_all_views_show_a_run_that_follows_and_then_is_killed(follow, client, na
     [record] = [each["pipeline"] for each in listed if each["name"] == out]
     assert expected.items() <= record.items()
     _, row, broken = (line for line in cli("list").splitlines() if line.startswith(f"{out} "))
-    assert re.fullmatch(rf"{out} +running +3 +\d+ \w+ ago +{WATERMARK_TEXT} +0 B +1 +1 +1", row)
+    assert re.fullmatch(
+        rf"{out} +running +3 +\d+ \w+ ago +{WATERMARK_TEXT} +0 records +1 +1 +1", row
+    )
     assert broken.split() == [out, "odd", "1"]
     assert "Left out:  1 late, 1 future, 1 bad\n" in cli("show", out)
     assert record in json.loads(get(f"{client.url}/~console/api/lag")[1])["pipelines"]
