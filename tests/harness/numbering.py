@@ -2,6 +2,8 @@
 
 import itertools
 
+from newsreel.broker.replication.core.takeover import RESET_MARGIN_BYTES
+
 
 class Numbering:
     def __init__(self):
@@ -30,6 +32,8 @@ class Numbering:
                 )
         reached, latest = 0, 0
         for begin, end, time in sorted(self._runs):
+            if begin // RESET_MARGIN_BYTES > (reached - 1) // RESET_MARGIN_BYTES:
+                latest = 0  # The last time was lost with the spools.
             if begin < reached and time != latest:
                 yield "two times", f"offset {begin} had the times {latest} and {time}"
             elif time < latest:

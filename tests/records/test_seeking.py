@@ -10,6 +10,7 @@ import shutil
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from newsreel.client.journals import JournalClient, marks, read_known, seek
 from newsreel.formats.json.rows import JsonFraming
@@ -17,6 +18,7 @@ from newsreel.model.errors import DamagedDataError
 from newsreel.model.fragment import Codec
 from newsreel.model.times import Times
 from newsreel.records import seeker
+from newsreel.records.index import read_index, write_index
 from newsreel.records.marks import Mark
 from newsreel.store.backends.folder import FolderStore
 from newsreel.testing import BrokerProcess
@@ -228,3 +230,20 @@ async def test_a_seek_that_outlasts_patience_by_itself_is_answered(monkeypatch):
     monkeypatch.setattr(slow, "_answer", counting)
     call = wire.Seek(0, "long/record", None, 1, None)
     assert mark in [await slow.answer(call, None) for _ in range(100)]
+
+
+async def test_a_search_finds_the_first_of_two_files_that_were_counted_as_one(newsreel_broker):
+    async with JournalClient(newsreel_broker.url) as client:
+        name = await make_journal(client)
+        for _ in range(3):
+            await client.append(name, b"{}\n")
+            await client.flush(name)
+        stores = (await client.journal(name)).stores
+    # As the third is written if the first two were one spool's file, which a close then cut.
+    header, body = read_index(stores, name, 9)
+    steps = [replace(step, ordinal=step.ordinal - 1) for step in header.reached.steps[1:]]
+    write_index(
+        stores[0], name, replace(header, reached=replace(header.reached, steps=steps)), body
+    )
+    async with JournalClient(f"file://{newsreel_broker.store}") as client:
+        assert [(await seek(client, name, number=n)).offset for n in range(3)] == [0, 3, 6]

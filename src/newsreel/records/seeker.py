@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from newsreel.model.errors import NewerFormatError, StoreError, UnavailableError
-from newsreel.model.fragment import Fragment
+from newsreel.model.fragment import LAST_OFFSET, Fragment
 from newsreel.model.gaps import first_unpruned, gap_error
 from newsreel.model.times import Times
 from newsreel.records.counter import Tally
@@ -94,8 +94,7 @@ class Seeker:
             return (offset is None or step.end > offset) and (time is None or step.time >= time)
 
         has_target = (offset, number, time) != (None, None, None)
-        if has_target and (end := await self._search(head, is_beyond)):
-            segment = await self.indexer.segment(end)
+        if has_target and (segment := await self._search(head, is_beyond)):
             if time is not None and not segment.is_gap:
                 offset = segment.offset_at(time)
             return self._mark(segment, await self._tally_in(segment, offset, number))
@@ -105,15 +104,13 @@ class Seeker:
     async def first_since(self, head: int, time: int) -> Segment | None:
         """The first segment that is not pruned and has bytes of this time or later."""
         first = first_unpruned(self._source.gaps)
-        end = await self._search(head, lambda step: step.end > first and step.time >= time)
-        return await self.indexer.segment(end) if end else None
+        return await self._search(head, lambda step: step.end > first and step.time >= time)
 
     async def marks(self, head: int, begin: int, end: int) -> tuple[list[Mark], int]:
         """Those of the segment that has `begin`, and where the next segment begins."""
         begin = max(begin, first_unpruned(self._source.gaps))
-        if not (found := await self._search(head, lambda step: step.end > begin)):
+        if not (segment := await self._search(head, lambda step: step.end > begin)):
             return [], end
-        segment = await self.indexer.segment(found)
         tallies = (tally for tally in segment.tallies if begin <= tally.end < end)
         return [self._mark(segment, tally) for tally in tallies], segment.end
 
@@ -166,16 +163,17 @@ class Seeker:
                 return read_file(file, blocks, offset, min(end, file.end))
         return None
 
-    async def _search(self, head: int, is_beyond: Callable[[Step], bool]) -> int:
-        """The end of the first segment that goes beyond the target, or 0."""
-        end = 0
+    async def _search(self, head: int, is_beyond: Callable[[Step], bool]) -> Segment | None:
+        """The first segment that goes beyond the target."""
+        segment, end = None, LAST_OFFSET
         steps = await self._steps_beyond(head, is_beyond)
-        while (step := next(filter(is_beyond, steps), None)) and not 0 < end <= step.end:
+        while (step := next(filter(is_beyond, steps), None)) and step.end < end:
             end, place = step.end, steps.index(step)
-            if step.ordinal == (steps[place - 1].ordinal if place else 0) + 1:
-                break
-            steps = (await self.indexer.reached(end)).steps
-        return end
+            is_next = step.ordinal == (steps[place - 1].ordinal if place else 0) + 1
+            # Even then it looks at the segment's own steps: a spool may be stored as two files.
+            segment = await self.indexer.segment(end) if is_next else None
+            steps = (segment.reached if segment else await self.indexer.reached(end)).steps
+        return None if end == LAST_OFFSET else segment or await self.indexer.segment(end)
 
     async def _steps_beyond(self, head: int, is_beyond: Callable[[Step], bool]) -> list[Step]:
         """Those of the head. A history is counted only until it is beyond the target."""
