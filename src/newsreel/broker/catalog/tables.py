@@ -232,6 +232,9 @@ class Tables:
             except NewsreelError as error:
                 self._unreviewed.add(table)
                 failure = error
+                # Nobody else is finishing this cut, and appends wait for it.
+                if (record := self._index.get(table)) and record.next_cut is not None:
+                    self._paused_at[table] = float("-inf")
         async for id in in_turns(sorted(self._unreviewed_ended)):
             await self._review_ended(id)
         if failure is not None:
