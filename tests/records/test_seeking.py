@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from newsreel.client.journals import JournalClient, marks, read_known, seek
 from newsreel.formats.json.rows import JsonFraming
-from newsreel.model.errors import DamagedDataError
+from newsreel.model.errors import DamagedDataError, HeadUnknownError
 from newsreel.model.fragment import Codec
 from newsreel.model.times import Times
 from newsreel.records import seeker
@@ -147,6 +147,10 @@ async def test_numbers_jump_past_lost_bytes_and_counts_do_not(tmp_path):
             broker.kill()
             shutil.rmtree(broker.data / "spool")
             broker.start()
+            assert (await seek(client, name, number=1)).offset == 2
+            for beyond_the_store in ({"number": 2}, {"offset": 5}, {"time": now()}):
+                with pytest.raises(HeadUnknownError):
+                    await seek(client, name, **beyond_the_store)
             head = await client.reset_head(name)
             assert (await seek(client, name)).number == head
             await client.append(name, b"4\n")

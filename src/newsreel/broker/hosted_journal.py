@@ -22,6 +22,7 @@ from newsreel.model.fragment import Fragment
 from newsreel.model.gaps import intersect, pruned_ranges, subtract
 from newsreel.model.spec import Flags
 from newsreel.model.values import Head
+from newsreel.records.marks import Mark
 from newsreel.records.seeker import Query
 from newsreel.store.fragments import signed
 from newsreel.wire import messages as wire
@@ -128,16 +129,23 @@ class HostedJournal(JournalState):
 
     async def seek(self, call: Query) -> object:
         check_readable(self.context.require_spec(self.name))
-        return await self.seeker.answer(call, lambda: self._head_for(call))
+        unproven: list[HeadUnknownError] = []
 
-    async def _head_for(self, call: Query) -> int:
-        try:
-            return (await self.head()).offset
-        except HeadUnknownError as error:
-            # What is stored can still be read, so it can be sought in.
-            if isinstance(call, wire.Seek) and call.is_for_head:
-                raise
-            return error.known
+        async def find_head() -> int:
+            try:
+                return (await self.head()).offset
+            except HeadUnknownError as error:
+                # What is stored can still be read, so it can be sought in.
+                if isinstance(call, wire.Seek) and call.is_for_head:
+                    raise
+                unproven.append(error)
+                return error.known
+
+        answer = await self.seeker.answer(call, find_head)
+        is_at_end = isinstance(answer, Mark) and not answer.time and answer.sought != call.offset
+        if unproven and is_at_end:
+            raise unproven[0]
+        return answer
 
     async def fragments(
         self,
